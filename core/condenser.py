@@ -1,0 +1,135 @@
+"""What every way of condensing rows shares: batching, the finite check and the clock."""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.ages import age_weight
+from eigenstream.core.errors import InputError, LimitError
+from eigenstream.core.numerics import all_finite, finite_rows, precise, refuse_non_finite
+from eigenstream.core.summary import Summary
+
+_FADES_PER_HALF_LIFE = 8  # rows that fade as one span at most this fraction of a half-life
+
+
+class Condenser(ABC):
+    """Takes batches of rows and keeps their summary.
+
+    Attributes are rebound and never changed in place, so `copy.copy` is a cheap snapshot that
+    another thread can read. Small batches are held until there are `hold` rows to work on.
+    """
+
+    def __init__(self, width: int, hold: int, half_life: float | None) -> None:
+        self.width = width
+        self.half_life = half_life
+        self.count = 0
+        self.dropped = 0
+        self._span = math.ceil(half_life / _FADES_PER_HALF_LIFE) if half_life else 2**62
+        self._hold = min(hold, self._span)
+        self._held: tuple[Tensor, ...] = ()
+        self._held_rows = 0
+        self._held_age = 0
+
+    def absorb(self, rows: Tensor, keep: Tensor | None = None) -> None:
+        """Take in the rows that `keep` marks. Non-finite ones are left out, and counted."""
+        if rows.shape[1] != self.width:
+            raise InputError(f"the rows have width {rows.shape[1]}, not {self.width} as before")
+        with precise():
+            if keep is not None and (not rows.is_cuda or len(rows) < self._hold):
+                rows, keep = rows[keep], None
+            if len(rows) >= self._hold:
+                self._flush()
+                self.count += self._work_through(rows, keep)
+            elif len(rows := self._usable(rows, None)):
+                self._held = (*self._held, rows.clone())
+                self._held_rows += len(rows)
+                self.count += len(rows)
+                if self._held_rows >= self._hold:
+                    self._flush()
+
+    def extended(self, rows: Tensor) -> Self:
+        """A copy that has also absorbed these rows, all of which must be finite."""
+        after = copy.copy(self)
+        after.absorb(rows)
+        if after.dropped > self.dropped:
+            refuse_non_finite(rows)
+        return after
+
+    def age(self, rows: int) -> None:
+        """Fade by the rows that other workers have given the stream."""
+        if self.half_life is not None and rows > 0:
+            with precise():
+                self._held_age += rows if self._held else 0
+                factor = age_weight(rows, self.half_life)
+                if self._held_age >= self._span:
+                    self._flush()
+                self._fade(factor)
+
+    def summary(self) -> Summary:
+        """The summary of every row so far. Asking for it changes nothing."""
+        with precise():
+            held = [Summary.of(torch.cat(self._held))] if self._held else []
+            return self._summarise([_in_range(part) for part in held])
+
+    def restore(self, summary: Summary) -> None:
+        """Begin from an earlier summary. Call it before any rows."""
+        self.count = summary.count
+        self._restore(summary)
+
+    def _flush(self) -> None:
+        if self._held:
+            rows, self._held, self._held_rows, self._held_age = torch.cat(self._held), (), 0, 0
+            self._work_through(rows, None)
+
+    def _work_through(self, rows: Tensor, keep: Tensor | None) -> int:
+        start = counted = 0
+        while start < len(rows):
+            size = min(self._piece_size(), self._span)
+            stop = len(rows) if len(rows) - start < 1.5 * size else start + size
+            taken = self._take(rows[start:stop], None if keep is None else keep[start:stop])
+            if self.half_life is not None:
+                self._fade(age_weight(taken, self.half_life))
+            start, counted = stop, counted + taken
+        return counted
+
+    def _usable(self, rows: Tensor, keep: Tensor | None) -> Tensor:
+        """The kept, finite rows. The others that were to be kept count as dropped."""
+        rows = rows if keep is None else rows[keep]
+        if all_finite(rows):
+            return rows
+        finite = rows[finite_rows(rows)]
+        self.dropped += len(rows) - len(finite)
+        return finite
+
+    @abstractmethod
+    def _piece_size(self) -> int:
+        """How many rows `_take` would like next."""
+
+    @abstractmethod
+    def _take(self, rows: Tensor, keep: Tensor | None) -> int:
+        """Fold in a piece, and return how many of its rows counted."""
+
+    @abstractmethod
+    def _fade(self, factor: float) -> None: ...
+
+    @abstractmethod
+    def _summarise(self, held: list[Summary]) -> Summary: ...
+
+    @abstractmethod
+    def _restore(self, summary: Summary) -> None: ...
+
+
+def check_range(variance: float) -> None:
+    if not variance < 1e280:
+        raise LimitError("the rows spread over more than 1e140, so their variance would overflow")
+
+
+def _in_range(summary: Summary) -> Summary:
+    check_range(summary.variance)
+    return summary

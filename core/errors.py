@@ -1,0 +1,49 @@
+"""The errors that eigenstream raises on purpose. Each message is one line that names the cause."""
+
+
+class EigenstreamError(Exception):
+    """The base of every error below."""
+
+
+class InputError(EigenstreamError, ValueError):
+    """Rows, settings or a message that cannot be used."""
+
+
+class NonFiniteRowError(InputError):
+    """A row holds NaN or infinity."""
+
+    def __init__(self, row: int) -> None:
+        super().__init__(f"row {row} holds NaN or infinity")
+        self.row = row
+
+
+class LimitError(InputError):
+    """A request past one of the stated limits."""
+
+
+class DamagedError(EigenstreamError):
+    """A stored file fails its checks."""
+
+
+class NotFoundError(EigenstreamError):
+    """The server knows no such job or stream."""
+
+
+class ConflictError(EigenstreamError):
+    """The name is taken by other settings or other data."""
+
+
+class SupersededError(EigenstreamError):
+    """A newer process has taken this slot over."""
+
+
+class IncompleteError(EigenstreamError):
+    """A result would lack some of the job's rows."""
+
+
+class AccessError(EigenstreamError):
+    """The token is missing or wrong."""
+
+
+class UnavailableError(EigenstreamError):
+    """The server cannot be reached, or cannot serve just now. Trying again may help."""

@@ -1,0 +1,122 @@
+"""Matrix products at a known precision, by the fastest route that the device has."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.errors import NonFiniteRowError
+
+_BACKENDS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+_SMALL_PRODUCT = 1 << 21  # multiply-adds below which oneDNN's set-up outweighs its speed
+
+
+@contextmanager
+def precise() -> Iterator[None]:
+    """Shut out the caller's autograd, inference mode, autocast and reduced float32 precision."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        for backend in _BACKENDS:
+            if (setting := backend.fp32_precision) in ("tf32", "bf16"):
+                stack.callback(setattr, backend, "fp32_precision", setting)
+                backend.fp32_precision = "ieee"
+        yield
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """The narrower of float32 and float64 that holds values of this type."""
+    wide = dtype.itemsize > (4 if dtype.is_floating_point else 2)
+    return torch.float64 if wide else torch.float32
+
+
+def fits_float32(variance: float) -> bool:
+    """Whether sums of squares at this scale stay far from float32's overflow and underflow."""
+    return 1e-18 < variance < 1e18
+
+
+@cache
+def _onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+
+
+def fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and _onednn() and torch.cpu._is_avx512_bf16_supported()
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """left·right. For float32, oneDNN uses AVX-512 on processors where torch's BLAS does not."""
+    large = left.numel() * right.shape[1] >= _SMALL_PRODUCT
+    if large and left.dtype == torch.float32 and left.is_cpu and _onednn():
+        dense = right if right.T.is_contiguous() else right.contiguous()
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, dense.T, None, "none", [], "")
+        return product
+    return left @ right
+
+
+def gram(vectors: Tensor) -> Tensor:
+    """vectors·vectorsᵀ, computing little more than one triangle."""
+    size = len(vectors)
+    if size < 256 or not vectors.is_cpu:
+        return matmul(vectors, vectors.T)
+    vectors = vectors.contiguous()
+    out = vectors.new_empty(size, size)
+    for start, stop in pairwise([*range(0, size, 128 if size <= 1024 else 256), size]):
+        panel = matmul(vectors[start:], vectors[start:stop].T)
+        out[start:, start:stop] = panel
+        out[start:stop, stop:] = panel[stop - start :].T
+    return out
+
+
+def blocks(rows: Tensor) -> tuple[Tensor, ...]:
+    """Split rows so that, on the CPU, a block stays in cache through several operations."""
+    budget = 1 << 20 if rows.is_cpu else 1 << 27
+    return torch.split(rows, max(512, 1 << (budget // rows.shape[1]).bit_length()))
+
+
+def descending_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues of a symmetric matrix, largest first, and its eigenvectors as rows."""
+    values, vectors = torch.linalg.eigh(matrix)
+    return values.flip(0), vectors.T.flip(0)
+
+
+def orthonormal_rows(rows: Tensor) -> Tensor:
+    """Householder QR in row order: each row keeps its precision, and null rows are filled in."""
+    basis: Tensor = torch.linalg.qr(rows.T).Q.T
+    return basis.contiguous()
+
+
+def noise(count: int, width: int, seed: int) -> Tensor:
+    """Gaussian rows that leave torch's global random state alone."""
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    return torch.randn(count, width, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def all_finite(values: Tensor) -> bool:
+    """A sum is far quicker than a test of each value, and finite only if they all are."""
+    return not values.is_floating_point() or bool(
+        values.sum().isfinite() or values.isfinite().all()
+    )
+
+
+def finite_rows(rows: Tensor) -> Tensor:
+    """A mask of the rows that hold neither NaN nor infinity."""
+    return rows.isfinite().all(-1)
+
+
+def refuse_non_finite(rows: Tensor, image: Tensor | None = None) -> None:
+    """Name the first row that is not finite. A linear `image` of the rows is quicker to check."""
+    if not all_finite(rows if image is None else image) and not (finite := finite_rows(rows)).all():
+        raise NonFiniteRowError(int(finite.flatten().byte().argmin()))

@@ -1,0 +1,84 @@
+"""The worker's step: one read of some rows against a probe, giving sums that add up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.numerics import blocks, finite_rows, matmul, working_type
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Sums over shifted rows X and their codes Y = X·Vᵀ. All but `cross` are float64."""
+
+    count: int
+    dropped: int  # rows left out because they were not finite
+    weight: float
+    energy: float  # ‖X‖²
+    total: Tensor  # the sum of X's rows
+    code_total: Tensor  # the sum of Y's rows
+    code_gram: Tensor  # YᵀY, of the very Y that went into `cross`
+    cross: Tensor  # YᵀX
+
+    def __add__(self, other: Sums) -> Sums:
+        return Sums(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def faded(self, factor: float) -> Sums:
+        _, _, *sums = vars(self).values()
+        return Sums(self.count, self.dropped, *(value * factor for value in sums))
+
+
+def shifted(rows: Tensor, shift: Tensor, out: Tensor) -> Tensor:
+    """rows − shift, in the first rows of `out`."""
+    out = out[: len(rows)]
+    return torch.sub(rows if rows.dtype == out.dtype else out.copy_(rows), shift, out=out)
+
+
+def scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
+    """Sum the finite rows that `keep` marks. The products run in the probe's type.
+
+    `shift` must be exact in the rows' working type, and should lie near their mean.
+    """
+    if rows.is_cuda and torch.float64 not in (working_type(rows.dtype), probe.dtype):
+        from eigenstream.core.kernels.scan import fused_scan
+
+        return fused_scan(rows, keep, shift, probe)
+    return blocked_scan(rows if keep is None else rows[keep], shift, probe)
+
+
+def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -> Sums:
+    """`scan` in plain torch."""
+    wide = torch.promote_types(probe.dtype, torch.float32)
+    shift = shift.to(torch.promote_types(working_type(rows.dtype), wide))
+    parts = blocks(rows)
+    centred = shift.new_empty(parts[0].shape)
+    narrow = centred if probe.dtype == shift.dtype else probe.new_empty(centred.shape)
+    cross = probe.new_zeros(probe.shape, dtype=wide)
+    codes, totals, norms = [], [], []
+    for part in parts:
+        block = shifted(part, shift, centred)
+        totals.append(block.sum(0))
+        norms.append(torch.linalg.vector_norm(block, dim=1))
+        if narrow is not centred:
+            block = narrow[: len(block)].copy_(block)
+        codes.append(matmul(block, probe.T).T.contiguous())
+        cross += matmul(codes[-1], block)
+    energy = torch.cat(norms).double().square().sum()
+    if not energy.isfinite() and not (finite := finite_rows(rows)).all():
+        return blocked_scan(rows[finite], shift, probe, int((~finite).sum()))
+    code = torch.cat(codes, 1).to(wide)
+    return Sums(
+        count=len(rows),
+        dropped=dropped,
+        weight=float(len(rows)),
+        energy=float(energy),
+        total=torch.stack(totals).sum(0, dtype=torch.float64),
+        code_total=code.sum(1).double(),
+        code_gram=matmul(code, code.T).double(),
+        cross=cross,
+    )
