@@ -1,0 +1,1 @@
+"""Triton kernels. Import them only for CUDA tensors: Triton comes with CUDA builds alone."""

@@ -1,0 +1,271 @@
+"""The server's update in float32: age-weighted sum, step, Gram matrix, inverse root and polar.
+
+Nothing here waits for the device, so a whole update replays as one CUDA graph.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eigenstream.core.kernels.scan import weighted_products
+from eigenstream.core.polar import FLOOR
+
+TILE = 64  # a 128×128 Newton-Schulz in one block needs more shared memory than an H100 has
+LAUNCH = {"num_warps": 8, "num_stages": 1}
+_SPAN = 256
+_ITERATIONS = 32  # resolves eigenvalues down to the floor
+_LAST_ITERATIONS = 16  # with no floor, few enough that a rounding-sized eigenvalue stays finite
+
+
+@triton.jit
+def _tile(
+    ptr: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    inside = (row < height)[:, None] & (column < width)[None, :]
+    return ptr + row[:, None] * width + column[None, :], inside
+
+
+@triton.jit
+def _load(
+    ptr: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    places, inside = _tile(ptr, row, column, height, width)
+    return tl.load(places, mask=inside, other=0)
+
+
+@triton.jit
+def weighted_sum_kernel(
+    terms_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """out = Σ weightᵢ·termᵢ."""
+    place = tl.program_id(0) * TILE * TILE + tl.arange(0, TILE * TILE)
+    total = tl.zeros((TILE * TILE,), tl.float32)
+    for index in range(count):
+        term = tl.load(terms_ptr + place, mask=place < size, other=0)
+        total += tl.load(weights_ptr + index) * term
+        terms_ptr += size
+    tl.store(out_ptr + place, total, mask=place < size)
+
+
+@triton.jit
+def gram_kernel(
+    left_ptr: tl.tensor,
+    right_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rank: tl.tensor,
+    width: tl.tensor,
+    span: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """left·rightᵀ over one span of columns."""
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    other = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, span, TILE // 2):
+        column = tl.program_id(2) * span + start + tl.arange(0, TILE // 2)
+        left = _load(left_ptr, row, column, rank, width)
+        right = _load(right_ptr, other, column, rank, width)
+        total = tl.dot(left, tl.trans(right), total, input_precision="tf32x3")
+    places, inside = _tile(out_ptr + tl.program_id(2) * rank * rank, row, other, rank, rank)
+    tl.store(places, total, mask=inside)
+
+
+@triton.jit
+def _product(left_ptr: tl.tensor, right_ptr: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    index = tl.arange(0, TILE)
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, TILE, TILE // 4):
+        inner = start + tl.arange(0, TILE // 4)
+        left = tl.load(left_ptr + index[:, None] * TILE + inner[None, :])
+        right = tl.load(right_ptr + inner[:, None] * TILE + index[None, :])
+        total = tl.dot(left, right, total, input_precision="tf32x3")
+    return total
+
+
+@triton.jit
+def inverse_root_kernel(
+    gram_ptr: tl.tensor,
+    work_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rank: tl.tensor,
+    floor: tl.tensor,
+    iterations: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """(gram + floor·trace·I)^(−1/2) by coupled Newton-Schulz, until it stops moving.
+
+    Its three matrices live in `work`, where they stay in cache: in registers they would spill.
+    """
+    index = tl.arange(0, TILE)
+    diagonal = index[:, None] == index[None, :]
+    square = index[:, None] * TILE + index[None, :]
+    root_ptr, inverse_ptr, step_ptr = work_ptr, work_ptr + TILE * TILE, work_ptr + 2 * TILE * TILE
+    gram = _load(gram_ptr, index, index, rank, rank)
+    lift = floor * tl.sum(tl.where(diagonal, gram, 0)) + 1e-30
+    gram = (gram + tl.trans(gram)) * 0.5 + tl.where(diagonal, lift, 0)
+    bound = tl.max(tl.sum(tl.abs(gram), 1))
+    eye = tl.where(diagonal, 1.0, 0.0)
+    tl.store(root_ptr + square, tl.where((index < rank)[:, None], gram / bound, eye))
+    tl.store(inverse_ptr + square, eye)
+    error = 1.0
+    while (iterations > 0) & (error > 1e-4):  # the step that follows squares the error
+        tl.debug_barrier()
+        gap = tl.where(diagonal, 1.0, 0.0) - _product(inverse_ptr, root_ptr, TILE)
+        error = tl.max(tl.abs(gap))
+        tl.store(step_ptr + square, 0.5 * gap)
+        tl.debug_barrier()
+        root = tl.load(root_ptr + square) + _product(root_ptr, step_ptr, TILE)
+        inverse = tl.load(inverse_ptr + square) + _product(step_ptr, inverse_ptr, TILE)
+        tl.debug_barrier()
+        tl.store(root_ptr + square, root)
+        tl.store(inverse_ptr + square, inverse)
+        iterations -= 1
+    tl.debug_barrier()
+    places, inside = _tile(out_ptr, index, index, rank, rank)
+    tl.store(places, tl.load(inverse_ptr + square) / tl.sqrt_rn(bound), mask=inside)
+
+
+@triton.jit
+def apply_kernel(
+    base_ptr: tl.tensor,
+    small_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rank: tl.tensor,
+    width: tl.tensor,
+    keep: tl.tensor,
+    add: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """out = keep·base + add·small·rows, for a k×k matrix `small`."""
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, rank, TILE // 2):
+        inner = start + tl.arange(0, TILE // 2)
+        small = _load(small_ptr, row, inner, rank, rank)
+        rows = _load(rows_ptr, inner, column, rank, width)
+        total = tl.dot(small, rows, total, input_precision="tf32x3")
+    places, inside = _tile(out_ptr, row, column, rank, width)
+    tl.store(places, keep * _load(base_ptr, row, column, rank, width) + add * total, mask=inside)
+
+
+def weighted_sum(terms: Tensor, weights: Tensor) -> Tensor:
+    out = torch.empty_like(terms[0])
+    grid = (triton.cdiv(out.numel(), TILE * TILE),)
+    weighted_sum_kernel[grid](terms, weights, out, len(terms), out.numel(), TILE, **LAUNCH)
+    return out
+
+
+def gram(left: Tensor, right: Tensor) -> Tensor:
+    rank, width = left.shape
+    tiles = triton.cdiv(rank, TILE)
+    span = _SPAN * tiles
+    out = left.new_empty(triton.cdiv(width, span), rank, rank)
+    gram_kernel[tiles, tiles, len(out)](left, right, out, rank, width, span, TILE, **LAUNCH)
+    return out.sum(0)
+
+
+def apply(base: Tensor, small: Tensor, rows: Tensor, keep: float, add: float) -> Tensor:
+    out = torch.empty_like(rows)
+    grid = triton.cdiv(len(rows), TILE), triton.cdiv(rows.shape[1], TILE)
+    apply_kernel[grid](base, small, rows, out, *rows.shape, keep, add, TILE, **LAUNCH)
+    return out
+
+
+def inverse_root(matrix: Tensor, floor: float, iterations: int) -> Tensor:
+    if len(matrix) <= TILE:
+        out, work = torch.empty_like(matrix), matrix.new_empty(3, TILE, TILE)
+        inverse_root_kernel[(1,)](matrix, work, out, len(matrix), floor, iterations, TILE, **LAUNCH)
+        return out
+    # The same iteration in tiles, for a fixed count, since stopping early would need the host.
+    eye = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    matrix = (matrix + matrix.T) / 2 + eye * (floor * matrix.trace() + 1e-30)
+    bound = matrix.abs().sum(1).max()
+    root, inverse = (matrix / bound).contiguous(), eye
+    for _ in range(iterations):
+        gap = apply(eye, inverse, root, 1.0, -1.0)
+        root, inverse = apply(root, root, gap, 1.0, 0.5), apply(inverse, gap, inverse, 1.0, 0.5)
+    return inverse * bound.rsqrt()
+
+
+def polar(rows: Tensor) -> Tensor:
+    """Two passes: a floored one makes the rows well conditioned, and keeps their polar factor."""
+    for floor, iterations in ((FLOOR[torch.float32], _ITERATIONS), (0.0, _LAST_ITERATIONS)):
+        rows = apply(rows, inverse_root(gram(rows, rows), floor, iterations), rows, 0.0, 1.0)
+    return rows
+
+
+def summary_update(
+    basis: Tensor, stack: Tensor, weights: Tensor, gain: float
+) -> tuple[Tensor, Tensor]:
+    """`core.polar.summary_step` for A = Σ weight·rowᵀrow over the stack. Also returns WAWᵀ."""
+    image = weighted_products(stack, weights, basis.new_zeros(basis.shape[1]), basis)[2][:-1]
+    codes = gram(image, basis)
+    root = inverse_root(codes, FLOOR[torch.float32], _ITERATIONS)
+    outward = apply(image, codes, basis, 1.0, -1.0)
+    return polar(apply(basis, root, apply(outward, root, outward, 0.0, 1.0), 1.0, gain)), codes
+
+
+def plain_update(terms: Tensor, weights: Tensor) -> Tensor:
+    """polar(Σ weightᵢ·termᵢ), where the first term is the basis and the rest are gradients."""
+    return polar(weighted_sum(terms, weights))
+
+
+class Replay:
+    """Calls a function of tensors through a CUDA graph, captured anew when their shapes change."""
+
+    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
+        self._function = function
+        self._inputs: list[Tensor] = []
+        self._outputs: Sequence[Tensor] = ()
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if not inputs[0].is_cuda:  # Triton's interpreter
+            return self._function(*inputs)
+        with torch.cuda.device_of(inputs[0]):
+            if self.graph is None or [x.shape for x in inputs] != [x.shape for x in self._inputs]:
+                self._inputs = [x.clone() for x in inputs]
+                self._function(*self._inputs)  # compiles the kernels, which a capture cannot
+                self.graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+                    self._outputs = self._function(*self._inputs)
+            for static, fresh in zip(self._inputs, inputs, strict=True):
+                static.copy_(fresh)
+            self.graph.replay()
+        return self._outputs
+
+
+class FusedUpdate:
+    """One stream's updates. Weights are divided by the total variance, to stay within float32."""
+
+    def __init__(self, step: float) -> None:
+        self._step = step
+        self._summary = Replay(lambda *tensors: summary_update(*tensors, gain=step))  # type: ignore[misc]
+        self._plain = Replay(lambda terms, weights: [plain_update(terms, weights)])
+
+    def summary_step(
+        self, basis: Tensor, factors: Sequence[tuple[float, Tensor]], variance: float
+    ) -> tuple[Tensor, Tensor]:
+        stack = torch.cat([rows.float() for _, rows in factors])
+        shares = torch.tensor([share / variance for share, _ in factors], dtype=torch.float32)
+        weights = shares.repeat_interleave(torch.tensor([len(rows) for _, rows in factors]))
+        moved, codes = self._summary(basis.float().contiguous(), stack, weights.to(stack.device))
+        return moved, codes.double() * variance
+
+    def plain_step(
+        self, basis: Tensor, gradients: Sequence[tuple[float, Tensor]], variance: float
+    ) -> Tensor:
+        terms = torch.stack([basis.float(), *(gradient for _, gradient in gradients)])
+        weights = [1.0, *(-self._step * share for share, _ in gradients)]
+        scale = max(1.0, self._step * variance)
+        return self._plain(terms, terms.new_tensor([weight / scale for weight in weights]))[0]
