@@ -1,0 +1,1 @@
+"""Row files, text files and result files."""

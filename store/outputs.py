@@ -1,0 +1,100 @@
+"""Streaming a function of rows to a .npy or Parquet file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from eigenstream.core.errors import InputError
+from eigenstream.store.atomic import replacing
+from eigenstream.store.dataset import Dataset, Piece
+
+Mapper = Callable[[Tensor], NDArray[Any]]
+
+
+def write_mapped(dataset: Dataset, mapper: Mapper, out: Path, column: str | None = None) -> None:
+    """Write `mapper` of every row, in order.
+
+    Parquet output keeps Parquet input's other columns. The vectors' place goes to `column`, which
+    by default has their name.
+    """
+    writers = {".npy": _write_npy, ".parquet": _write_parquet}
+    if out.suffix.lower() not in writers:
+        raise InputError(f"{out} must end in .npy or .parquet")
+    with replacing(out) as file:
+        writers[out.suffix.lower()](dataset, mapper, file, column)
+
+
+def _mapped(dataset: Dataset, mapper: Mapper, piece: Piece) -> NDArray[Any]:
+    with dataset.naming_rows(piece):
+        return mapper(piece.rows)
+
+
+def _pieces(dataset: Dataset) -> Iterator[Piece]:
+    return dataset.pieces(max(512, (1 << 21) // dataset.width))
+
+
+def _write_npy(dataset: Dataset, mapper: Mapper, file: BinaryIO, _: str | None) -> None:
+    for piece in _pieces(dataset):
+        values = np.ascontiguousarray(_mapped(dataset, mapper, piece))
+        if not file.tell():
+            header = np.lib.format.header_data_from_array_1_0(values)
+            header["shape"] = (dataset.count, *values.shape[1:])
+            np.lib.format.write_array_header_1_0(file, header)
+        file.write(values.data)
+
+
+def _write_parquet(dataset: Dataset, mapper: Mapper, file: BinaryIO, column: str | None) -> None:
+    import pyarrow.parquet as pq
+
+    batches = _record_batches(dataset, mapper, column)
+    _, first = next(batches)
+    with pq.ParquetWriter(file, first.schema, use_dictionary=False) as writer:
+        writer.write_batch(first)
+        for path, batch in batches:
+            if sorted(batch.schema.names) != sorted(first.schema.names):
+                raise InputError(f"{path} has other columns than {dataset.paths[0]}")
+            try:
+                writer.write_batch(batch.select(first.schema.names).cast(first.schema))
+            except (ValueError, NotImplementedError) as error:
+                raise InputError(
+                    f"{path} has other column types than {dataset.paths[0]}"
+                ) from error
+
+
+def _record_batches(
+    dataset: Dataset, mapper: Mapper, column: str | None
+) -> Iterator[tuple[Path, Any]]:
+    import pyarrow as pa
+
+    from eigenstream.store.parquet import ParquetFile
+
+    def arrow(values: NDArray[Any]) -> Any:
+        flat = pa.array(values.reshape(-1))
+        return (
+            flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+        )
+
+    for file in dataset.files:
+        alone = Dataset([file])
+        if not isinstance(file, ParquetFile):
+            for piece in _pieces(alone):
+                yield (
+                    file.path,
+                    pa.record_batch({column or "vector": arrow(_mapped(alone, mapper, piece))}),
+                )
+            continue
+        for first, batch in file.batches():
+            name = column or file.column
+            if name != file.column and name in batch.schema.names:
+                raise InputError(f"{file.path} already has a column named {name!r}")
+            piece = Piece(file.rows_of(batch, first), [(first, first + len(batch))], 0)
+            place = batch.schema.get_field_index(file.column)
+            # The old schema's metadata describes the old vectors, and would mislead its readers.
+            batch = batch.set_column(place, name, arrow(_mapped(alone, mapper, piece)))
+            yield file.path, batch.replace_schema_metadata()

@@ -1,0 +1,119 @@
+"""Result files: safetensors, with a format version and a checksum. See docs/formats.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from eigenstream.core.errors import DamagedError, InputError
+from eigenstream.core.head import Head
+from eigenstream.core.subspace import Subspace
+from eigenstream.store.arrays import safetensors_header
+from eigenstream.store.atomic import replacing
+
+FORMAT = 1
+ROWS_STREAM = "data"  # the name of the one stream in a fit over files
+_KINDS: dict[str, type[Subspace] | type[Head]] = {"subspace": Subspace, "head": Head}
+
+
+class Result(Mapping[str, Subspace | Head]):
+    """Subspaces and heads by stream name. `layers` says where in a model each was taken."""
+
+    def __init__(
+        self, streams: Mapping[str, Subspace | Head], layers: Mapping[str, Any] | None = None
+    ) -> None:
+        self._streams = dict(streams)
+        self.layers = dict(layers or {})
+
+    def __getitem__(self, name: str) -> Subspace | Head:
+        return self._streams[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._streams)
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def __repr__(self) -> str:
+        return f"Result({list(self)})"
+
+    def subspace(self, name: str) -> Subspace:
+        """The stream of that name, which must be a subspace."""
+        if not isinstance(found := self.get(name), Subspace):
+            raise InputError(f"the result has no subspace named {name!r}")
+        return found
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with replacing(Path(path)) as file:
+            file.write(self.to_bytes())
+
+    def to_bytes(self) -> bytes:
+        tensors: dict[str, Tensor] = {}
+        streams = {name: _describe(value, name, tensors) for name, value in self.items()}
+        contents = json.dumps({"format": FORMAT, "streams": streams, "layers": self.layers})
+        metadata = {"eigenstream": contents, "sha256": _checksum(contents, tensors)}
+        return safetensors.torch.save(tensors, metadata)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str = "the result") -> Result:
+        try:
+            tensors = safetensors.torch.load(data)
+            metadata = safetensors_header(data)["__metadata__"]
+            contents, checksum = metadata["eigenstream"], metadata["sha256"]
+        except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise DamagedError(f"{name} is damaged, or is not an eigenstream result") from error
+        if checksum != _checksum(contents, tensors):
+            raise DamagedError(f"{name} is damaged: its checksum does not match")
+        found = json.loads(contents)
+        if found["format"] > FORMAT:
+            raise InputError(
+                f"{name} has format {found['format']}, which needs a newer eigenstream"
+            )
+        streams = {key: _rebuild(entry, key, tensors) for key, entry in found["streams"].items()}
+        return cls(streams, found["layers"])
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Open a result file."""
+    return Result.from_bytes(Path(path).read_bytes(), str(path))
+
+
+def _describe(value: Subspace | Head, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    entry: dict[str, Any] = {"kind": type(value).__name__.lower()}
+    for field in fields(value):
+        item, key = getattr(value, field.name), f"{prefix}/{field.name}"
+        if isinstance(item, Tensor):
+            tensors[key] = item.cpu().clone(memory_format=torch.contiguous_format)
+        else:
+            entry[field.name] = (
+                _describe(item, key, tensors) if isinstance(item, Subspace) else item
+            )
+    return entry
+
+
+def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> Subspace | Head:
+    kind, values = _KINDS[entry["kind"]], dict[str, Any]()
+    for field in fields(kind):
+        key = f"{prefix}/{field.name}"
+        item = entry[field.name] if field.name in entry else tensors[key]
+        item = tuple(item) if isinstance(item, list) else item
+        values[field.name] = _rebuild(item, key, tensors) if isinstance(item, dict) else item
+    return kind(**values)
+
+
+def _checksum(contents: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(contents.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
