@@ -1,0 +1,1 @@
+"""The wire format: the service, its stubs and the encoding of tensors."""

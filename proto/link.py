@@ -1,0 +1,42 @@
+"""The calls of the service, as the server itself and its gRPC client both offer them."""
+
+from typing import Protocol
+
+from eigenstream.core import errors
+from eigenstream.proto import service_pb2 as pb
+
+PROTOCOL = 1
+MAX_MESSAGE_BYTES = 32 << 20  # a longer push travels in pieces
+SERVICE = pb.DESCRIPTOR.services_by_name["ParameterServer"].full_name
+
+# The gRPC status of each error, the narrower kinds first.
+STATUSES: dict[type[errors.EigenstreamError], str] = {
+    errors.LimitError: "RESOURCE_EXHAUSTED",
+    errors.InputError: "INVALID_ARGUMENT",
+    errors.DamagedError: "DATA_LOSS",
+    errors.NotFoundError: "NOT_FOUND",
+    errors.ConflictError: "ALREADY_EXISTS",
+    errors.SupersededError: "ABORTED",
+    errors.IncompleteError: "FAILED_PRECONDITION",
+    errors.AccessError: "UNAUTHENTICATED",
+    errors.UnavailableError: "UNAVAILABLE",
+    errors.EigenstreamError: "INTERNAL",
+}
+
+# A silent link is noticed in about five seconds, by both ends.
+KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 2_000),
+    ("grpc.keepalive_timeout_ms", 3_000),
+    ("grpc.http2.ping_timeout_ms", 3_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+class Link(Protocol):
+    def open(self, request: pb.OpenRequest) -> pb.OpenReply: ...
+    def claim(self, request: pb.ClaimRequest) -> pb.ClaimReply: ...
+    def push(self, request: pb.PushRequest) -> pb.PushReply: ...
+    def export(self, request: pb.ExportRequest) -> pb.ExportReply: ...
+    def status(self, request: pb.StatusRequest) -> pb.StatusReply: ...
+    def delete(self, request: pb.DeleteRequest) -> pb.DeleteReply: ...

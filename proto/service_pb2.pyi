@@ -1,0 +1,519 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PHASE_UNSPECIFIED: _ClassVar[Phase]
+    PHASE_LIVE: _ClassVar[Phase]
+    PHASE_COLLECT: _ClassVar[Phase]
+    PHASE_REFINE: _ClassVar[Phase]
+    PHASE_DONE: _ClassVar[Phase]
+    PHASE_FAILED: _ClassVar[Phase]
+PHASE_UNSPECIFIED: Phase
+PHASE_LIVE: Phase
+PHASE_COLLECT: Phase
+PHASE_REFINE: Phase
+PHASE_DONE: Phase
+PHASE_FAILED: Phase
+
+class Tensor(_message.Message):
+    __slots__ = ("type", "shape", "data")
+    class Type(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        TYPE_UNSPECIFIED: _ClassVar[Tensor.Type]
+        TYPE_FLOAT32: _ClassVar[Tensor.Type]
+        TYPE_FLOAT64: _ClassVar[Tensor.Type]
+    TYPE_UNSPECIFIED: Tensor.Type
+    TYPE_FLOAT32: Tensor.Type
+    TYPE_FLOAT64: Tensor.Type
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    type: Tensor.Type
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, type: _Optional[_Union[Tensor.Type, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Labels(_message.Message):
+    __slots__ = ("numbers", "texts")
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, numbers: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SubspaceSettings(_message.Message):
+    __slots__ = ("width", "rank", "share", "method", "center", "float64", "oversampling", "rule", "step", "half_life", "max_age")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    CENTER_FIELD_NUMBER: _ClassVar[int]
+    FLOAT64_FIELD_NUMBER: _ClassVar[int]
+    OVERSAMPLING_FIELD_NUMBER: _ClassVar[int]
+    RULE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    HALF_LIFE_FIELD_NUMBER: _ClassVar[int]
+    MAX_AGE_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    rank: int
+    share: float
+    method: str
+    center: bool
+    float64: bool
+    oversampling: int
+    rule: str
+    step: float
+    half_life: float
+    max_age: float
+    def __init__(self, width: _Optional[int] = ..., rank: _Optional[int] = ..., share: _Optional[float] = ..., method: _Optional[str] = ..., center: bool = ..., float64: bool = ..., oversampling: _Optional[int] = ..., rule: _Optional[str] = ..., step: _Optional[float] = ..., half_life: _Optional[float] = ..., max_age: _Optional[float] = ...) -> None: ...
+
+class HeadSettings(_message.Message):
+    __slots__ = ("width", "outputs", "loss", "memory", "ridge", "gain", "intercept", "source", "half_life", "max_age")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    RIDGE_FIELD_NUMBER: _ClassVar[int]
+    GAIN_FIELD_NUMBER: _ClassVar[int]
+    INTERCEPT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    HALF_LIFE_FIELD_NUMBER: _ClassVar[int]
+    MAX_AGE_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    outputs: int
+    loss: str
+    memory: str
+    ridge: float
+    gain: float
+    intercept: bool
+    source: str
+    half_life: float
+    max_age: float
+    def __init__(self, width: _Optional[int] = ..., outputs: _Optional[int] = ..., loss: _Optional[str] = ..., memory: _Optional[str] = ..., ridge: _Optional[float] = ..., gain: _Optional[float] = ..., intercept: bool = ..., source: _Optional[str] = ..., half_life: _Optional[float] = ..., max_age: _Optional[float] = ...) -> None: ...
+
+class Stream(_message.Message):
+    __slots__ = ("name", "subspace", "head", "layer")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SUBSPACE_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    subspace: SubspaceSettings
+    head: HeadSettings
+    layer: str
+    def __init__(self, name: _Optional[str] = ..., subspace: _Optional[_Union[SubspaceSettings, _Mapping]] = ..., head: _Optional[_Union[HeadSettings, _Mapping]] = ..., layer: _Optional[str] = ...) -> None: ...
+
+class OpenRequest(_message.Message):
+    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    SECOND_PASS_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    streams: _containers.RepeatedCompositeFieldContainer[Stream]
+    sites: int
+    site: str
+    shards: int
+    data: str
+    second_pass: bool
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ...) -> None: ...
+
+class OpenReply(_message.Message):
+    __slots__ = ("shards", "streams")
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    shards: int
+    streams: _containers.RepeatedCompositeFieldContainer[Stream]
+    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ...) -> None: ...
+
+class Summary(_message.Message):
+    __slots__ = ("count", "weight", "variance", "mean", "matrix")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    VARIANCE_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    MATRIX_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    weight: float
+    variance: float
+    mean: Tensor
+    matrix: Tensor
+    def __init__(self, count: _Optional[int] = ..., weight: _Optional[float] = ..., variance: _Optional[float] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., matrix: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Gradient(_message.Message):
+    __slots__ = ("count", "matrix", "anchor", "labels", "loss")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    MATRIX_FIELD_NUMBER: _ClassVar[int]
+    ANCHOR_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    matrix: Tensor
+    anchor: Tensor
+    labels: Labels
+    loss: float
+    def __init__(self, count: _Optional[int] = ..., matrix: _Optional[_Union[Tensor, _Mapping]] = ..., anchor: _Optional[_Union[Tensor, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., loss: _Optional[float] = ...) -> None: ...
+
+class Cache(_message.Message):
+    __slots__ = ("stream", "summary", "labels", "samples", "clock", "gradient", "codes")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    CODES_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    summary: Summary
+    labels: Labels
+    samples: Tensor
+    clock: int
+    gradient: Gradient
+    codes: Summary
+    def __init__(self, stream: _Optional[str] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., samples: _Optional[_Union[Tensor, _Mapping]] = ..., clock: _Optional[int] = ..., gradient: _Optional[_Union[Gradient, _Mapping]] = ..., codes: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("dropped_rows", "compute_seconds", "network_seconds", "reconnects")
+    DROPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RECONNECTS_FIELD_NUMBER: _ClassVar[int]
+    dropped_rows: int
+    compute_seconds: float
+    network_seconds: float
+    reconnects: int
+    def __init__(self, dropped_rows: _Optional[int] = ..., compute_seconds: _Optional[float] = ..., network_seconds: _Optional[float] = ..., reconnects: _Optional[int] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("position", "collected", "refined")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    COLLECTED_FIELD_NUMBER: _ClassVar[int]
+    REFINED_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    collected: bool
+    refined: str
+    def __init__(self, position: _Optional[int] = ..., collected: bool = ..., refined: _Optional[str] = ...) -> None: ...
+
+class Want(_message.Message):
+    __slots__ = ("stream", "version", "built")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    BUILT_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    version: int
+    built: int
+    def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., built: _Optional[int] = ...) -> None: ...
+
+class PushRequest(_message.Message):
+    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    CACHES_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    slot: str
+    epoch: int
+    sequence: int
+    base: int
+    progress: Progress
+    caches: _containers.RepeatedCompositeFieldContainer[Cache]
+    durable: bool
+    wants: _containers.RepeatedCompositeFieldContainer[Want]
+    draft_id: str
+    report: Report
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("total", "data")
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    total: int
+    data: bytes
+    def __init__(self, total: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class LiveBasis(_message.Message):
+    __slots__ = ("basis", "mean", "gram", "variance")
+    BASIS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    GRAM_FIELD_NUMBER: _ClassVar[int]
+    VARIANCE_FIELD_NUMBER: _ClassVar[int]
+    basis: Tensor
+    mean: Tensor
+    gram: Tensor
+    variance: float
+    def __init__(self, basis: _Optional[_Union[Tensor, _Mapping]] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., gram: _Optional[_Union[Tensor, _Mapping]] = ..., variance: _Optional[float] = ...) -> None: ...
+
+class LiveHead(_message.Message):
+    __slots__ = ("labels", "head", "iterate", "mean", "count", "excited_rank", "smallest_singular_value", "ridge", "loss", "built", "basis", "spread")
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    ITERATE_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    EXCITED_RANK_FIELD_NUMBER: _ClassVar[int]
+    SMALLEST_SINGULAR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    RIDGE_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    BUILT_FIELD_NUMBER: _ClassVar[int]
+    BASIS_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
+    labels: Labels
+    head: Tensor
+    iterate: Tensor
+    mean: Tensor
+    count: int
+    excited_rank: int
+    smallest_singular_value: float
+    ridge: float
+    loss: float
+    built: int
+    basis: Tensor
+    spread: Tensor
+    def __init__(self, labels: _Optional[_Union[Labels, _Mapping]] = ..., head: _Optional[_Union[Tensor, _Mapping]] = ..., iterate: _Optional[_Union[Tensor, _Mapping]] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., count: _Optional[int] = ..., excited_rank: _Optional[int] = ..., smallest_singular_value: _Optional[float] = ..., ridge: _Optional[float] = ..., loss: _Optional[float] = ..., built: _Optional[int] = ..., basis: _Optional[_Union[Tensor, _Mapping]] = ..., spread: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("stream", "version", "basis", "head")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    BASIS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    version: int
+    basis: LiveBasis
+    head: LiveHead
+    def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., basis: _Optional[_Union[LiveBasis, _Mapping]] = ..., head: _Optional[_Union[LiveHead, _Mapping]] = ...) -> None: ...
+
+class PushReply(_message.Message):
+    __slots__ = ("outcome", "phase", "clocks", "models", "draft_id", "draft", "trouble")
+    class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        OUTCOME_UNSPECIFIED: _ClassVar[PushReply.Outcome]
+        OUTCOME_ACCEPTED: _ClassVar[PushReply.Outcome]
+        OUTCOME_REPEATED: _ClassVar[PushReply.Outcome]
+        OUTCOME_BEHIND: _ClassVar[PushReply.Outcome]
+    OUTCOME_UNSPECIFIED: PushReply.Outcome
+    OUTCOME_ACCEPTED: PushReply.Outcome
+    OUTCOME_REPEATED: PushReply.Outcome
+    OUTCOME_BEHIND: PushReply.Outcome
+    class ClocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    CLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    TROUBLE_FIELD_NUMBER: _ClassVar[int]
+    outcome: PushReply.Outcome
+    phase: Phase
+    clocks: _containers.ScalarMap[str, int]
+    models: _containers.RepeatedCompositeFieldContainer[Model]
+    draft_id: str
+    draft: bytes
+    trouble: str
+    def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ...) -> None: ...
+
+class ClaimRequest(_message.Message):
+    __slots__ = ("protocol", "job", "slot")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    slot: str
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ...) -> None: ...
+
+class ClaimReply(_message.Message):
+    __slots__ = ("epoch", "progress", "caches", "others")
+    class OthersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    CACHES_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    progress: Progress
+    caches: _containers.RepeatedCompositeFieldContainer[Cache]
+    others: _containers.ScalarMap[str, int]
+    def __init__(self, epoch: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., others: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ExportRequest(_message.Message):
+    __slots__ = ("protocol", "job", "partial")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    partial: bool
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., partial: bool = ...) -> None: ...
+
+class ExportReply(_message.Message):
+    __slots__ = ("result",)
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    result: bytes
+    def __init__(self, result: _Optional[bytes] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ("protocol", "job")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
+
+class StreamStatus(_message.Message):
+    __slots__ = ("name", "width", "rows", "version", "updated_at", "update_seconds", "updates", "failed_updates", "error", "rank", "orthogonality_defect", "captured_variance", "reconstruction_error", "basis_drift", "excited_rank", "smallest_singular_value", "loss")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPDATED_AT_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    FAILED_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ORTHOGONALITY_DEFECT_FIELD_NUMBER: _ClassVar[int]
+    CAPTURED_VARIANCE_FIELD_NUMBER: _ClassVar[int]
+    RECONSTRUCTION_ERROR_FIELD_NUMBER: _ClassVar[int]
+    BASIS_DRIFT_FIELD_NUMBER: _ClassVar[int]
+    EXCITED_RANK_FIELD_NUMBER: _ClassVar[int]
+    SMALLEST_SINGULAR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    width: int
+    rows: int
+    version: int
+    updated_at: float
+    update_seconds: float
+    updates: int
+    failed_updates: int
+    error: str
+    rank: int
+    orthogonality_defect: float
+    captured_variance: float
+    reconstruction_error: float
+    basis_drift: float
+    excited_rank: int
+    smallest_singular_value: float
+    loss: float
+    def __init__(self, name: _Optional[str] = ..., width: _Optional[int] = ..., rows: _Optional[int] = ..., version: _Optional[int] = ..., updated_at: _Optional[float] = ..., update_seconds: _Optional[float] = ..., updates: _Optional[int] = ..., failed_updates: _Optional[int] = ..., error: _Optional[str] = ..., rank: _Optional[int] = ..., orthogonality_defect: _Optional[float] = ..., captured_variance: _Optional[float] = ..., reconstruction_error: _Optional[float] = ..., basis_drift: _Optional[float] = ..., excited_rank: _Optional[int] = ..., smallest_singular_value: _Optional[float] = ..., loss: _Optional[float] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("name", "rows", "pushed_at", "seen_at", "age", "weight", "live", "collected", "report")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PUSHED_AT_FIELD_NUMBER: _ClassVar[int]
+    SEEN_AT_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    COLLECTED_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    rows: int
+    pushed_at: float
+    seen_at: float
+    age: int
+    weight: float
+    live: bool
+    collected: bool
+    report: Report
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., pushed_at: _Optional[float] = ..., seen_at: _Optional[float] = ..., age: _Optional[int] = ..., weight: _Optional[float] = ..., live: bool = ..., collected: bool = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("name", "phase", "trouble", "pushed_bytes", "streams", "workers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    TROUBLE_FIELD_NUMBER: _ClassVar[int]
+    PUSHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    phase: Phase
+    trouble: str
+    pushed_bytes: int
+    streams: _containers.RepeatedCompositeFieldContainer[StreamStatus]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    def __init__(self, name: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., trouble: _Optional[str] = ..., pushed_bytes: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ...) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("now", "jobs", "pushes", "memory_bytes", "memory_limit", "checkpointed_at", "checkpoint_error")
+    class PushesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NOW_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    PUSHES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTED_AT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_ERROR_FIELD_NUMBER: _ClassVar[int]
+    now: float
+    jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    pushes: _containers.ScalarMap[str, int]
+    memory_bytes: int
+    memory_limit: int
+    checkpointed_at: float
+    checkpoint_error: str
+    def __init__(self, now: _Optional[float] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., pushes: _Optional[_Mapping[str, int]] = ..., memory_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., checkpointed_at: _Optional[float] = ..., checkpoint_error: _Optional[str] = ...) -> None: ...
+
+class DeleteRequest(_message.Message):
+    __slots__ = ("protocol", "job")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
+
+class DeleteReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class JobRecord(_message.Message):
+    __slots__ = ("sites", "models", "draft", "draft_id", "result")
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    sites: _containers.RepeatedCompositeFieldContainer[OpenRequest]
+    models: _containers.RepeatedCompositeFieldContainer[Model]
+    draft: bytes
+    draft_id: str
+    result: bytes
+    def __init__(self, sites: _Optional[_Iterable[_Union[OpenRequest, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft: _Optional[bytes] = ..., draft_id: _Optional[str] = ..., result: _Optional[bytes] = ...) -> None: ...

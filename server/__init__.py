@@ -1,0 +1,1 @@
+"""Slots, the update loop, checkpoints, metrics and the gRPC handlers."""

@@ -1,0 +1,56 @@
+"""The picture of a job that `eigenstream status` and the metrics both show."""
+
+from typing import Any
+
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.server.job import Job
+from eigenstream.server.slot import LIVE_SECONDS, Slot
+from eigenstream.server.streams import Stream
+
+
+def describe(job: Job, now: float) -> pb.JobStatus:
+    status = pb.JobStatus(
+        name=job.name, phase=job.phase, trouble=job.trouble(now), pushed_bytes=job.pushed_bytes
+    )
+    status.streams.extend(map(_stream, job.streams.values()))
+    slots = [slot for _, slot in sorted(job.slots.items())]
+    workers = [_worker(job, slot, now) for slot in slots]
+    total = sum(worker.weight for worker in workers)
+    for worker in workers:
+        worker.weight /= total or 1
+    status.workers.extend(workers)
+    return status
+
+
+def _stream(stream: Stream) -> pb.StreamStatus:
+    figures: dict[str, Any] = stream.figures
+    return pb.StreamStatus(
+        name=stream.spec.name,
+        width=stream.spec.settings.width,
+        rows=stream.clock,
+        version=stream.live.version if stream.live else 0,
+        updated_at=stream.updated_at,
+        update_seconds=stream.update_seconds,
+        updates=stream.updates,
+        failed_updates=stream.failed_updates,
+        error=stream.error,
+        **figures,
+    )
+
+
+def _worker(job: Job, slot: Slot, now: float) -> pb.WorkerStatus:
+    status = pb.WorkerStatus(
+        name=slot.name,
+        pushed_at=slot.pushed_at,
+        seen_at=slot.seen_at,
+        live=now - slot.seen_at < LIVE_SECONDS,
+        collected=slot.progress.collected,
+        report=slot.report,
+    )
+    for name, cache in slot.caches.items():
+        if cache.memory:
+            stream = job.streams[name]
+            status.rows, status.age = cache.count, max(stream.clock - cache.clock, 0)
+            status.weight = cache.memory.summary.weight * stream.weight(cache, stream.clock)
+            break
+    return status
