@@ -1,0 +1,1 @@
+"""Model hooks, shards and the background client."""

@@ -1,0 +1,88 @@
+"""Which positions of an activation are rows: not padding, and not a sequence's first tokens."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eigenstream.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the enclosing model was called with."""
+
+    mask: Any = None
+    tokens: tuple[int, ...] | None = None  # the shape of its token ids
+    cached: int = 0  # earlier positions, which its key-value cache holds
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str | None
+    ) -> Call:
+        parameters = inspect.signature(model.forward).parameters
+        given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
+        if len(args) == 1 and isinstance(args[0], Mapping):  # model(batch)
+            given |= args[0]
+        if (
+            name and f"decoder_{name}" in parameters
+        ):  # an encoder-decoder's own layers follow its decoder
+            name = f"decoder_{name}"
+        cache, ids = given.get("past_key_values"), given.get("input_ids")
+        cached = (
+            int(cache.get_seq_length())
+            if cache is not None and hasattr(cache, "get_seq_length")
+            else 0
+        )
+        return cls(
+            given.get(name or ""), tuple(ids.shape) if isinstance(ids, Tensor) else None, cached
+        )
+
+
+def owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:
+    """The model whose mask fits this module: the nearest Hugging Face model around it, or the root.
+
+    An encoder and its decoder each get their own mask that way.
+    """
+    while name and not hasattr(modules[name], "main_input_name"):
+        name = name.rpartition(".")[0]
+    return name
+
+
+def rows_to_keep(name: str, shape: torch.Size, call: Call, skip_first: int) -> Tensor | None:
+    """A flat mask over an activation's positions, which have this shape, or None to keep all."""
+    mask = call.mask
+    if mask is None:
+        if not skip_first:
+            return None
+        batch = tuple(shape) if len(shape) == 2 else call.tokens
+        if batch is None or len(batch) != 2:
+            raise InputError(
+                f"{name!r} has positions {tuple(shape)}, so it has no first tokens to skip"
+            )
+        mask = torch.ones(batch[0], call.cached + batch[1], dtype=torch.bool)
+    if not isinstance(mask, Tensor) or (mask.is_floating_point() and bool((mask < 0).any())):
+        raise InputError(
+            f"the mask for {name!r} is not a tensor of ones for rows and zeros for padding"
+        )
+    keep = mask != 0
+    if keep.ndim == 2:
+        if shape == keep.shape[:1]:  # one row for each sequence, as after pooling
+            return keep.any(1)
+        if skip_first:
+            keep &= keep.cumsum(1) > skip_first
+        if call.cached and shape != keep.shape:
+            keep = keep[:, call.cached :]
+        if shape == (keep.numel(),):
+            return keep.flatten()
+    if keep.shape == shape[: keep.ndim] and keep.ndim in (1, len(shape)):
+        return keep.view(*keep.shape, *[1] * (len(shape) - keep.ndim)).expand(shape).flatten()
+    raise InputError(
+        f"a mask of shape {tuple(mask.shape)} does not fit {name!r}, whose positions are "
+        f"{tuple(shape)}; pass one that does with tap.masked(...)"
+    )
