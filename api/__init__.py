@@ -1,0 +1,56 @@
+"""Top-k subspaces and linear heads from streaming activations, with no barrier.
+
+Names are imported when first used, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from eigenstream.core.errors import EigenstreamError as EigenstreamError
+    from eigenstream.core.head import Head as Head
+    from eigenstream.core.subspace import Subspace as Subspace
+    from eigenstream.correction import MemoryCorrection as MemoryCorrection
+    from eigenstream.estimators import MemoryClassifier as MemoryClassifier
+    from eigenstream.estimators import MemoryRegressor as MemoryRegressor
+    from eigenstream.lora import export_lora as export_lora
+    from eigenstream.patch import apply as apply
+    from eigenstream.pca import PCA as PCA
+    from eigenstream.projection import Code as Code
+    from eigenstream.projection import Projection as Projection
+    from eigenstream.store.results import Result as Result
+    from eigenstream.store.results import load as load
+    from eigenstream.tap import Tap as Tap
+    from eigenstream.tap import attach as attach
+    from eigenstream.worker.layers import Layer as Layer
+
+_HOMES = {
+    "PCA": "pca",
+    "Code": "projection",
+    "EigenstreamError": "core.errors",
+    "Head": "core.head",
+    "Layer": "worker.layers",
+    "MemoryClassifier": "estimators",
+    "MemoryCorrection": "correction",
+    "MemoryRegressor": "estimators",
+    "Projection": "projection",
+    "Result": "store.results",
+    "Subspace": "core.subspace",
+    "Tap": "tap",
+    "apply": "patch",
+    "attach": "tap",
+    "export_lora": "lora",
+    "load": "store.results",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(_HOMES)

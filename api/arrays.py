@@ -1,0 +1,54 @@
+"""What the estimators share: tensors or anything that scikit-learn takes in, and the like out."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_array, validate_data
+from torch import Tensor
+
+from eigenstream.core.errors import InputError
+from eigenstream.store.arrays import tensor_of
+
+
+def rows_of(given: Any, *, least: int = 1) -> Tensor:
+    """A tensor with the channels last. It shares the input's memory, so it must only be read."""
+    if isinstance(given, Tensor):
+        if (
+            given.ndim < 2
+            or given.is_complex()
+            or given.layout != torch.strided
+            or not given.shape[-1]
+        ):
+            raise InputError(
+                f"expected dense real rows, not {given.dtype} of shape {tuple(given.shape)}"
+            )
+        if least and not given.numel():
+            raise InputError("there are no rows")
+        return given.detach()
+    plain = (
+        type(given) is np.ndarray and given.dtype.kind in "fiu" and given.ndim > 1 and given.size
+    )
+    if not plain:  # scikit-learn's checks cost more than a small batch does
+        given = check_array(given, ensure_all_finite=False, allow_nd=True, ensure_min_samples=least)
+    return tensor_of(given)
+
+
+def like(given: Any, values: Tensor) -> Any:
+    """A tensor on the input's device if that is a tensor, and otherwise an array."""
+    return values.to(given.device) if isinstance(given, Tensor) else values.numpy(force=True)
+
+
+def blank(given: Any) -> Tensor | None:
+    """What `like` needs to remember of an input."""
+    return given.new_empty(0) if isinstance(given, Tensor) else None
+
+
+def match_features(estimator: BaseEstimator, given: Any, rows: Tensor, *, reset: bool) -> None:
+    """Record, or check, the number of features and their names."""
+    unnamed = isinstance(given, Tensor | np.ndarray)
+    usual = unnamed and not hasattr(estimator, "feature_names_in_")
+    if reset or not usual or rows.shape[-1] != estimator.n_features_in_:
+        described = np.empty((1, rows.shape[-1])) if unnamed or rows.ndim > 2 else given
+        validate_data(estimator, described, reset=reset, skip_check_array=True)

@@ -1,0 +1,255 @@
+"""`MemoryCorrection`: keeps a model's output layer at the pooled answer, beside any optimiser."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from eigenstream.core.adapter import best_adapter, corrected_layer
+from eigenstream.core.errors import IncompleteError, InputError
+from eigenstream.core.gram_schmidt import correct
+from eigenstream.core.learner import LiveHead
+from eigenstream.core.memory import Classes, Targets
+from eigenstream.core.numerics import precise
+from eigenstream.core.online import LocalHead
+from eigenstream.core.ridge import Excitation
+from eigenstream.core.settings import HeadSettings
+from eigenstream.session import RemoteHead, Session
+from eigenstream.store.results import Result
+from eigenstream.worker.hooks import Hooks, eagerly, recomputing
+from eigenstream.worker.layers import tensor_in
+from eigenstream.worker.uplink import BRISK
+
+IGNORED = -100  # the label that torch's own losses skip
+
+
+class MemoryCorrection:
+    """Call `step(targets)` after the optimiser's step.
+
+    It remembers the layer's latest input with those targets, and corrects the layer in every
+    direction that the memory has excited. At the default gain the correction is whole, so no
+    learning rate can swamp it.
+
+    Args:
+        head: The output layer.
+        adapter: The (down, up) layers of a low-rank adapter on a frozen `head`, to correct instead.
+        scale: The factor on that adapter's output.
+        loss: "cross-entropy" or "squared". By default, the first for integer targets.
+        gain: The share of the error that a step removes, between 0 and 2.
+        ridge, memory, half_life: As for `MemoryClassifier`.
+        backbone: The module that makes the features. Its weights identify them.
+        refresh: With the selected memory, pass its samples through `backbone` every so many steps.
+        server, job, stream: Pool with other workers, through a server.
+    """
+
+    def __init__(
+        self,
+        head: nn.Linear,
+        *,
+        adapter: tuple[nn.Linear, nn.Linear] | None = None,
+        scale: float = 1.0,
+        loss: str | None = None,
+        gain: float = 1.0,
+        ridge: float | None = None,
+        memory: str = "condensed",
+        half_life: float | None = None,
+        backbone: nn.Module | None = None,
+        refresh: int | None = None,
+        server: str | None = None,
+        job: str | None = None,
+        stream: str = "data",
+    ) -> None:
+        if refresh is not None and (memory != "selected" or backbone is None or refresh < 1):
+            raise InputError(
+                "refresh is a number of steps, and needs memory='selected' and backbone="
+            )
+        self._head, self._adapter, self._scale, self._loss = head, adapter, scale, loss
+        self._backbone, self._refresh, self._stream = backbone, refresh, stream
+        self._tracking = bool(half_life or refresh)
+        self._settings = HeadSettings(
+            width=head.in_features,
+            loss=loss or "squared",
+            memory=memory,
+            ridge=ridge,
+            gain=gain,
+            intercept=head.bias is not None,
+            source="" if self._tracking or backbone is None else _fingerprint(backbone),
+            half_life=half_life,
+        )
+        self._versions = _versions(backbone)
+        self._session = Session(server, job, BRISK) if server else None
+        self._source: LocalHead | RemoteHead | None = None
+        self._features: Tensor | None = None
+        self._inputs: Tensor | None = None  # of the selected samples
+        self._moving, self._steps = False, 0
+        self._best: tuple[LiveHead, Tensor, Tensor] | None = None
+        self._hooks = Hooks()
+        self._hooks.add(head, "input", eagerly(self._see))
+        self._hooks.commit()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._hooks.remove()
+        if isinstance(self._source, RemoteHead):
+            self._source.offer_memory()
+            self._source.session.close()
+
+    def step(self, targets: Tensor, inputs: Tensor | None = None) -> None:
+        """`inputs`, the batch that went into the backbone, is needed only with `refresh`."""
+        if (features := self._features) is None:
+            raise InputError(
+                "step() needs a forward of the head, with gradients on, since the last"
+            )
+        self._check_backbone()
+        if self._refresh and (inputs is None or len(inputs) != len(features)):
+            raise InputError("with refresh, step() needs inputs=, one for each row of features")
+        features, wanted, inputs = self._examples(features, targets.detach(), inputs)
+        source = self._source or self._open(wanted)
+        source.observe(features, wanted)
+        self._source, self._features, self._steps = source, None, self._steps + 1
+        if self._refresh and inputs is not None:
+            self._keep_inputs(source, inputs.detach())
+        self._correct(source.live(fresh=False), self._settings.gain)
+
+    def flush(self, timeout: float = 180.0) -> None:
+        """Correct the layer for every row so far: a step may leave the newest 3% for later."""
+        if isinstance(self._source, RemoteHead):
+            self._source.catch_up(timeout)
+        if self._source:
+            self._correct(self._source.live(fresh=True), 1.0)
+
+    def result(self, timeout: float = 180.0) -> Result:
+        """The learned head, after a `flush`."""
+        self.flush(timeout)
+        if not self._source or not (live := self._source.live(fresh=True)):
+            raise IncompleteError("the memory has no rows yet")
+        return Result({self._stream: live.head.to_cpu()})
+
+    def _see(self, given: Any) -> None:
+        if torch.is_grad_enabled() and not recomputing():
+            features = tensor_in(given, 0, "the head")
+            self._features, self._moving = features.detach().flatten(0, -2), features.requires_grad
+
+    def _check_backbone(self) -> None:
+        if self._tracking:
+            return
+        changed = self._backbone is not None and _versions(self._backbone) != self._versions
+        if self._moving or (
+            changed and self._backbone and _fingerprint(self._backbone) != self._settings.source
+        ):
+            raise InputError(
+                "the backbone is changing, so the memory would mix features from different ones; "
+                "freeze it, or follow it with half_life= or refresh="
+            )
+        self._versions = _versions(self._backbone) if changed else self._versions
+
+    def _examples(
+        self, features: Tensor, targets: Tensor, inputs: Tensor | None
+    ) -> tuple[Tensor, Targets, Tensor | None]:
+        outputs = self._head.out_features
+        if targets.is_floating_point():
+            wanted = (
+                targets.reshape(-1, 1) if outputs == 1 else torch.atleast_2d(targets).flatten(0, -2)
+            )
+            if wanted.shape[1] != outputs:
+                raise InputError(
+                    f"the targets have width {wanted.shape[1]}, but the head has {outputs}"
+                )
+            return features, wanted, inputs
+        index = targets.flatten().long()
+        if len(index) == len(features) and not (counted := index != IGNORED).all():
+            index, features = index[counted], features[counted.to(features.device)]
+            inputs = None if inputs is None else inputs[counted.to(inputs.device)]
+        if outputs < 2 or ((index < 0) | (index >= outputs)).any():
+            raise InputError(f"integer targets must be classes of a head with {outputs} outputs")
+        return features, Classes(tuple(range(outputs)), index), inputs
+
+    def _open(self, targets: Targets) -> LocalHead | RemoteHead:
+        labelled = isinstance(targets, Classes)
+        softmax = labelled and self._settings.memory == "condensed"
+        settings = replace(
+            self._settings,
+            outputs=0 if labelled else self._head.out_features,
+            loss=self._loss or ("cross-entropy" if softmax else "squared"),
+            gain=1.0,  # the gain is applied here, to the layer
+        )
+        return (
+            RemoteHead(self._stream, settings, self._session)
+            if self._session
+            else LocalHead(settings)
+        )
+
+    def _keep_inputs(self, source: LocalHead | RemoteHead, inputs: Tensor) -> None:
+        recorder = source.student.recorder
+        known = inputs if self._inputs is None else torch.cat([self._inputs, inputs])
+        self._inputs = known[recorder.picked.to(known.device)]
+        if self._backbone and self._refresh and self._steps % self._refresh == 0:
+            modes = [(module, module.training) for module in self._backbone.modules()]
+            try:
+                with torch.no_grad():
+                    source.refresh(self._backbone.eval()(self._inputs))
+            finally:
+                for module, training in modes:
+                    module.training = training
+
+    @precise()
+    def _correct(self, live: LiveHead | None, gain: float) -> None:
+        if live is None or live.excitation is None:
+            return
+        layer, device = self._head, live.head.weight.device
+        weight = layer.weight.to(device, torch.float64)
+        bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.to(weight)
+        if self._adapter:
+            self._correct_adapter(*self._adapter, weight, bias, live, live.excitation, gain)
+            return
+        weight, bias = corrected_layer(weight, bias, live.head, live.excitation, gain)
+        layer.weight.copy_(weight)
+        if layer.bias is not None:
+            layer.bias.copy_(bias)
+
+    def _correct_adapter(
+        self,
+        down: nn.Linear,
+        up: nn.Linear,
+        weight: Tensor,
+        bias: Tensor,
+        live: LiveHead,
+        excitation: Excitation,
+        gain: float,
+    ) -> None:
+        if self._best is None or self._best[0] is not live:
+            logits = self._source is not None and self._source.student.settings.loss != "squared"
+            best = best_adapter(
+                weight, bias, live.head, excitation, down.out_features, logits=logits
+            )
+            self._best = live, *best
+        _, outward, inward = self._best
+        present = outward.T @ up.weight.to(weight) @ down.weight.to(weight)
+        basis = excitation.basis
+        down.weight.copy_(correct(present, basis, basis @ inward.T / self._scale, gain))
+        up.weight.copy_(outward)
+
+
+def _versions(backbone: nn.Module | None) -> list[int]:
+    """torch counts the writes to each tensor, which shows cheaply that nothing has changed."""
+    return (
+        []
+        if backbone is None
+        else [t._version for t in (*backbone.parameters(), *backbone.buffers())]
+    )
+
+
+def _fingerprint(backbone: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in (*backbone.parameters(), *backbone.buffers()):
+        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,59 @@
+"""A result as the starting point of a PEFT LoRA adapter."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from eigenstream.core.errors import InputError
+from eigenstream.store.atomic import replacing
+from eigenstream.store.results import Result
+from eigenstream.worker.layers import Place, find, named_modules
+
+
+def export_lora(result: Result, model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Write an adapter whose A matrices are the subspaces of the linear layers' inputs.
+
+    Its B matrices are zero, so it starts as the unchanged model, and its scale is 1. Load it with
+    `PeftModel.from_pretrained(model, folder, is_trainable=True)`.
+    """
+    modules, tensors, ranks, transposed = named_modules(model), {}, {}, False
+    for stream in result:
+        place = Place(**result.layers[stream]) if stream in result.layers else None
+        if place is None or place.on != "input" or place.stop - place.start != place.width:
+            raise InputError(f"{stream!r} is not a layer's whole input; learn it with on='input'")
+        name, basis = find(place.module, modules), result.subspace(stream).components
+        module = modules[name]
+        transposed |= (conv1d := hasattr(module, "nf"))  # GPT-2's linear layers
+        if not (conv1d or isinstance(module, nn.Linear)):
+            raise InputError(f"{name!r} is a {type(module).__name__}, not a linear layer")
+        inputs, outputs = module.get_parameter("weight").shape[:: 1 if conv1d else -1]
+        if inputs != place.width:
+            raise InputError(f"{name!r} takes {inputs} channels, not {place.width} as fitted")
+        tensors[f"base_model.model.{name}.lora_A.weight"] = basis.contiguous()
+        tensors[f"base_model.model.{name}.lora_B.weight"] = torch.zeros(
+            outputs, len(basis), dtype=basis.dtype
+        )
+        ranks[re.escape(name)] = len(basis)
+    usual = max(ranks.values())
+    # PEFT matches these against the ends of names, so each is anchored at the start too.
+    others = {f"^{name}": rank for name, rank in ranks.items() if rank != usual}
+    config = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": getattr(model, "name_or_path", None),
+        "target_modules": "|".join(ranks),
+        "r": usual,
+        "lora_alpha": usual,
+        "rank_pattern": others,
+        "alpha_pattern": others,
+        "fan_in_fan_out": transposed,
+    }
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with replacing(Path(folder, "adapter_model.safetensors")) as file:
+        file.write(safetensors.torch.save(tensors, {"format": "pt"}))
+    with replacing(Path(folder, "adapter_config.json")) as file:
+        file.write(json.dumps(config, indent=2).encode())
