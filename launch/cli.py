@@ -1,0 +1,249 @@
+"""The commands' flags. Each command imports its work only when it runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from eigenstream.launch import options as o
+from eigenstream.launch.console import report_failures, show_logs
+from eigenstream.launch.options import AGE, MODEL, Launch, option
+from eigenstream.proto.access import Access
+
+app = typer.Typer(
+    help="Learn top-k subspaces and linear heads from rows, on many workers, with no barrier.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_ROWS = ".npy, .safetensors or Parquet files, folders or globs."
+Rows = Annotated[list[str], typer.Argument(help=_ROWS)]
+ResultFile = Annotated[Path, typer.Argument(help="A file from fit, fit-head or export.")]
+
+
+@app.command()
+def demo(workers: Annotated[int, option("Worker processes.", min=1, max=64)] = 3) -> None:
+    """Fit real data on a real server and workers, and compare with exact PCA."""
+    from eigenstream.launch.demo import run_demo
+
+    run_demo(workers)
+
+
+@app.command()
+def fit(
+    rank: Annotated[float, option("How many components; or, below 1, a share of the variance.")],
+    out: o.Out,
+    rows: Annotated[list[str] | None, typer.Argument(help=_ROWS)] = None,
+    max_rank: Annotated[int, option("The most components that a share may take.", min=1)] = 256,
+    method: Annotated[
+        o.Method, option("exact keeps d×d numbers, sketch about 2k×d.")
+    ] = o.Method.auto,
+    center: Annotated[bool, option("Take the mean off the rows.")] = True,
+    column: o.Column = None,
+    model: Annotated[str | None, option("A Hugging Face model's name or folder.", MODEL)] = None,
+    text: Annotated[list[str] | None, option("Plain text or JSON Lines files.", MODEL)] = None,
+    layers: Annotated[list[str] | None, option("Module names or globs.", MODEL)] = None,
+    on: Annotated[o.Side, option("The side of each module to watch.", MODEL)] = o.Side.output,
+    dtype: Annotated[
+        o.ModelType, option("The type that the model runs in.", MODEL)
+    ] = o.ModelType.float32,
+    seq_len: Annotated[int, option("The most tokens in a sequence.", MODEL, min=2)] = 512,
+    max_tokens: Annotated[int | None, option("Stop after this many tokens.", MODEL, min=1)] = None,
+    skip_first: Annotated[int, option("Leave out each sequence's first tokens.", MODEL, min=0)] = 0,
+    field: Annotated[str, option("The JSON field that holds the text.", MODEL)] = "text",
+    half_life: Annotated[float | None, option("Rows after which a row counts half.", AGE)] = None,
+    max_age: Annotated[
+        float | None, option("Rows after which a cache stops counting.", AGE)
+    ] = None,
+    rule: Annotated[o.Rule, option("How the server moves the basis.", AGE)] = o.Rule.summary,
+    step: Annotated[float | None, option("The rule's step size.", AGE)] = None,
+    workers: o.Workers = None,
+    server: o.OtherServer = None,
+    job: o.OtherJob = None,
+    site: o.Site = None,
+    expect: o.Expect = 1,
+    patience: o.Patience = Launch.patience,
+    wait: o.Wait = Launch.wait,
+    token_file: o.TokenFile = None,
+    tls_ca: o.TlsCa = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    plaintext: o.Plaintext = False,
+) -> None:
+    """Find the top-k subspace of row files, or of a model's layers."""
+    from eigenstream.launch import fitting
+
+    launch = Launch(out, workers, server, job, site, expect, patience, wait)
+    access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
+    wish = fitting.Wish(rank, max_rank, method.value, center, rule.value, step, half_life, max_age)
+    if model or text or layers:
+        reading = fitting.Reading(dtype.value, seq_len, max_tokens, skip_first, field)
+        fitting.fit_model(rows, model, text, layers, on.value, reading, wish, launch, access)
+    else:
+        fitting.fit_rows(rows, column, wish, launch, access)
+
+
+@app.command()
+def fit_head(
+    rows: Rows,
+    targets: Annotated[list[str], option("One target a row: .npy, Parquet or .txt files.")],
+    out: o.Out,
+    loss: Annotated[o.Loss, option("squared gives ridge regression.")] = o.Loss.squared,
+    task: Annotated[
+        o.TaskKind, option("auto regresses on floats, and classifies the rest.")
+    ] = o.TaskKind.auto,
+    ridge: Annotated[float | None, option("The penalty. By default it is cross-validated.")] = None,
+    memory: Annotated[o.MemoryKind, option("What a worker keeps.")] = o.MemoryKind.condensed,
+    passes: Annotated[int | None, option("Passes over the rows, for cross-entropy.", min=1)] = None,
+    basis: Annotated[
+        Path | None, option("A result whose subspace goes in front of the head.")
+    ] = None,
+    stream: o.StreamName = None,
+    column: o.Column = None,
+    target_column: Annotated[str | None, option("The Parquet column of the targets.")] = None,
+    workers: o.Workers = None,
+    server: o.OtherServer = None,
+    job: o.OtherJob = None,
+    site: o.Site = None,
+    expect: o.Expect = 1,
+    patience: o.Patience = Launch.patience,
+    wait: o.Wait = Launch.wait,
+    token_file: o.TokenFile = None,
+    tls_ca: o.TlsCa = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    plaintext: o.Plaintext = False,
+) -> None:
+    """Fit a linear classifier or regressor to row files."""
+    from eigenstream.launch import fitting, results
+
+    launch = Launch(out, workers, server, job, site, expect, patience, wait)
+    access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
+    subspace = results.open_subspace(basis, stream) if basis else None
+    wish = fitting.HeadWish(loss.value, task.value, ridge, memory.value, passes, subspace)
+    fitting.fit_head(rows, column, targets, target_column, wish, launch, access)
+
+
+@app.command()
+def transform(
+    result: ResultFile,
+    rows: Rows,
+    out: Annotated[Path, option("A .npy or .parquet file to write.")],
+    whiten: Annotated[bool, option("Give each code unit variance.", None, "--whiten")] = False,
+    normalize: Annotated[
+        bool, option("Give each row unit length.", None, "--normalize", "--normalise")
+    ] = False,
+    rank: Annotated[int | None, option("Use only this many components.")] = None,
+    dtype: Annotated[o.OutputType | None, option("The type to write.")] = None,
+    scores: Annotated[
+        bool, option("Write a classifier's scores, not labels.", None, "--scores")
+    ] = False,
+    stream: o.StreamName = None,
+    column: o.Column = None,
+) -> None:
+    """Write the rows' codes in a subspace, or a head's predictions for them."""
+    from eigenstream.launch import results
+
+    recipe = results.Recipe(whiten, normalize, rank, dtype and dtype.value, scores)
+    results.transform(result, stream, rows, column, recipe, out)
+
+
+@app.command()
+def show(
+    result: ResultFile,
+    plot: Annotated[Path | None, option("Draw the spectrum in this image file.")] = None,
+    stream: o.StreamName = None,
+) -> None:
+    """Describe a result."""
+    from eigenstream.launch.show import show_result
+
+    show_result(result, stream, plot)
+
+
+@app.command()
+def serve(
+    listen: Annotated[str, option("HOST:PORT to serve gRPC on.")] = "127.0.0.1:7750",
+    metrics: Annotated[
+        str, option("HOST:PORT to serve Prometheus on, or 'off'.")
+    ] = "127.0.0.1:7751",
+    state: Annotated[Path, option("The folder for checkpoints.")] = Path("eigenstream-state"),
+    memory: Annotated[
+        float | None, option("The budget in GB. By default, half the RAM.", min=1e-3)
+    ] = None,
+    checkpoint_seconds: Annotated[float, option("How often to save slots.", min=0.01)] = 5.0,
+    token_file: o.TokenFile = None,
+    tls_ca: o.TlsCa = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    plaintext: o.Plaintext = False,
+) -> None:
+    """Run a parameter server until SIGTERM or Ctrl-C."""
+    from eigenstream.launch.hosting import serve_until_stopped
+
+    show_logs(timed=True)
+    access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
+    serve_until_stopped(listen, metrics, state, memory, checkpoint_seconds, access)
+
+
+@app.command()
+def status(
+    server: o.Server,
+    job: Annotated[str, option("Show only this job.")] = "",
+    watch: Annotated[bool, option("Refresh every second.", None, "--watch")] = False,
+    json: Annotated[bool, option("Print JSON, one line each time.", None, "--json")] = False,
+    token_file: o.TokenFile = None,
+    tls_ca: o.TlsCa = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    plaintext: o.Plaintext = False,
+) -> None:
+    """Show a server's jobs, streams and workers."""
+    from eigenstream.launch.status import show_status
+
+    access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
+    show_status(server, access, job, watch=watch, as_json=json)
+
+
+@app.command()
+def export(
+    server: o.Server,
+    job: o.JobName,
+    out: o.Out,
+    partial: Annotated[
+        bool, option("Take an unfinished fit's rows so far.", None, "--partial")
+    ] = False,
+    token_file: o.TokenFile = None,
+    tls_ca: o.TlsCa = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    plaintext: o.Plaintext = False,
+) -> None:
+    """Save a job's result."""
+    from eigenstream.launch.jobs import export_job
+
+    export_job(
+        server, Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext), job, out, partial
+    )
+
+
+@app.command()
+def delete(
+    server: o.Server,
+    job: o.JobName,
+    token_file: o.TokenFile = None,
+    tls_ca: o.TlsCa = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    plaintext: o.Plaintext = False,
+) -> None:
+    """Remove a job and its checkpoints from a server."""
+    from eigenstream.launch.jobs import delete_job
+
+    delete_job(server, Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext), job)
+
+
+def main() -> None:
+    show_logs(timed=False)
+    with report_failures(sys.exit):
+        app(prog_name="eigenstream")

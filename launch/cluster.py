@@ -1,0 +1,137 @@
+"""Running a task to its result: in this process, on local workers, or as one rank of torchrun."""
+
+from __future__ import annotations
+
+import hashlib
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import torch
+
+from eigenstream.core.errors import InputError
+from eigenstream.core.head import Head
+from eigenstream.launch.console import say, size
+from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
+from eigenstream.launch.options import Launch
+from eigenstream.launch.progress import job_reading, job_status, showing_progress
+from eigenstream.launch.torchrun import Invitation, Ranks, under_torchrun
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.access import Access, split_address
+from eigenstream.proto.link import PROTOCOL, Link
+from eigenstream.store.atomic import check_writable
+from eigenstream.store.results import Result
+from eigenstream.worker.shards import Task, Terms, device_for, work
+from eigenstream.worker.uplink import retrying
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: Task
+    settings: str  # with `data`, this names a job that was given no name
+    data: str  # a fingerprint of the input
+    shape: str  # the part of that which is the same on every machine
+    rows: int | None
+    workers: int  # the fastest number; 1 runs in this process
+    finish: Callable[[Result], Result] = lambda result: result
+
+
+def run(plan: Plan, launch: Launch, access: Access) -> None:
+    began, terms = time.monotonic(), _terms(plan, launch)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # saves, and cleans up
+    tune_malloc()
+    if under_torchrun() and launch.workers:
+        raise InputError("under torchrun each rank is a worker; leave --workers out")
+    ranks = Ranks(launch.patience) if under_torchrun() else None
+    if ranks and ranks.rank:
+        _follow(ranks, plan, access)
+        return
+    check_writable(launch.out)
+    with ExitStack() as stack:
+        processes = launch.workers or (plan.workers if plan.workers > 1 else 0)
+        link: Link
+        if launch.server:
+            link, address, shared = _connect(stack, launch.server, access), launch.server, None
+        else:
+            link = hub = stack.enter_context(embedded_hub(launch.out, terms.job))
+            if ranks or processes:
+                from eigenstream.server.service import listening
+
+                far = ranks if ranks and not ranks.one_node else None
+                own, shared = fresh_access(tls=far is not None)
+                address = stack.enter_context(
+                    listening(hub, "[::]:0" if far else "127.0.0.1:0", own)
+                )
+                address = f"{far.first_host}:{split_address(address)[1]}" if far else address
+        total = plan.rows if terms.sites == 1 else None
+        with showing_progress(lambda: job_reading(link, terms.job), total):
+            if ranks:
+                ranks.invite(Invitation(address, terms, plan.shape, shared))
+                work(link, plan.task, terms, 0, ranks.world, device_for(ranks.local_rank))
+                ranks.part()
+            elif processes:
+                from eigenstream.launch.local import run_workers
+
+                run_workers(processes, address, shared or access, plan.task, terms)
+            else:
+                work(link, plan.task, terms, 0, 1, device_for(0))
+        request = pb.ExportRequest(protocol=PROTOCOL, job=terms.job)
+        result = Result.from_bytes(retrying(lambda: link.export(request), terms.patience).result)
+        plan.finish(result).save(launch.out)
+        sent = retrying(lambda: job_status(link, terms.job), terms.patience).pushed_bytes
+    say(f"{_outcome(result, time.monotonic() - began, sent)}; wrote {launch.out}")
+
+
+def fastest_workers(nbytes: int, *, seekable: bool) -> int:
+    """Processes cost seconds to start, so they pay only for large input and idle hardware."""
+    if gpus := torch.cuda.device_count():
+        return max(1, min(gpus, nbytes >> 32))
+    # Matrix products use about eight cores well. Parquet is decoded on one.
+    cores = torch.get_num_threads() // (8 if seekable else 1)
+    return max(1, min(cores, nbytes >> (31 if seekable else 29)))
+
+
+def _terms(plan: Plan, launch: Launch) -> Terms:
+    shared = launch.expect > 1 or launch.site
+    if shared and not (launch.server and launch.job and launch.site):
+        raise InputError("a job with several sites needs --server, --job, --site and --expect")
+    if launch.job and not launch.server:
+        raise InputError("--job names a job on a server, so it needs --server")
+    digest = hashlib.sha256(f"{plan.settings}{plan.data}".encode()).hexdigest()[:16]
+    job, site = launch.job or f"fit-{digest}", launch.site or Terms.site
+    return Terms(job, plan.data, site, launch.expect, launch.patience, launch.wait)
+
+
+def _connect(stack: ExitStack, address: str, access: Access) -> Link:
+    from eigenstream.worker.remote import Remote
+
+    return stack.enter_context(closing(Remote(address, access)))
+
+
+def _follow(ranks: Ranks, plan: Plan, access: Access) -> None:
+    invitation = ranks.await_invitation()
+    if invitation.shape != plan.shape:
+        raise InputError(f"rank {ranks.rank} sees {plan.shape}, but rank 0 sees {invitation.shape}")
+    with ExitStack() as stack:
+        link = _connect(stack, invitation.address, invitation.access or access)
+        work(
+            link, plan.task, invitation.terms, ranks.rank, ranks.world, device_for(ranks.local_rank)
+        )
+    ranks.part()
+
+
+def _outcome(result: Result, seconds: float, sent: int) -> str:
+    answers = list(result.values())
+    done = f"{max(answer.count for answer in answers):,} rows in {seconds:.1f} s, {size(sent)} sent"
+    if isinstance(head := answers[0], Head):
+        excited = f"excited rank {head.excited_rank} of {head.weight.shape[1]}"
+        return f"{done}; {excited}, loss {head.loss:.4g}"
+    subspaces = [result.subspace(name) for name in result]
+    kept = sorted(float(subspace.explained_variance_ratio.sum()) for subspace in subspaces)
+    least = f"{'at least ' if subspaces[0].lower_bounds else ''}{kept[0]:.2%}"
+    if len(kept) > 1:
+        return f"{done}; {len(kept)} layers keep {least} to {kept[-1]:.2%} of their variance"
+    return f"{done}; rank {len(subspaces[0].components)} keeps {least} of the variance"

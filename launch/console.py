@@ -1,0 +1,61 @@
+"""What reaches the terminal: one line for a failure, and users' text only ever as text."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from eigenstream.core.errors import EigenstreamError
+
+_EXTRAS = {"pyarrow": "parquet", "matplotlib": "plot", "transformers": "models"}
+
+
+def printable(text: object) -> str:
+    """The text on one line, with escape sequences and other control characters spelt out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def size(nbytes: float) -> str:
+    from rich.filesize import decimal
+
+    return decimal(int(nbytes))
+
+
+def show_logs(*, timed: bool) -> None:
+    """Warnings alone for a command; every event, with its time, for a server."""
+    log, handler = logging.getLogger("eigenstream"), logging.StreamHandler()
+    style = "%(asctime)s %(levelname)s %(message)s" if timed else "warning: %(message)s"
+    handler.setFormatter(logging.Formatter(style))
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO if timed else logging.WARNING)
+
+
+def cause_of(error: BaseException) -> str | None:
+    """The line that explains a failure that users can mend, or None for a bug."""
+    if isinstance(error, EigenstreamError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    if (
+        isinstance(error, ModuleNotFoundError)
+        and (name := (error.name or "").split(".")[0]) in _EXTRAS
+    ):
+        return f"this needs {name}: install eigenstream with its [{_EXTRAS[name]}] extra"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return "out of memory; try fewer workers, a lower rank or --method sketch"
+    return None
+
+
+@contextmanager
+def report_failures(leave: Callable[[int], object]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (cause := cause_of(error)) is None:
+            raise
+        say(f"error: {cause}")
+        leave(1)

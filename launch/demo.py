@@ -1,0 +1,50 @@
+"""The `demo` command, on the handwritten digits that scikit-learn ships."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from sklearn.datasets import load_digits
+
+from eigenstream.launch.console import say
+from eigenstream.launch.fitting import Wish, fit_rows
+from eigenstream.launch.options import Launch
+from eigenstream.launch.tables import table
+from eigenstream.proto.access import Access
+from eigenstream.store.results import ROWS_STREAM, load
+
+RANK = 16
+
+
+def digit_rows() -> tuple[NDArray[Any], NDArray[Any]]:
+    """The UCI handwritten digits, by Alpaydin and Kaynak, at all 81 places on a 16×16 canvas."""
+    digits = load_digits()
+    canvas = np.zeros((9, 9, len(digits.target), 16, 16), np.float32)
+    for top, left in np.ndindex(9, 9):
+        canvas[top, left, :, top : top + 8, left : left + 8] = digits.images / 16
+    return canvas.reshape(-1, 256), np.tile(digits.target, 81)
+
+
+def run_demo(workers: int) -> None:
+    rows, _ = digit_rows()
+    say(
+        f"Sketching {len(rows):,} images of handwritten digits, with a server and {workers} workers"
+    )
+    with tempfile.TemporaryDirectory() as name:
+        path, out = Path(name, "digits.npy"), Path(name, "digits.safetensors")
+        np.save(path, rows)
+        fit_rows([str(path)], None, Wish(RANK, method="sketch"), Launch(out, workers), Access())
+        subspace = load(out).subspace(ROWS_STREAM)
+    covariance = np.cov(rows.T, dtype=np.float64)
+    exact, total = np.linalg.eigvalsh(covariance)[::-1][:RANK], np.trace(covariance)
+    basis = subspace.components.double().numpy()
+    kept, ours = np.trace(basis @ covariance @ basis.T), subspace.explained_variance
+    lines = [
+        (f"variance {i + 1}", f"{ours[i]:.6f}", f"{exact[i]:.6f}") for i in (0, 1, 7, RANK - 1)
+    ]
+    lines.append(("variance kept", f"{kept / total:.4%}", f"{exact.sum() / total:.4%}"))
+    Console().print(table(["", "eigenstream", "exact float64 PCA"], lines))
+    print(f"excess residual: {(total - kept) / (total - exact.sum()) - 1:.1e}")

@@ -1,0 +1,120 @@
+"""Hosting a server: on its own with `serve`, or inside a fit."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import platform
+import secrets
+import shutil
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from eigenstream.core.errors import EigenstreamError, InputError
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.access import Access
+from eigenstream.proto.link import PROTOCOL
+from eigenstream.server.checkpoints import Checkpoints
+from eigenstream.server.hub import Hub
+from eigenstream.server.loops import running
+from eigenstream.worker.shards import device_for
+
+log = logging.getLogger("eigenstream.server")
+
+
+def tune_malloc() -> None:
+    """Have glibc reuse large blocks, where it would map and fault each one in anew.
+
+    This triples the rate of large pushes. It is for processes that eigenstream itself starts.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for setting, value in (
+            (trim_threshold, 256 << 20),
+            (mmap_threshold, 32 << 20),
+            (arena_max, 1),
+        ):
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
+def serve_until_stopped(
+    listen: str, metrics: str, state: Path, gigabytes: float | None, seconds: float, access: Access
+) -> None:
+    from eigenstream.server.metrics import exporting
+    from eigenstream.server.service import check_exposure, listening
+
+    check_exposure(listen, access)
+    tune_malloc()
+    stopped = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopped.set())
+    with closing(Checkpoints(state)) as checkpoints:
+        hub = Hub(checkpoints, int(gigabytes * 1e9) if gigabytes else None, device_for(0))
+        with running(hub, seconds), ExitStack() as stack:
+            address = stack.enter_context(listening(hub, listen, access))
+            if metrics != "off":
+                log.info(
+                    "metrics on http://%s/metrics", stack.enter_context(exporting(hub, metrics))
+                )
+            log.info("listening on %s", address)
+            while not stopped.wait(1):  # a signal may land on another thread, and not wake this one
+                pass
+        hub.save()
+        log.info("saved and stopped")
+
+
+@contextmanager
+def embedded_hub(out: Path, job: str) -> Iterator[Hub]:
+    """A hub whose state lies beside the output until the fit has ended, so that a rerun resumes."""
+    folder = out.with_name(f".{out.name}.state")
+    with closing(Checkpoints(folder)) as checkpoints:
+        checkpoints.remove_all_but(job)
+        hub = Hub(checkpoints, device=device_for(0))
+        try:
+            with running(hub):
+                yield hub
+        except InputError:  # no rerun would get any further
+            shutil.rmtree(folder)
+            raise
+        except BaseException:
+            with suppress(EigenstreamError):
+                hub.save()
+            jobs = hub.status(pb.StatusRequest(protocol=PROTOCOL)).jobs
+            if not any(found.phase != pb.PHASE_FAILED for found in jobs):
+                shutil.rmtree(folder)
+            raise
+        shutil.rmtree(folder)
+
+
+def fresh_access(*, tls: bool) -> tuple[Access, Access]:
+    """A new token, and certificate if asked, as an embedded server and its clients hold them."""
+    token = secrets.token_urlsafe(32)
+    if not tls:
+        return Access(token), Access(token)
+    name = "eigenstream"
+    cert, key = self_signed(name)
+    return Access(token, cert=cert, key=key), Access(token, ca=cert, server_name=name)
+
+
+def self_signed(name: str) -> tuple[bytes, bytes]:
+    """A certificate and its key, in PEM."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+    span = now - timedelta(days=1), now + timedelta(days=365)
+    cert = (
+        x509.CertificateBuilder(
+            subject, subject, key.public_key(), x509.random_serial_number(), *span
+        )
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    return cert.public_bytes(pem), key.private_bytes(pem, form, serialization.NoEncryption())

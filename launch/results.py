@@ -1,0 +1,93 @@
+"""The `transform` command, and picking a stream from a result file."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from eigenstream.core.errors import InputError
+from eigenstream.core.head import Head
+from eigenstream.core.numerics import all_finite, refuse_non_finite
+from eigenstream.core.subspace import Subspace
+from eigenstream.launch.console import say
+from eigenstream.launch.hosting import tune_malloc
+from eigenstream.launch.progress import showing_progress
+from eigenstream.store.atomic import check_not_among, check_writable
+from eigenstream.store.dataset import Dataset
+from eigenstream.store.outputs import write_mapped
+from eigenstream.store.results import Result, load
+from eigenstream.worker.shards import device_for
+
+
+@dataclass(frozen=True)
+class Recipe:
+    whiten: bool
+    normalize: bool
+    rank: int | None
+    dtype: str | None
+    scores: bool
+
+
+def stream_name(result: Result, wanted: str | None) -> str:
+    names = list(result)
+    if wanted in names or (wanted is None and len(names) == 1):
+        return wanted or names[0]
+    listed = ", ".join(names[:8]) + (", …" if len(names) > 8 else "")
+    raise InputError(f"pass --stream with one of the result's {len(names)} streams: {listed}")
+
+
+def open_subspace(path: Path, stream: str | None) -> Subspace:
+    result = load(path)
+    return result.subspace(stream_name(result, stream))
+
+
+def transform(
+    path: Path,
+    stream: str | None,
+    patterns: Sequence[str],
+    column: str | None,
+    recipe: Recipe,
+    out: Path,
+) -> None:
+    began, result, dataset = time.monotonic(), load(path), Dataset.open(patterns, column)
+    check_writable(out)
+    check_not_among(out, dataset.paths)
+    tune_malloc()
+    model, device, done = result[stream_name(result, stream)], device_for(0), 0
+    if isinstance(model, Head) and (recipe.whiten or recipe.rank is not None):
+        raise InputError("--whiten and --rank are for a subspace, and this result is a head")
+    if isinstance(model, Subspace) and recipe.rank is not None:
+        model = model.truncated(recipe.rank)
+
+    def mapper(rows: Tensor) -> NDArray[Any]:
+        nonlocal done
+        done += len(rows)
+        return _mapped(model, rows.to(device), recipe)
+
+    with showing_progress(lambda: ("transforming", done), dataset.count):
+        write_mapped(dataset, mapper, out, "prediction" if isinstance(model, Head) else None)
+    say(f"{dataset.count:,} rows in {time.monotonic() - began:.1f} s; wrote {out}")
+
+
+def _mapped(model: Subspace | Head, rows: Tensor, recipe: Recipe) -> NDArray[Any]:
+    if isinstance(model, Subspace):
+        values = model.transform(rows, whiten=recipe.whiten)
+    else:
+        values = model.scores(rows)
+    refuse_non_finite(rows, values)
+    if isinstance(model, Head) and model.labels and not recipe.scores:
+        return model.labels_of(values)
+    if recipe.normalize:
+        lengths = torch.linalg.vector_norm(values, dim=1, keepdim=True, dtype=torch.float64)
+        values = torch.where(lengths > 0, values / lengths, 0).to(values.dtype)
+    values = values.to(getattr(torch, recipe.dtype) if recipe.dtype else values.dtype)
+    if not all_finite(values):
+        raise InputError(f"the output overflows {values.dtype}; use a wider --dtype, or --whiten")
+    return values.numpy(force=True)

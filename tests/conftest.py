@@ -1,0 +1,27 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, with many processes
+
+import pytest
+
+from tests.processes import ServerProcess, hosted
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_access(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("EIGENSTREAM_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def served():
+    """A real gRPC server in this process: its hub and its address."""
+    with hosted() as both:
+        yield both
+
+
+@pytest.fixture
+def server(tmp_path):
+    """`eigenstream serve` in a process of its own."""
+    with ServerProcess(tmp_path / "state") as process:
+        yield process
