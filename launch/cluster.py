@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from eigenstream.core.errors import InputError
+from eigenstream.core.errors import IncompleteError, InputError, UnavailableError
 from eigenstream.core.head import Head
 from eigenstream.launch.console import say, size
 from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
@@ -78,8 +78,7 @@ def run(plan: Plan, launch: Launch, access: Access) -> None:
                 run_workers(processes, address, shared or access, plan.task, terms)
             else:
                 work(link, plan.task, terms, 0, 1, device_for(0))
-        request = pb.ExportRequest(protocol=PROTOCOL, job=terms.job)
-        result = Result.from_bytes(retrying(lambda: link.export(request), terms.patience).result)
+        result = retrying(lambda: _finished_result(link, terms.job), terms.patience)
         plan.finish(result).save(launch.out)
         sent = retrying(lambda: job_status(link, terms.job), terms.patience).pushed_bytes
     say(f"{_outcome(result, time.monotonic() - began, sent)}; wrote {launch.out}")
@@ -103,6 +102,13 @@ def _terms(plan: Plan, launch: Launch) -> Terms:
     digest = hashlib.sha256(f"{plan.settings}{plan.data}".encode()).hexdigest()[:16]
     job, site = launch.job or f"fit-{digest}", launch.site or Terms.site
     return Terms(job, plan.data, site, launch.expect, launch.patience, launch.wait)
+
+
+def _finished_result(link: Link, job: str) -> Result:
+    try:
+        return Result.from_bytes(link.export(pb.ExportRequest(protocol=PROTOCOL, job=job)).result)
+    except IncompleteError as error:  # the server has restarted, and is finishing the job again
+        raise UnavailableError(str(error)) from None
 
 
 def _connect(stack: ExitStack, address: str, access: Access) -> Link:

@@ -29,19 +29,13 @@ class Call:
         given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
         if len(args) == 1 and isinstance(args[0], Mapping):  # model(batch)
             given |= args[0]
-        if (
-            name and f"decoder_{name}" in parameters
-        ):  # an encoder-decoder's own layers follow its decoder
-            name = f"decoder_{name}"
-        cache, ids = given.get("past_key_values"), given.get("input_ids")
-        cached = (
-            int(cache.get_seq_length())
-            if cache is not None and hasattr(cache, "get_seq_length")
-            else 0
-        )
-        return cls(
-            given.get(name or ""), tuple(ids.shape) if isinstance(ids, Tensor) else None, cached
-        )
+        # An encoder-decoder's own layers, such as its output layer, follow the decoder.
+        name = f"decoder_{name}" if f"decoder_{name}" in parameters else name
+        ids = given.get("input_ids")
+        tokens = tuple(ids.shape) if isinstance(ids, Tensor) else None
+        caches = (value for value in given.values() if hasattr(value, "get_seq_length"))
+        cached = next((int(cache.get_seq_length()) for cache in caches), 0)
+        return cls(given.get(name or ""), tokens, cached)
 
 
 def owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:

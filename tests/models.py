@@ -1,0 +1,36 @@
+"""Small models with random weights, so that the tests download nothing."""
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+WORDS = [f"w{number}" for number in range(50)]
+
+
+def gpt2():
+    torch.manual_seed(0)
+    sizes = {"n_positions": 64, "n_embd": 24, "n_layer": 2, "n_head": 3}
+    config = GPT2Config(vocab_size=50, bos_token_id=0, eos_token_id=0, **sizes)
+    return GPT2LMHeadModel(config).eval()
+
+
+def save_gpt2(folder):
+    gpt2().save_pretrained(folder)
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(50, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def recorded(module, run, on="output"):
+    """What a module gives or takes while `run` runs, as rows."""
+    seen = []
+    handle = module.register_forward_hook(
+        lambda _, args, out: seen.append((out if on == "output" else args[0]).detach())
+    )
+    run()
+    handle.remove()
+    return torch.cat([tensor.flatten(0, -2) for tensor in seen])
