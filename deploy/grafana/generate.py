@@ -1,0 +1,163 @@
+"""Writes the two dashboards, with Grafana's Foundation SDK: python deploy/grafana/generate.py."""
+
+from pathlib import Path
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.common import ScaleDistribution
+from grafana_foundation_sdk.models.dashboard import DataSourceRef, Threshold, VariableRefresh
+
+FOLDER = Path(__file__).parent / "dashboards"
+SOURCE = DataSourceRef(type_val="prometheus", uid="prometheus")
+# Grafana escapes a variable for a regular expression only if it may hold several values.
+JOB = '{job_name=~"$job"}'
+STREAM = '{job_name=~"$job", stream=~"$stream"}'
+WORKER, OF_STREAM = "{{job_name}} {{worker}}", "{{job_name}} {{stream}}"
+
+
+def rate(series):
+    return f"rate(eigenstream_{series}[$__rate_interval])"
+
+
+def panel(kind, title, unit, queries):
+    made = kind.title(title).datasource(SOURCE).unit(unit)
+    for letter, (legend, expression) in zip("ABC", queries.items(), strict=False):
+        made.with_target(
+            prometheus.Dataquery().ref_id(letter).expr(expression).legend_format(legend)
+        )
+    return made
+
+
+def graph(title, unit, queries, *, log=False):
+    made = panel(timeseries.Panel(), title, unit, queries).span(8).height(8)
+    made.legend(common.VizLegendOptions().show_legend(True))
+    scale = common.ScaleDistributionConfig().type(ScaleDistribution.LOG).log(10)
+    return made.scale_distribution(scale) if log else made
+
+
+def figure(title, unit, expression, *, red_from=None):
+    steps = [Threshold(color="green"), *[Threshold(red_from, "red")] * (red_from is not None)]
+    made = panel(stat.Panel(), title, unit, {title: expression}).span(4).height(4)
+    made.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+    return made.thresholds(dashboard.ThresholdsConfig().steps(steps))
+
+
+def variable(name, query):
+    made = dashboard.QueryVariable(name).datasource(SOURCE).query(query)
+    return made.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED).multi(True).include_all(True)
+
+
+def board(title, uid, rows, *variables):
+    made = (
+        dashboard.Dashboard(title)
+        .uid(uid)
+        .tags(["eigenstream"])
+        .refresh("5s")
+        .time("now-15m", "now")
+    )
+    for each in (variable("job", "label_values(eigenstream_live_workers, job_name)"), *variables):
+        made.with_variable(each)
+    for heading, panels in rows.items():
+        made.with_row(dashboard.Row(heading))
+        for each in panels:
+            made.with_panel(each)
+    return made
+
+
+def cluster():
+    silence = f"time() - eigenstream_worker_last_seen_timestamp_seconds{JOB}"
+    saved = "time() - eigenstream_last_checkpoint_timestamp_seconds"
+    used = "eigenstream_memory_used_bytes / eigenstream_memory_limit_bytes"
+    updates = [rate(f"update_duration_seconds_{part}{JOB}") for part in ("sum", "count")]
+    rows = {
+        "At a glance": [
+            figure("Live workers", "none", f"sum(eigenstream_live_workers{JOB})"),
+            figure("Longest silence", "s", f"max({silence})", red_from=30),
+            figure("Largest basis drift", "sci", f"max(eigenstream_subspace_basis_drift{JOB})"),
+            figure("Since the last checkpoint", "s", saved, red_from=300),
+            figure("Memory budget used", "percentunit", used, red_from=0.9),
+            figure(
+                "Alerts firing",
+                "none",
+                'count(ALERTS{alertname=~"Eigenstream.*", alertstate="firing"}) or vector(0)',
+                red_from=1,
+            ),
+        ],
+        "Workers": [
+            graph("Rows a second", "rowsps", {WORKER: rate(f"worker_rows_total{JOB}")}),
+            graph("Cache age, in rows", "short", {WORKER: f"eigenstream_cache_age_rows{JOB}"}),
+            graph(
+                "Share of the weight",
+                "percentunit",
+                {WORKER: f"eigenstream_cache_weight_ratio{JOB}"},
+            ),
+            graph(
+                "Time computing",
+                "percentunit",
+                {WORKER: rate(f"worker_compute_seconds_total{JOB}")},
+            ),
+            graph(
+                "Time on the network",
+                "percentunit",
+                {WORKER: rate(f"worker_network_seconds_total{JOB}")},
+            ),
+            graph(
+                "Dropped rows and reconnects",
+                "short",
+                {
+                    f"{WORKER} dropped": f"eigenstream_worker_dropped_rows_total{JOB}",
+                    f"{WORKER} reconnects": f"eigenstream_worker_reconnects_total{JOB}",
+                },
+            ),
+        ],
+        "Server": [
+            graph("Pushes", "reqps", {"{{outcome}}": rate("pushes_total")}),
+            graph("Received", "Bps", {"{{job_name}}": rate(f"received_bytes_total{JOB}")}),
+            graph("Time for an update", "s", {OF_STREAM: " / ".join(updates)}),
+        ],
+    }
+    return board("eigenstream: cluster", "eigenstream-cluster", rows)
+
+
+def learning():
+    def gauge(title, unit, name, **options):
+        return graph(title, unit, {OF_STREAM: f"eigenstream_{name}{STREAM}"}, **options)
+
+    moved = f"eigenstream_stream_last_update_timestamp_seconds{STREAM}"
+    rows = {
+        "Stream": [
+            graph("Rows a second", "rowsps", {OF_STREAM: rate(f"stream_rows_total{STREAM}")}),
+            graph("Updates", "ops", {OF_STREAM: rate(f"update_duration_seconds_count{STREAM}")}),
+            graph(
+                "Since the model moved",
+                "s",
+                {OF_STREAM: f"time() - ({moved} > 0)"},
+            ),
+        ],
+        "Subspace": [
+            gauge("Captured variance", "percentunit", "subspace_captured_variance_ratio").span(6),
+            gauge("Reconstruction error", "short", "subspace_reconstruction_error").span(6),
+            gauge("Basis drift", "sci", "subspace_basis_drift", log=True).span(6),
+            gauge("Orthogonality defect", "sci", "subspace_orthogonality_defect", log=True).span(6),
+        ],
+        "Head": [
+            gauge("Loss", "short", "head_loss"),
+            gauge("Excited rank", "none", "head_excited_rank"),
+            gauge("Smallest singular value", "sci", "head_smallest_singular_value", log=True),
+        ],
+    }
+    streams = variable("stream", f"label_values(eigenstream_stream_rows_total{JOB}, stream)")
+    return board("eigenstream: learning", "eigenstream-learning", rows, streams)
+
+
+def dashboards():
+    encoder = JSONEncoder(sort_keys=True, indent=1)
+    return {
+        f"{make.__name__}.json": encoder.encode(make().build()) + "\n"
+        for make in (cluster, learning)
+    }
+
+
+if __name__ == "__main__":
+    for name, text in dashboards().items():
+        (FOLDER / name).write_text(text)
