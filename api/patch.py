@@ -12,6 +12,7 @@ from eigenstream.projection import Projection
 from eigenstream.store.results import Result
 from eigenstream.worker.hooks import Hooks
 from eigenstream.worker.layers import Place, find, named_modules, tensor_in, with_tensor
+from eigenstream.worker.masks import Masks
 
 
 @contextmanager
@@ -20,8 +21,8 @@ def apply(
 ) -> Iterator[None]:
     """Within the block, each of the result's layers passes on only what its subspace keeps.
 
-    `rank` uses fewer components than were fitted. `skip_first` leaves that many leading positions
-    of each call as they are, for a result that was learned without them.
+    `rank` uses fewer components than were fitted. `skip_first` leaves each sequence's first tokens
+    as they are, for a result that was learned without them.
     """
     modules, groups = (
         named_modules(model),
@@ -39,28 +40,30 @@ def apply(
         )
     hooks = Hooks()
     try:
+        masks = (
+            Masks(hooks, modules, [key[0] for key in groups], skip_first) if skip_first else None
+        )
         for (module, on, _), parts in groups.items():
-            hooks.add(modules[module], on, partial(_reconstruct, parts, skip_first))
+            hooks.add(modules[module], on, partial(_reconstruct, module, parts, masks))
         hooks.commit()
         yield
     finally:
         hooks.remove()
 
 
-def _reconstruct(parts: Sequence[tuple[Place, Projection]], skip_first: int, value: Any) -> Any:
+def _reconstruct(
+    module: str, parts: Sequence[tuple[Place, Projection]], masks: Masks | None, value: Any
+) -> Any:
     first = parts[0][0]
-    tensor = tensor_in(value, first.index, first.module)
-    first.check(tensor)
-    if skip_first and tensor.ndim != 3:
-        raise InputError(
-            f"{first.module!r} is not (batch, tokens, channels), so it has no first tokens"
-        )
+    first.check(tensor := tensor_in(value, first.index, module))
     changed = tensor.clone()
-    source, target = (each.movedim(first.axis, -1) for each in (tensor, changed))
-    if skip_first:
-        source, target = source[:, skip_first:], target[:, skip_first:]
+    source, target = tensor.movedim(first.axis, -1), changed.movedim(first.axis, -1)
+    keep = masks.keep(module, source) if masks else None
     for place, layer in parts:
         if layer.basis.device != tensor.device:
             layer.to(tensor.device)
-        target[..., place.start : place.stop] = layer(source[..., place.start : place.stop])
+        rebuilt = layer(own := source[..., place.start : place.stop])
+        if keep is not None:
+            rebuilt = rebuilt.where(keep.view(*own.shape[:-1], 1), own)
+        target[..., place.start : place.stop] = rebuilt
     return with_tensor(value, tensor, changed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -112,7 +113,7 @@ class Projection(nn.Module):
         if self.mode == "reconstruct":
             return _rows_of(codes, self.basis, self.mean).to(rows.dtype)
         if self.mode == "whiten":
-            with torch.autocast(rows.device.type, enabled=False):
+            with _no_autocast(rows):
                 codes = codes @ self.whitening.to(codes.dtype)
         return codes.to(rows.dtype) if rows.is_floating_point() else codes
 
@@ -160,16 +161,22 @@ class Projection(nn.Module):
         self._stored = None
 
     def _codes(self, rows: Tensor) -> Tensor:
-        if rows.shape[-1] != self.basis.shape[1]:
-            raise InputError(f"the rows have width {rows.shape[-1]}, not {self.basis.shape[1]}")
-        dtype = working_type(rows.dtype)
-        with torch.autocast(rows.device.type, enabled=False):
-            return nn.functional.linear(rows.to(dtype) - self.mean.to(dtype), self.basis.to(dtype))
+        basis, dtype = self.basis, working_type(rows.dtype)
+        if rows.shape[-1] != basis.shape[1]:
+            raise InputError(f"the rows have width {rows.shape[-1]}, not {basis.shape[1]}")
+        with _no_autocast(rows):
+            return nn.functional.linear(rows.to(dtype) - self.mean.to(dtype), basis.to(dtype))
+
+
+def _no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    """Half-precision products would blur the codes beside a large mean."""
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def _rows_of(codes: Tensor, basis: Tensor, mean: Tensor) -> Tensor:
     dtype = working_type(codes.dtype)
-    with torch.autocast(codes.device.type, enabled=False):
+    with _no_autocast(codes):
         return nn.functional.linear(codes.to(dtype), basis.to(dtype).T, mean.to(dtype))
 
 

@@ -65,6 +65,7 @@ class Session:
         self.uplink.close()
         try:
             if flush and self.uplink.error is None:
+                self.uplink.mark(pb.Progress(collected=True), milestone=True)
                 self.flush(0)
         except EigenstreamError as error:
             log.warning("the last rows did not reach the server: %s", error)

@@ -23,9 +23,9 @@ from eigenstream.proto.streams import StreamSpec
 from eigenstream.session import Session
 from eigenstream.store.results import Result
 from eigenstream.worker.feed import SubspaceFeed
-from eigenstream.worker.hooks import Taker, Watcher
 from eigenstream.worker.layers import Layer, Place, matches
 from eigenstream.worker.uplink import Pace
+from eigenstream.worker.watcher import Taker, Watcher
 
 _PACE = Pace(0.05, 20)
 _CPU = torch.device("cpu")
@@ -100,11 +100,11 @@ class Tap:
     @contextmanager
     def masked(self, mask: Tensor) -> Iterator[None]:
         """Within the block, count only the positions where `mask` is not zero."""
-        before, self._watcher.own_mask = self._watcher.own_mask, mask
+        before, self._watcher.masks.own = self._watcher.masks.own, mask
         try:
             yield
         finally:
-            self._watcher.own_mask = before
+            self._watcher.masks.own = before
 
     @property
     def counts(self) -> dict[str, int]:

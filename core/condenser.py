@@ -28,6 +28,7 @@ class Condenser(ABC):
     def __init__(self, width: int, hold: int, half_life: float | None) -> None:
         self.width = width
         self.half_life = half_life
+        self.shuffled = False  # whether every batch is a fair sample of all the rows
         self.count = 0
         self.dropped = 0
         self._span = math.ceil(half_life / _FADES_PER_HALF_LIFE) if half_life else 2**62
@@ -88,14 +89,15 @@ class Condenser(ABC):
             self._work_through(rows, None)
 
     def _work_through(self, rows: Tensor, keep: Tensor | None) -> int:
-        start = counted = 0
-        while start < len(rows):
-            size = min(self._piece_size(), self._span)
-            stop = len(rows) if len(rows) - start < 1.5 * size else start + size
-            taken = self._take(rows[start:stop], None if keep is None else keep[start:stop])
+        counted, parts = 0, max(round(len(rows) / min(self._piece_size(), self._span)), 1)
+        for part in range(parts):
+            own = slice(part * len(rows) // parts, (part + 1) * len(rows) // parts)
+            if self.shuffled:  # each part is to be as fair a sample as the whole
+                own = slice(part, None, parts)
+            taken = self._take(rows[own], None if keep is None else keep[own])
             if self.half_life is not None:
                 self._fade(age_weight(taken, self.half_life))
-            start, counted = stop, counted + taken
+            counted += taken
         return counted
 
     def _usable(self, rows: Tensor, keep: Tensor | None) -> Tensor:

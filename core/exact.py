@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.condenser import Condenser, check_range
-from eigenstream.core.numerics import fits_float32, gram, working_type
+from eigenstream.core.numerics import fits_float32, summed_gram, working_type
 from eigenstream.core.scan import shifted
 from eigenstream.core.summary import Summary, pool
 
-_BLOCK = 2048
+_BLOCK = 2000  # rows; a power of two would make a block's transpose miss the cache
 _SAFE = 1e-3  # float32 products blur a variance by about 1e-7 of the mean channel's
 
 
@@ -74,11 +74,12 @@ def _dense(rows: Tensor, dtype: torch.dtype) -> Summary:
     shift = Summary.of(rows[:: max(1, len(rows) // 32)]).mean.to(dtype)
     centred = shift.new_empty(min(len(rows), _BLOCK), len(shift))
     total = torch.zeros_like(shift, dtype=torch.float64)
-    scatter = shift.new_zeros(len(shift), len(shift))
-    for part in rows.split(_BLOCK):
-        block = shifted(part, shift, centred)
-        total += block.sum(0)
-        scatter += gram(block.T)
+
+    def columns(part: Tensor) -> Tensor:
+        total.add_((block := shifted(part, shift, centred)).sum(0))
+        return block.T
+
+    scatter = summed_gram(map(columns, rows.split(_BLOCK)))
     offset = total / len(rows)
     covariance = scatter.double().addr_(offset, offset, beta=1 / len(rows), alpha=-1)
     variance = max(float(covariance.trace()), 0.0)

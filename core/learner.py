@@ -40,7 +40,7 @@ class Learner:
         self.live = live or LiveHead(0, head, head, 0)
         self._system: System | None = None
         self._parts: dict[str, Summary] = {}
-        self._pooled = Summary.empty(0)
+        self._pooled, self._samples = Summary.empty(0), weight
         self._models: dict[str, tuple[HeadGradient, Tensor]] = {}
         self._averaged = 0.0
 
@@ -56,7 +56,8 @@ class Learner:
         if self.settings.memory == "selected":
             kept = [memory.samples for memory in aligned.values() if memory.samples is not None]
             samples = torch.cat(kept)
-            system = selected_system(samples, self.settings)
+            same = self._system if torch.equal(samples, self._samples.to(samples)) else None
+            system, self._samples = same or selected_system(samples, self.settings), samples
             pooled = replace(Summary.of(samples), count=pooled.count) if len(samples) else pooled
         else:
             pooled = replace(pooled, matrix=pooled.covariance(), dense=True)

@@ -1,9 +1,9 @@
 """Matrix products at a known precision, by the fastest route that the device has."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from eigenstream.core.errors import NonFiniteRowError
 
 _BACKENDS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+_PANELLED = 256  # the size from which a Gram matrix is worth computing in panels
 _SMALL_PRODUCT = 1 << 21  # multiply-adds below which oneDNN's set-up outweighs its speed
 
 
@@ -67,16 +68,26 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def gram(vectors: Tensor) -> Tensor:
-    """vectors·vectorsᵀ, computing little more than one triangle."""
-    size = len(vectors)
-    if size < 256 or not vectors.is_cpu:
-        return matmul(vectors, vectors.T)
-    vectors = vectors.contiguous()
-    out = vectors.new_empty(size, size)
-    for start, stop in pairwise([*range(0, size, 128 if size <= 1024 else 256), size]):
-        panel = matmul(vectors[start:], vectors[start:stop].T)
-        out[start:, start:stop] = panel
-        out[start:stop, stop:] = panel[stop - start :].T
+    """vectors·vectorsᵀ."""
+    return summed_gram([vectors]) if len(vectors) >= _PANELLED else matmul(vectors, vectors.T)
+
+
+def summed_gram(parts: Iterable[Tensor]) -> Tensor:
+    """The sum of part·partᵀ. On the CPU it computes little more than one triangle."""
+    panels: dict[int, Tensor] = {}
+    for part in parts:
+        size = len(part)
+        step = size if size < _PANELLED or not part.is_cpu else 128 if size <= 1024 else 256
+        part = part.contiguous() if step < size and part.dtype == torch.float32 else part
+        for start in range(0, size, step):
+            panel = matmul(part[start:], part[start : start + step].T)
+            panels[start] = panels[start].add_(panel) if start in panels else panel
+    if len(panels) == 1:
+        return panels[0]
+    out = part.new_empty(size, size)
+    for start, panel in panels.items():
+        out[start:, start : start + step] = panel
+        out[start : start + step, start + step :] = panel[step:].T
     return out
 
 
@@ -106,9 +117,9 @@ def noise(count: int, width: int, seed: int) -> Tensor:
 
 def all_finite(values: Tensor) -> bool:
     """A sum is far quicker than a test of each value, and finite only if they all are."""
-    return not values.is_floating_point() or bool(
-        values.sum().isfinite() or values.isfinite().all()
-    )
+    if not values.is_floating_point():
+        return True
+    return math.isfinite(values.sum()) or bool(values.isfinite().all())
 
 
 def finite_rows(rows: Tensor) -> Tensor:

@@ -73,28 +73,25 @@ class Probe:
 class Sketch(Condenser):
     """Keeps p×d numbers a few times over, however many rows it sees.
 
-    With `shuffled` the rows are known to come in random order, so rounds can grow with the count.
+    With `shuffled` every batch is known to be a fair sample, so rounds can grow with the count.
     """
 
     def __init__(self, settings: SubspaceSettings, *, shuffled: bool = False) -> None:
         super().__init__(settings.width, 3 * settings.size, settings.half_life)
         self._settings = settings
-        self._shuffled = shuffled
+        self.shuffled = shuffled
         self._sealed = self._open = Summary.empty(settings.width)
         self._probe: Probe | None = None
         self._round: Sums | None = None
 
     def _round_size(self) -> int:
-        longest = math.inf if self._shuffled else max(64 * self._settings.rank, 2048)
+        longest = math.inf if self.shuffled else max(64 * self._settings.rank, 2048)
         rows = max(8 * self._settings.size, min(self._open.count, longest))
         return int(min(rows, 2 * self._span))
 
     def _piece_size(self) -> int:
         least = max(8 * self._settings.size, 1024)
-        if self._probe is None or not self._shuffled:
-            return least
-        left = self._round_size() - (self._round.count if self._round else 0)
-        return max(least, min(left, 8192))
+        return max(least, min(self._round_size(), 8192)) if self.shuffled else least
 
     def _take(self, rows: Tensor, keep: Tensor | None) -> int:
         if (probe := self._probe) is not None:
@@ -130,7 +127,7 @@ class Sketch(Condenser):
         check_range(fresh.variance)
         if len(rows) > 2 * size:
             scale = math.sqrt(fresh.variance) or 1.0
-            unit = (fresh.matrix / scale).to(working_type(rows.dtype))
+            unit = fresh.matrix.div_(scale).to(working_type(rows.dtype))
             factor = noise(size, self.width, self._sealed.count).to(unit)
             if self._probe is not None:
                 factor = self._probe.rows.to(unit) + 0.1 / math.sqrt(self.width) * factor

@@ -36,11 +36,12 @@ class Summary:
     @classmethod
     def of(cls, rows: Tensor) -> Summary:
         """The lossless summary of a few rows: themselves, centred."""
-        shifted = rows.double() - rows[0].double()  # makes constant columns exactly zero
+        origin = rows[0].double()  # taking a row off makes constant columns exactly zero
+        shifted = rows.to(torch.float64, copy=True).sub_(origin)
         offset = shifted.mean(0)
         factor = shifted.sub_(offset).div_(math.sqrt(len(rows)))
         variance = float(torch.linalg.vector_norm(factor).square())
-        return cls(len(rows), float(len(rows)), rows[0].double() + offset, variance, factor)
+        return cls(len(rows), float(len(rows)), origin + offset, variance, factor)
 
     @property
     def width(self) -> int:

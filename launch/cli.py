@@ -1,6 +1,7 @@
 """The commands' flags. Each command imports its work only when it runs."""
 
-import sys
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -23,11 +24,19 @@ ResultFile = Annotated[Path, typer.Argument(help="A file from fit, fit-head or e
 
 
 @app.command()
-def demo(workers: Annotated[int, option("Worker processes.", min=1, max=64)] = 3) -> None:
+def demo(
+    workers: Annotated[int, option("Worker processes.", min=1, max=64)] = 3,
+    server: Annotated[
+        str | None, option("Instead, be a worker of this server until stopped.")
+    ] = None,
+) -> None:
     """Fit real data on a real server and workers, and compare with exact PCA."""
-    from eigenstream.launch.demo import run_demo
+    from eigenstream.launch.demo import feed_server, run_demo
 
-    run_demo(workers)
+    if server:
+        feed_server(server)
+    else:
+        run_demo(workers)
 
 
 @app.command()
@@ -244,6 +253,13 @@ def delete(
 
 
 def main() -> None:
+    # Searching torch's many objects for garbage, at import and at exit, slows a short run.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     show_logs(timed=False)
-    with report_failures(sys.exit):
+    run()
+
+
+def run() -> None:
+    with report_failures():
         app(prog_name="eigenstream")

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from eigenstream.core.errors import EigenstreamError
@@ -51,11 +51,11 @@ def cause_of(error: BaseException) -> str | None:
 
 
 @contextmanager
-def report_failures(leave: Callable[[int], object]) -> Iterator[None]:
+def report_failures() -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if (cause := cause_of(error)) is None:
             raise
         say(f"error: {cause}")
-        leave(1)
+        sys.exit(1)

@@ -1,20 +1,26 @@
 """The `demo` command, on the handwritten digits that scikit-learn ships."""
 
+import signal
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from rich.console import Console
 from sklearn.datasets import load_digits
 
+from eigenstream.correction import MemoryCorrection
 from eigenstream.launch.console import say
 from eigenstream.launch.fitting import Wish, fit_rows
 from eigenstream.launch.options import Launch
 from eigenstream.launch.tables import table
 from eigenstream.proto.access import Access
 from eigenstream.store.results import ROWS_STREAM, load
+from eigenstream.tap import attach
 
 RANK = 16
 
@@ -48,3 +54,26 @@ def run_demo(workers: int) -> None:
     lines.append(("variance kept", f"{kept / total:.4%}", f"{exact.sum() / total:.4%}"))
     Console().print(table(["", "eigenstream", "exact float64 PCA"], lines))
     print(f"excess residual: {(total - kept) / (total - exact.sum()) - 1:.1e}")
+
+
+def feed_server(address: str) -> None:
+    """Keep a subspace and a head learning, at a gentle pace, until SIGTERM or Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    rows, labels = map(torch.from_numpy, digit_rows())
+    centred = range(40 * len(rows) // 81, 41 * len(rows) // 81)  # a linear head needs them in place
+    pixels, head = torch.nn.Identity(), torch.nn.Linear(256, 10)
+    shared: dict[str, Any] = {"server": address, "half_life": 50_000}
+    say(f"Feeding the jobs demo-subspace and demo-head at {address}")
+    with (
+        attach(
+            torch.nn.ModuleDict({"pixels": pixels}), "pixels", RANK, job="demo-subspace", **shared
+        ),
+        MemoryCorrection(head, job="demo-head", **shared) as correction,
+        suppress(KeyboardInterrupt),
+    ):
+        while True:
+            pixels(rows[torch.randint(len(rows), (256,))])
+            batch = torch.randint(centred.start, centred.stop, (64,))
+            head(rows[batch])
+            correction.step(labels[batch])
+            time.sleep(0.1)

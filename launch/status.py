@@ -79,8 +79,8 @@ def _job(job: pb.JobStatus, now: float) -> Iterator[RenderableType]:
     ]  # fmt: skip
     workers = [
         [w.name, f"{w.rows:,}", f"{w.age:,}", f"{w.weight:.0%}", w.report.dropped_rows,
-         f"{now - w.seen_at:.0f} s ago" + ("" if w.live else ", silent")]
-        for w in sorted(job.workers, key=lambda worker: (worker.live, -worker.age))
+         _seen(w, now)]
+        for w in sorted(job.workers, key=lambda worker: (worker.finished, worker.live, -worker.age))
     ]  # fmt: skip
     for headings, rows in (
         (["subspace", "rows", "rank", "version", "captured", "drift", "defect"], subspaces),
@@ -92,6 +92,11 @@ def _job(job: pb.JobStatus, now: float) -> Iterator[RenderableType]:
         if len(rows) > _SHOWN:
             yield line(f"and {len(rows) - _SHOWN} more")
     yield from (line(f"{s.name}: {s.error}", "red") for s in job.streams if s.error)
+
+
+def _seen(worker: pb.WorkerStatus, now: float) -> str:
+    state = ", finished" if worker.finished else "" if worker.live else ", silent"
+    return f"{now - worker.seen_at:.0f} s ago{state}"
 
 
 def _phase(phase: pb.Phase) -> str:

@@ -68,7 +68,10 @@ def write_cache(message: pb.Cache, stream: str, cache: Cache) -> None:
     message.stream = stream
     if memory := cache.memory:
         message.clock = cache.clock
-        _write_summary(message.summary, memory.summary)
+        summary = memory.summary
+        if isinstance(cache.gradient, Gradient):  # one batch's worth has no use for a wider mean
+            summary = replace(summary, mean=summary.mean.to(cache.gradient.matrix.dtype))
+        _write_summary(message.summary, summary)
         if memory.labels:
             write_labels(message.labels, memory.labels)
         if memory.samples is not None:

@@ -430,7 +430,7 @@ class StreamStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., width: _Optional[int] = ..., rows: _Optional[int] = ..., version: _Optional[int] = ..., updated_at: _Optional[float] = ..., update_seconds: _Optional[float] = ..., updates: _Optional[int] = ..., failed_updates: _Optional[int] = ..., error: _Optional[str] = ..., rank: _Optional[int] = ..., orthogonality_defect: _Optional[float] = ..., captured_variance: _Optional[float] = ..., reconstruction_error: _Optional[float] = ..., basis_drift: _Optional[float] = ..., excited_rank: _Optional[int] = ..., smallest_singular_value: _Optional[float] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "rows", "pushed_at", "seen_at", "age", "weight", "live", "collected", "report")
+    __slots__ = ("name", "rows", "pushed_at", "seen_at", "age", "weight", "live", "finished", "report")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     PUSHED_AT_FIELD_NUMBER: _ClassVar[int]
@@ -438,7 +438,7 @@ class WorkerStatus(_message.Message):
     AGE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     LIVE_FIELD_NUMBER: _ClassVar[int]
-    COLLECTED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
@@ -447,9 +447,9 @@ class WorkerStatus(_message.Message):
     age: int
     weight: float
     live: bool
-    collected: bool
+    finished: bool
     report: Report
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., pushed_at: _Optional[float] = ..., seen_at: _Optional[float] = ..., age: _Optional[int] = ..., weight: _Optional[float] = ..., live: bool = ..., collected: bool = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., pushed_at: _Optional[float] = ..., seen_at: _Optional[float] = ..., age: _Optional[int] = ..., weight: _Optional[float] = ..., live: bool = ..., finished: bool = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("name", "phase", "trouble", "pushed_bytes", "streams", "workers")

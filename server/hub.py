@@ -173,7 +173,7 @@ class Hub:
     def delete(self, request: pb.DeleteRequest) -> pb.DeleteReply:
         with self._lock:
             job, now = self._job(request.protocol, request.job), self._now()
-            busy = [slot for slot in job.slots.values() if now - slot.seen_at < LIVE_SECONDS]
+            busy = [slot for slot in job.unfinished() if now - slot.seen_at < LIVE_SECONDS]
             if busy and not job.over:
                 raise ConflictError(
                     f"{busy[0].name!r} is still feeding job {job.name!r}; stop it first"

@@ -25,7 +25,8 @@ from eigenstream.server.streams import Stream, new_stream
 from eigenstream.store.results import Result
 
 _WORKSPACE = 4  # copies of its largest cache that a job's update may need
-_CROWD = 256  # with more slots than this, a faded one goes even while its worker still calls
+_MISSED_SECONDS = 900.0  # a faded slot stays this long, so that its worker's silence is noticed
+_CROWD = 256  # but with more slots than this, it goes at once
 
 
 class Job:
@@ -153,15 +154,16 @@ class Job:
         for slot in list(self.slots.values()):
             crowded = len(self.slots) > _CROWD and bool(slot.caches)
             faded = (self.streams[name].has_faded(cache) for name, cache in slot.caches.items())
-            if (crowded or now - slot.seen_at > 3 * LIVE_SECONDS) and all(faded):
+            if (crowded or now - slot.seen_at > _MISSED_SECONDS) and all(faded):
                 self.slot_bytes -= self.slots.pop(slot.name).nbytes
                 self.evicted.append(slot.name)
 
+    def finished(self, slot: Slot) -> bool:
+        behind = self.phase == pb.PHASE_REFINE and slot.progress.refined != self.draft_id
+        return slot.progress.collected and not behind
+
     def unfinished(self) -> Iterator[Slot]:
-        for slot in self.slots.values():
-            behind = self.phase == pb.PHASE_REFINE and slot.progress.refined != self.draft_id
-            if behind or not slot.progress.collected:
-                yield slot
+        return (slot for slot in self.slots.values() if not self.finished(slot))
 
     def ready(self) -> bool:
         """Whether every shard of every site has finished the current phase."""

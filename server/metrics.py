@@ -87,20 +87,22 @@ class HubCollector(Collector):
             pushes.add_metric([outcome], count)
         received = _family("received_bytes_total", "Bytes pushed to the job.", "job_name")
         live = _family("live_workers", "Workers heard from in the last ten seconds.", "job_name")
-        running = _family("job_running", "1 until the job is done or has failed.", "job_name")
+        expects = _family("job_expects_rows", "1 while the job has rows to come.", "job_name")
         text, labels = "Time in updates of the model.", ["job_name", "stream"]
         updates = SummaryMetricFamily("eigenstream_update_duration_seconds", text, labels=labels)
         streams, workers = [], []
         for job in status.jobs:
             received.add_metric([job.name], job.pushed_bytes)
             live.add_metric([job.name], sum(worker.live for worker in job.workers))
-            running.add_metric([job.name], job.phase not in (pb.PHASE_DONE, pb.PHASE_FAILED))
+            active = [worker for worker in job.workers if not worker.finished]
+            feeding = job.phase == pb.PHASE_LIVE and bool(active)
+            expects.add_metric([job.name], feeding or job.phase == pb.PHASE_COLLECT)
             for stream in job.streams[:MAX_STREAM_SERIES]:
                 streams.append(([job.name, stream.name], stream))
                 updates.add_metric(streams[-1][0], stream.updates, stream.update_seconds)
-            shown = sorted(job.workers, key=lambda worker: (worker.live, worker.name))
+            shown = sorted(active, key=lambda worker: (worker.live, worker.name))
             workers += [([job.name, worker.name], worker) for worker in shown[:MAX_WORKER_SERIES]]
-        yield from (pushes, received, live, running, updates)
+        yield from (pushes, received, live, expects, updates)
         yield from _table(_STREAM, labels, list(streams))
         yield from _table(_WORKER, ["job_name", "worker"], list(workers))
 

@@ -44,7 +44,7 @@ def _worker(job: Job, slot: Slot, now: float) -> pb.WorkerStatus:
         pushed_at=slot.pushed_at,
         seen_at=slot.seen_at,
         live=now - slot.seen_at < LIVE_SECONDS,
-        collected=slot.progress.collected,
+        finished=job.finished(slot),
         report=slot.report,
     )
     for name, cache in slot.caches.items():

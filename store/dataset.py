@@ -19,10 +19,11 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError, NonFiniteRowError
-from eigenstream.core.fit import CHUNK, shuffled_chunks
+from eigenstream.core.fit import golden_order
 from eigenstream.core.numerics import working_type
 from eigenstream.store.arrays import MappedFile, RawFile, Run, open_npy, open_safetensors
 
+CHUNK = 16  # rows that are read together in a shuffled pass, and the unit of a shard's position
 SUFFIXES = (".npy", ".safetensors", ".parquet")
 
 
@@ -158,7 +159,7 @@ class Dataset:
             stop = min(start + step, last)
             spans = [(start, stop)]
             if shuffled:
-                spans = [(c, c + 1) for c in sorted(shuffled_chunks(chunks, start, stop))]
+                spans = [(c, c + 1) for c in sorted(golden_order(chunks, start, stop))]
             runs = [(low * CHUNK, min(high * CHUNK, self.count)) for low, high in spans]
             yield Piece(self._read(runs, buffer), runs, stop - first)
 

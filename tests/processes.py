@@ -53,7 +53,7 @@ def call(*arguments):
         redirect_stderr(err),
     ):
         try:
-            cli.main()
+            cli.run()
         except SystemExit as stop:
             code = stop.code
     return Outcome(code, out.getvalue(), err.getvalue())

@@ -115,6 +115,17 @@ def test_heads_of_a_fused_output_and_apply():
     assert torch.equal(model(ids).logits, before)
 
 
+def test_apply_spares_first_tokens_but_not_those_that_follow_a_cache():
+    model, ids = gpt2(), tokens(8, 30)
+    with es.attach(model, "h.0", 2, skip_first=1) as tap:
+        before = model(ids).logits
+    with es.apply(model, tap.result(), skip_first=1):
+        whole, cache = model(ids).logits, model(ids[:, :-1], use_cache=True).past_key_values
+        torch.testing.assert_close(model(ids[:, -1:], past_key_values=cache).logits, whole[:, -1:])
+    assert torch.equal(whole[:, 0], before[:, 0])
+    assert not whole[:, -1].allclose(before[:, -1], atol=1e-3)
+
+
 def test_convolution_maps_inputs_and_tuple_outputs():
     model = nn.Sequential(
         nn.Conv2d(3, 6, 1), nn.ReLU(), nn.Flatten(), nn.Linear(150, 7), nn.GRU(7, 4)

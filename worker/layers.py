@@ -153,7 +153,8 @@ def _no_such(pattern: str, modules: Mapping[str, nn.Module]) -> InputError:
 
 def tensor_in(value: Any, index: int, module: str) -> Tensor:
     """The index-th tensor in a module's output, or in its (args, kwargs)."""
-    found = [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+    leaves = [value] if isinstance(value, Tensor) else torch.utils._pytree.tree_leaves(value)
+    found = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if not 0 <= index < len(found):
         raise InputError(f"{module!r} has {len(found)} tensors there, so none has index {index}")
     return found[index]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from eigenstream.core.errors import InputError
+from eigenstream.worker.hooks import Hooks, eagerly
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,13 @@ class Call:
 
     @classmethod
     def of(
-        cls, model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str | None
+        cls,
+        parameters: Sequence[str],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        name: str | None,
     ) -> Call:
-        parameters = inspect.signature(model.forward).parameters
+        """From the names of the model's parameters, its arguments, and the name of its mask."""
         given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
         if len(args) == 1 and isinstance(args[0], Mapping):  # model(batch)
             given |= args[0]
@@ -38,7 +44,45 @@ class Call:
         return cls(given.get(name or ""), tokens, cached)
 
 
-def owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:
+class Masks:
+    """Follows the calls of the models around some modules, to tell which positions count."""
+
+    def __init__(
+        self,
+        hooks: Hooks,
+        modules: Mapping[str, nn.Module],
+        names: Sequence[str],
+        skip_first: int,
+        mask_name: str | None = "attention_mask",
+    ) -> None:
+        self.own: Tensor | None = None  # takes the place of the model's mask
+        self._hooks, self._skip_first, self._mask_name = hooks, skip_first, mask_name
+        self._owners = {name: modules[_owner_of(name, modules)] for name in names}
+        self._calls: dict[nn.Module, Call] = {}
+        for owner in set(self._owners.values()):
+            parameters = list(inspect.signature(owner.forward).parameters)
+            hooks.add(owner, "input", eagerly(partial(self._enter, owner, parameters)))
+
+    def forget_after_each_call(self) -> None:
+        """So that a module run on its own gets no earlier mask. Call it after adding hooks."""
+        for owner in set(self._owners.values()):
+            self._hooks.add(owner, "output", eagerly(partial(self._leave, owner)))
+
+    def keep(self, name: str, tensor: Tensor) -> Tensor | None:
+        """A flat mask over the positions of a tensor with its channels last, or None for all."""
+        call = self._calls.get(self._owners[name]) or Call()
+        call = call if self.own is None else replace(call, mask=self.own)
+        keep = _rows_to_keep(name, tensor.shape[:-1], call, self._skip_first)
+        return None if keep is None else keep.to(tensor.device)
+
+    def _enter(self, owner: nn.Module, parameters: Sequence[str], given: Any) -> None:
+        self._calls[owner] = Call.of(parameters, given[0], given[1], self._mask_name)
+
+    def _leave(self, owner: nn.Module, _: Any) -> None:
+        self._calls.pop(owner, None)
+
+
+def _owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:
     """The model whose mask fits this module: the nearest Hugging Face model around it, or the root.
 
     An encoder and its decoder each get their own mask that way.
@@ -48,8 +92,7 @@ def owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:
     return name
 
 
-def rows_to_keep(name: str, shape: torch.Size, call: Call, skip_first: int) -> Tensor | None:
-    """A flat mask over an activation's positions, which have this shape, or None to keep all."""
+def _rows_to_keep(name: str, shape: torch.Size, call: Call, skip_first: int) -> Tensor | None:
     mask = call.mask
     if mask is None:
         if not skip_first:

@@ -18,9 +18,9 @@ from eigenstream.core.settings import SubspaceSettings
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.text import documents
 from eigenstream.worker.feed import SubspaceFeed
-from eigenstream.worker.hooks import Opener, Taker, Watcher
 from eigenstream.worker.layers import Layer, Place
 from eigenstream.worker.shards import Shard
+from eigenstream.worker.watcher import Opener, Taker, Watcher
 
 _BATCH_TOKENS = 2048
 _SORTED_TOGETHER = 256  # sequences; batching those of like length saves padding

@@ -58,7 +58,7 @@ class SubspaceTask:
         if shard.uplink.progress.refined == draft_id:
             return
         feed, subspace = self._feed(shard), Result.from_bytes(draft).subspace(ROWS_STREAM)
-        codes = Exact(feed.settings.rank)
+        codes = Exact(feed.settings.rank, rank=feed.settings.rank)
         # Any split of the rows will do here, so each shard reads a consecutive part.
         for piece in self.dataset.pieces(piece_rows(feed.settings), shard.index, shard.count):
             codes.absorb(subspace.codes_to_measure(piece.rows.to(shard.device)))
