@@ -121,7 +121,7 @@ class Follower:
                     settings=replace(settings, half_life=settings.half_life / self._peers.place[1]),
                 )
             self._feed = SubspaceFeed(spec)
-            self._feed.pulls = True
+            self._feed.pulls |= self._peers.place[0] == 0  # the others hear it from rank 0
             if self.session:
                 self.session.add(self._feed)
         return self._feed

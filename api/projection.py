@@ -21,7 +21,9 @@ from eigenstream.session import Session
 from eigenstream.worker.hooks import eagerly
 from eigenstream.worker.uplink import BRISK
 
-HALF_LIFE = 64  # rows for each component, unless a half-life is given
+# A layer in training moves quickly, so by default the basis forgets quickly and steps fully.
+HALF_LIFE = 16  # rows for each component
+GAIN = 1.0
 _MODES = ("encode", "reconstruct", "whiten")
 
 
@@ -82,10 +84,11 @@ class Projection(nn.Module):
     ) -> Projection:
         """A layer that feeds its inputs to a stream in training mode, and moves at each `sync()`.
 
-        `half_life` is in rows of the whole stream, and is 64·rank by default. The other
+        `half_life` is in rows of the whole stream, and is 16·rank by default. The other
         arguments are as for `attach`.
         """
         half_life = HALF_LIFE * rank if half_life is None else half_life
+        step = GAIN if step is None and rule == "summary" else step
         settings = SubspaceSettings(
             width,
             rank,

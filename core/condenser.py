@@ -37,8 +37,11 @@ class Condenser(ABC):
         self._held_rows = 0
         self._held_age = 0
 
-    def absorb(self, rows: Tensor, keep: Tensor | None = None) -> None:
-        """Take in the rows that `keep` marks. Non-finite ones are left out, and counted."""
+    def absorb(self, rows: Tensor, keep: Tensor | None = None, *, at_once: bool = False) -> None:
+        """Take in the rows that `keep` marks. Non-finite ones are left out, and counted.
+
+        Under a half-life, the earlier rows of a batch are older, unless it came `at_once`.
+        """
         if rows.shape[1] != self.width:
             raise InputError(f"the rows have width {rows.shape[1]}, not {self.width} as before")
         with precise():
@@ -46,7 +49,7 @@ class Condenser(ABC):
                 rows, keep = rows[keep], None
             if len(rows) >= self._hold:
                 self._flush()
-                self.count += self._work_through(rows, keep)
+                self.count += self._work_through(rows, keep, at_once=at_once)
             elif len(rows := self._usable(rows, None)):
                 self._held = (*self._held, rows.clone())
                 self._held_rows += len(rows)
@@ -86,19 +89,26 @@ class Condenser(ABC):
     def _flush(self) -> None:
         if self._held:
             rows, self._held, self._held_rows, self._held_age = torch.cat(self._held), (), 0, 0
-            self._work_through(rows, None)
+            self._work_through(rows, None, at_once=True)
 
-    def _work_through(self, rows: Tensor, keep: Tensor | None) -> int:
-        counted, parts = 0, max(round(len(rows) / min(self._piece_size(), self._span)), 1)
+    def _work_through(self, rows: Tensor, keep: Tensor | None, *, at_once: bool) -> int:
+        size = self._piece_size() if at_once else min(self._piece_size(), self._span)
+        counted, parts = 0, max(round(len(rows) / size), 1)
+        if at_once:
+            self._fade_before(rows, keep)
         for part in range(parts):
             own = slice(part * len(rows) // parts, (part + 1) * len(rows) // parts)
             if self.shuffled:  # each part is to be as fair a sample as the whole
                 own = slice(part, None, parts)
-            taken = self._take(rows[own], None if keep is None else keep[own])
-            if self.half_life is not None:
-                self._fade(age_weight(taken, self.half_life))
-            counted += taken
+            piece = rows[own], None if keep is None else keep[own]
+            if not at_once:
+                self._fade_before(*piece)
+            counted += self._take(*piece)
         return counted
+
+    def _fade_before(self, rows: Tensor, keep: Tensor | None) -> None:
+        if self.half_life is not None:
+            self._fade(age_weight(len(rows) if keep is None else int(keep.sum()), self.half_life))
 
     def _usable(self, rows: Tensor, keep: Tensor | None) -> Tensor:
         """The kept, finite rows. The others that were to be kept count as dropped."""

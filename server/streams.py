@@ -28,6 +28,7 @@ from eigenstream.proto.streams import StreamSpec
 Caches = Mapping[str, Cache]  # by slot, in a fixed order
 _SETTLED = 1e-3  # the drift below which further steps on the same caches are not worth taking
 _SETTLING_UPDATES = 32
+_SETTLING_PAUSE = 0.02
 _WATCHED_SECONDS = 10.0
 _REST = 20  # an unwatched stream rests this many times as long as its update took
 _LEAST_REST = 0.5
@@ -57,10 +58,12 @@ class Stream(ABC):
         self.owed = _SETTLING_UPDATES
 
     def due_at(self, now: float) -> float:
-        """At once for a model that workers pull. One that only metrics see can rest."""
+        """At once for new caches, if workers pull the model. If only metrics see it, it rests."""
         if not self.owed:
             return math.inf
-        return now if now - self.wanted_at < _WATCHED_SECONDS else self.rest_until
+        if now - self.wanted_at > _WATCHED_SECONDS:
+            return self.rest_until
+        return now if self.owed == _SETTLING_UPDATES else self.updated_at + _SETTLING_PAUSE
 
     def record_update(self, now: float, seconds: float, error: str, owed: int) -> None:
         self.error, self.owed = error, max(self.owed, owed)

@@ -46,6 +46,17 @@ def test_a_live_layer_follows_a_change(options):
     np.testing.assert_allclose(layer.basis @ layer.basis.T, np.eye(3), atol=1e-5)
 
 
+def test_a_batch_far_longer_than_the_half_life_counts_evenly():
+    layer, rows = (
+        es.Projection.live(40, 3, half_life=8),
+        torch.cat([ROWS, 0.3 * ROWS[:500].roll(7, 1)]),
+    )
+    for _ in range(10):
+        layer(rows)
+        layer.sync()
+    assert truth.excess(layer.basis, rows) < 1e-3
+
+
 def test_live_whitening():
     layer = follow(es.Projection.live(40, 3, "whiten", half_life=4096)).eval()
     np.testing.assert_allclose(truth.covariance(layer(ROWS)), np.eye(3), atol=0.05)

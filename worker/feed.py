@@ -104,7 +104,7 @@ class SubspaceFeed(Feed):
         self.condenser = new_condenser(self.settings, shuffled=shuffled)
 
     def absorb(self, rows: Tensor, keep: Tensor | None = None, *, strict: bool = False) -> None:
-        """Take in rows. A non-finite one is an error if `strict`, and otherwise is left out."""
+        """Take in a model's batch or, if `strict`, a file's rows, which must all be finite."""
         began, condenser = time.perf_counter(), copy.copy(self.condenser)
         condenser.age(self.take_age())
         if isinstance(condenser, Plain) and isinstance(live := self.live, LiveBasis):
@@ -112,7 +112,7 @@ class SubspaceFeed(Feed):
         if strict:
             condenser = condenser.extended(rows)
         else:
-            condenser.absorb(rows, keep)
+            condenser.absorb(rows, keep, at_once=True)
         if condenser.dropped and not self.dropped:
             log.warning(
                 "%r: left out %d rows that hold NaN or infinity; any more are only counted",

@@ -65,7 +65,7 @@ class HeadTask:
             shard.place(piece.position)
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
-        """Push gradients for the set number of rounds, and then on until the slowest shard has."""
+        """Push gradients for some rounds and, unless `passes` is set, on until all have."""
         feed = self._feed(shard)
         feed.pulls = True
         if not (count := feed.recorder.count):
@@ -79,6 +79,8 @@ class HeadTask:
         for done, batch in enumerate(self._batches(shard, batch_rows(width, count / total))):
             if done >= rounds and shard.uplink.progress.refined != draft_id:
                 shard.refined(draft_id)
+            if done >= rounds and self.passes is not None:
+                return
             # With a shard away, its model holds the head still, so there is nothing to gain.
             while shard.uplink.trouble and done >= rounds and shard.uplink.phase == pb.PHASE_REFINE:
                 time.sleep(0.1)
