@@ -2,13 +2,17 @@
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint stubs gpu-check bench
+.PHONY: demo test test-deployment lint stubs gpu-check bench experiments
 
 demo: .venv/.ready
 	eigenstream demo
 
 test: .venv/.ready
 	pytest -q -n 2 --dist worksteal
+
+# Needs promtool, prometheus, kubectl, kube-apiserver, etcd and docker-compose: see .ci/run.
+test-deployment: .venv/.ready
+	pytest -q tests/deployment
 
 lint: .venv/.ready
 	ruff check .
@@ -21,6 +25,21 @@ lint: .venv/.ready
 stubs:
 	sh proto/generate.sh build/stubs
 	cp build/stubs/eigenstream/proto/service_pb2.py* proto/
+
+gpu-check: .venv/.ready
+	python -W ignore -m tests.kernels.compiled
+	python -m benchmarks.gpu
+	pytest -q tests/kernels/checks.py tests/test_gpu.py
+
+# These two variables hold NumPy's BLAS to older kernels, which would slow the peers.
+MEASURE := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m
+
+bench: .venv/.ready
+	pip install -q -r benchmarks/requirements.txt
+	for part in pca accuracy interfaces models heads transport; do $(MEASURE) benchmarks.$$part || exit; done
+
+experiments: .venv/.ready
+	for part in bottleneck bottleneck_time stragglers memory; do $(MEASURE) benchmarks.$$part || exit; done
 
 # A CUDA build of torch brings the Triton that it needs. Beside a CPU build, the tests need one.
 .venv/.ready: pyproject.toml requirements-dev.txt

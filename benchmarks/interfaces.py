@@ -1,0 +1,177 @@
+"""Every interface, small and large, beside what its user would otherwise call."""
+
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.numpy
+import torch
+from sklearn import decomposition
+from torch import nn
+
+import eigenstream as es
+from benchmarks import data
+from benchmarks.timing import duration, hardware, race, table
+
+# What a user would write instead of `eigenstream fit` and `eigenstream transform`.
+LOADERS = {
+    "npy": "x = np.load(path)",
+    "safetensors": "import safetensors.numpy as s; x = s.load_file(path)['x']",
+    "parquet": "import pyarrow.parquet as p; c = p.read_table(path)['x'].combine_chunks(); "
+    "x = c.flatten().to_numpy().reshape(len(c), -1)",
+}
+SCRIPT = "import sys, pickle, numpy as np, sklearn.decomposition as d; path = sys.argv[1]; {}; {}"
+FIT = "pickle.dump(d.PCA({}).fit(x), open('peer', 'wb'))"
+TRANSFORM = "np.save('codes.npy', pickle.load(open('peer', 'rb')).transform(x))"
+
+
+def compare(name, ours, other_name, other, calls=1, rounds=5):
+    timings = race({"ours": ours, "other": other}, rounds)
+    mine, theirs = (timing.seconds / calls for timing in timings.values())
+    return name, duration(mine), other_name, duration(theirs), f"{theirs / mine:.2f}×"
+
+
+def size(rows):
+    return f"{len(rows):,}×{rows.shape[1]}"
+
+
+def commands(rows, rank, forms):
+    with tempfile.TemporaryDirectory() as folder:
+
+        def python(*arguments):
+            command = [sys.executable, *map(str, arguments)]
+            return partial(subprocess.run, command, cwd=folder, check=True, capture_output=True)
+
+        for form in forms:
+            path = Path(folder, f"rows.{form}")
+            if form == "parquet":
+                vectors = pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+                pq.write_table(pa.table({"x": vectors}), path)
+            else:
+                np.save(path, rows) if form == "npy" else safetensors.numpy.save_file(
+                    {"x": rows}, path
+                )
+            ours = python("-m", "eigenstream", "fit", path, "--rank", rank, "--out", "ours")
+            script = python("-c", SCRIPT.format(LOADERS[form], FIT.format(rank)), path)
+            yield compare(
+                f"`fit` {form}, {size(rows)}", ours, "scikit-learn script", script, rounds=3
+            )
+            if len(rows) <= 1000:
+                yield compare(
+                    f"`fit` {form}, {size(rows)}",
+                    ours,
+                    "`import torch`",
+                    python("-c", "import torch"),
+                )
+            if form == "npy":
+                ours = python("-m", "eigenstream", "transform", "ours", path, "--out", "codes.npy")
+                script = python("-c", SCRIPT.format(LOADERS[form], TRANSFORM), path)
+                yield compare(
+                    f"`transform` npy, {size(rows)}", ours, "scikit-learn script", script, rounds=3
+                )
+
+
+def estimator(rows, rank):
+    ours, theirs, kind = (
+        es.PCA(rank),
+        decomposition.PCA(rank),
+        "" if rows.itemsize == 4 else " float64",
+    )
+    yield compare(
+        f"`PCA.fit`, {size(rows)}{kind}",
+        lambda: ours.fit(rows),
+        "scikit-learn",
+        lambda: theirs.fit(rows),
+    )
+    for batch in [] if kind else [rows[:1], rows]:
+        calls = max(1, 2000 // len(batch))
+        both = [partial(repeat, pca.transform, [batch] * calls) for pca in (ours, theirs)]
+        yield compare(f"`PCA.transform`, {size(batch)}", both[0], "scikit-learn", both[1], calls)
+
+
+def repeat(call, batches):
+    for batch in batches:
+        call(batch)
+
+
+def streams(rows, rank):
+    """Time for one batch, with the final solve shared among all of them."""
+    model = nn.Sequential(nn.Identity())
+    for count in (1, 32, 8192):
+        total = {1: 2048, 32: 16_384, 8192: 32_768}[count]
+        batches = np.split(np.resize(rows, (total, rows.shape[1])), total // count)
+        tensors = list(map(torch.from_numpy, batches))
+
+        def ours(batches=batches):
+            repeat((pca := es.PCA(rank)).partial_fit, batches)
+            return pca.components_
+
+        def incremental(batches=batches):
+            repeat(decomposition.IncrementalPCA(rank).partial_fit(rows[:rank]).partial_fit, batches)
+
+        def attached(tensors=tensors):
+            with es.attach(model, "0", rank) as tap:
+                repeat(model, tensors)
+            return tap.result()
+
+        def summed(tensors=tensors):
+            total, scatter = torch.zeros(rows.shape[1]), torch.zeros(rows.shape[1], rows.shape[1])
+
+            def hook(_, __, out):
+                total.add_(out.sum(0))
+                scatter.addmm_(out.T, out)
+
+            with model[0].register_forward_hook(hook):
+                repeat(model, tensors)
+            return torch.linalg.eigh(scatter)
+
+        shape, calls = size(batches[0]), len(batches)
+        yield compare(
+            f"`partial_fit`, {shape}", ours, "IncrementalPCA", incremental, calls, rounds=2
+        )
+        yield compare(f"`attach`, {shape}", attached, "XᵀX in a hook", summed, calls)
+
+
+def projections(rows, rank):
+    subspace = es.PCA(rank).fit(rows).subspace_
+
+    class ByHand(nn.Module):
+        def forward(self, batch):
+            return (batch - subspace.mean) @ subspace.components.T
+
+    for count in (1, 8192):
+        batches = [torch.from_numpy(np.resize(rows, (count, rows.shape[1])))] * max(
+            20, 2000 // count
+        )
+        both = [partial(repeat, layer, batches) for layer in (es.Projection(subspace), ByHand())]
+        yield compare(
+            f"`Projection`, {size(batches[0])}", both[0], "(x − μ)·Wᵀ", both[1], len(batches)
+        )
+
+
+def main(picks):
+    print(hardware())
+    small, usual = data.power_law(1000, 64), data.gpt2(768)
+    sections = {
+        "commands": lambda: [*commands(small, 8, ["npy"]), *commands(usual, 32, LOADERS)],
+        "estimator": lambda: [
+            line for rows, rank in ((small, 8), (usual, 32)) for kind in ("f4", "f8")
+            for line in estimator(rows.astype(kind), rank)
+        ],
+        "streams": lambda: [*streams(small, 8), *streams(usual, 32)],
+        "projections": lambda: [*projections(small, 8), *projections(usual, 32)],
+        "long": lambda: [
+            *commands(long := np.tile(usual, (10, 1)), 32, ["npy"]), *estimator(long, 32)
+        ],
+    }  # fmt: skip
+    lines = [line for name in picks or sections for line in sections[name]()]
+    table("Interfaces", ["call", "time", "instead of", "its time", "speed-up"], lines)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

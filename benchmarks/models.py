@@ -1,0 +1,153 @@
+"""`attach` on GPT-2: its accuracy on padded batches, and what it adds to a forward pass."""
+
+import contextlib
+import sys
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import eigenstream as es
+from benchmarks import data
+from benchmarks.timing import duration, hardware, race, table
+
+RANK = 64
+
+
+def padded_batches(tokens):
+    """Shuffled passages of 32 to 256 tokens, from four kinds of text."""
+    tokenizer, chance, passages = (
+        AutoTokenizer.from_pretrained(data.GPT2),
+        np.random.default_rng(0),
+        [],
+    )
+    tokenizer.pad_token = tokenizer.eos_token
+    for text in data.texts():
+        ids, ends = (
+            tokenizer(text, verbose=False).input_ids[: tokens // 4],
+            chance.integers(32, 257, tokens).cumsum(),
+        )
+        passages += [part.tolist() for part in np.split(np.array(ids), ends[ends < len(ids) - 1])]
+    chance.shuffle(passages)
+    groups = (passages[start : start + 8] for start in range(0, len(passages), 8))
+    return [tokenizer.pad({"input_ids": group}, return_tensors="pt") for group in groups]
+
+
+def perplexity(model, batches):
+    total = count = 0
+    for batch in batches:
+        labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+        scored = int((labels[:, 1:] >= 0).sum())
+        total, count = total + float(model(**batch, labels=labels).loss) * scored, count + scored
+    return np.exp(total / count)
+
+
+def accuracy(model):
+    batches = padded_batches(108_000)
+    batches, held_out = batches[:-6], batches[-6:]
+    blocks, sums, mask = model.transformer.h, {}, None
+
+    def add(block, _, output):
+        rows = (output[0] if isinstance(output, tuple) else output)[mask].double()
+        rows = torch.nn.functional.pad(rows, (0, 1), value=1)
+        sums[block] = sums.get(block, 0) + rows.T @ rows
+
+    with contextlib.ExitStack() as stack:
+        taps = [
+            stack.enter_context(es.attach(model, "h.*", RANK, method=m))
+            for m in ("sketch", "exact")
+        ]
+        layers = es.Layer("h.*.attn.c_attn", parts=(None, "k", "v"), head_width=64)
+        taps += [
+            stack.enter_context(es.attach(model, layers, 32, method=m)) for m in ("sketch", "exact")
+        ]
+        for block in blocks:
+            stack.enter_context(block.register_forward_hook(add))
+        for batch in batches:
+            mask = batch.attention_mask > 0
+            model.transformer(**batch)
+    results, excesses = [tap.result() for tap in taps], []
+    for block, found in zip(blocks, results[0].values(), strict=True):
+        moments = sums[block].numpy()
+        assert found.count == moments[-1, -1] == sum(int(b.attention_mask.sum()) for b in batches)
+        covariance = moments[:-1, :-1] - np.outer(moments[-1, :-1], moments[-1, :-1]) / found.count
+        excesses.append(
+            data.excess_residual(found.components, covariance, np.linalg.eigvalsh(covariance))
+        )
+    print(
+        f"\n{found.count:,} tokens, counted exactly; excess residual by block:",
+        np.round(excesses, 5),
+    )
+
+    def under(result, names):
+        with es.apply(model, es.Result({name: result[name] for name in names}, result.layers)):
+            return perplexity(model, held_out)
+
+    lines = []
+    for name, pair, names in (
+        ("block 6's output, k=64", results[:2], ["transformer.h.6"]),
+        ("every block's output, k=64", results[:2], list(results[0])),
+        ("every head's keys and values, k=32", results[2:], list(results[2])),
+    ):
+        sketch, exact = (under(result, names) for result in pair)
+        lines.append((name, f"{sketch:.1f}", f"{exact:.1f}", f"{sketch / exact - 1:+.1%}"))
+    title = f"Perplexity under apply ({perplexity(model, held_out):.1f} without)"
+    table(title, ["reconstructed", "sketch", "exact", "difference"], lines)
+
+
+def floats_held(value, seen):
+    if isinstance(value, torch.Tensor):
+        storage = value.untyped_storage()
+        seen[storage.data_ptr()] = storage.nbytes() // 4
+    elif isinstance(value, tuple | list | dict) or hasattr(value, "__dict__"):
+        parts = (
+            value
+            if isinstance(value, tuple | list)
+            else (value if isinstance(value, dict) else vars(value)).values()
+        )
+        for part in parts:
+            floats_held(part, seen)
+    return sum(seen.values())
+
+
+def overhead(model):
+    body, ids = (
+        model.transformer,
+        torch.cat([b.input_ids[b.attention_mask > 0] for b in padded_batches(32_768)]),
+    )
+    batches, held = ids[: len(ids) // 1024 * 1024].view(-1, 4, 256), []
+
+    def forward(after=lambda: None):
+        for batch in batches:
+            body(batch, use_cache=False)
+            after()
+
+    def attached():
+        with es.attach(body, "h.*.mlp.act", RANK) as tap:
+            forward(lambda: held.append(floats_held(tap._feeds["h.6.mlp.act"], {})))
+
+    def summed():
+        with contextlib.ExitStack() as stack:
+            for block in body.h:
+
+                def add(_, __, out, scatter=torch.zeros(3072, 3072)):  # noqa: B008
+                    scatter.addmm_(out.flatten(0, 1).T, out.flatten(0, 1))
+
+                stack.enter_context(block.mlp.act.register_forward_hook(add))
+            forward()
+
+    timings = race({"no hooks": forward, "attach": attached, "XᵀX in hooks": summed}, 2, 150)
+    bare = timings["no hooks"].seconds
+    lines = [
+        (name, duration(t.seconds), f"{t.seconds / bare - 1:+.0%}") for name, t in timings.items()
+    ]
+    table("32,768 tokens through GPT-2, watching 12 MLP activations", ["", "time", "added"], lines)
+    print(f"attach held at most {max(held) / RANK / 3072:.1f}·k·d floats for a layer")
+
+
+if __name__ == "__main__":
+    print(hardware())
+    with torch.inference_mode():
+        gpt2 = AutoModelForCausalLM.from_pretrained(data.GPT2).eval()
+        for part in sys.argv[1:] or ["accuracy", "overhead"]:
+            {"accuracy": accuracy, "overhead": overhead}[part](gpt2)
