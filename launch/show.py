@@ -22,6 +22,10 @@ def show_result(path: Path, stream: str | None, plot: Path | None) -> None:
     names = [stream_name(result, stream)] if stream else list(result)
     subspaces = {name: found for name in names if isinstance(found := result[name], Subspace)}
     heads = {name: found for name in names if isinstance(found := result[name], Head)}
+    if result.lacking:
+        console.print(
+            line(f"A partial result: the fit was still waiting for {result.lacking}.", "red")
+        )
     if subspaces:
         _show_subspaces(console, subspaces)
     for name, head in heads.items():

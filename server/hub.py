@@ -35,7 +35,7 @@ from eigenstream.proto.streams import MAX_JOBS, MAX_STREAMS, StreamSpec, check_n
 from eigenstream.server import status
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.job import Job
-from eigenstream.server.slot import LIVE_SECONDS, Slot
+from eigenstream.server.slot import LIVE_SECONDS
 from eigenstream.server.streams import Stream
 
 log = logging.getLogger("eigenstream.server")
@@ -107,7 +107,7 @@ class Hub:
         with self._lock:
             job = self._job(request.protocol, request.job)
             outcome = self._judge(job, request)
-            wanted = [(job.stream(want.stream), want) for want in request.wants]
+            wanted = {job.stream(want.stream): want for want in request.wants}
             if outcome == pb.PushReply.OUTCOME_ACCEPTED:
                 streams = [job.stream(message.stream) for message in request.caches]
                 held = job.slot(request.slot).caches
@@ -130,15 +130,15 @@ class Hub:
             if request.caches:
                 self._pushes[_OUTCOMES[outcome]] += 1
             job.pushed_bytes += size
-            for stream, _ in wanted:
+            for stream in wanted:
                 stream.wanted_at = now
             reply = self._reply(job, request, outcome, now)
             urgent = request.progress.collected and outcome == pb.PushReply.OUTCOME_ACCEPTED
-            if urgent or any(stream.due_at(now) <= now for stream, _ in wanted):
+            if urgent or any(stream.due_at(now) <= now for stream in wanted):
                 self.changed.set()
         if request.durable and self._checkpoints and outcome != pb.PushReply.OUTCOME_BEHIND:
             self._checkpoints.save(job, self._lock, request.slot)
-        for stream, want in wanted:
+        for stream, want in wanted.items():
             if (live := stream.live) is not None and live.version != want.version:
                 rebuilt = want.HasField("built") and want.built != getattr(live, "built", 0)
                 write_model(reply.models.add(), want.stream, live, with_basis=rebuilt)
@@ -151,10 +151,10 @@ class Hub:
                 return pb.ExportReply(result=job.result)
             if job.phase == pb.PHASE_FAILED:
                 raise IncompleteError(job.failure)
-            if job.expected_sites and not request.partial:
-                lacking = job.lacking(list(job.unfinished())) or "its last step"
-                raise IncompleteError(f"job {job.name!r} is not done: it waits for {lacking}")
             snapshot = job.snapshot()
+        if job.expected_sites and not request.partial:
+            lacking = snapshot.lacking or "its last step"
+            raise IncompleteError(f"job {job.name!r} is not done: it waits for {lacking}")
         return pb.ExportReply(result=snapshot.solve())
 
     def status(self, request: pb.StatusRequest) -> pb.StatusReply:
@@ -262,10 +262,12 @@ class Hub:
     def _judge(self, job: Job, request: pb.PushRequest) -> pb.PushReply.Outcome:
         if job.over:
             return pb.PushReply.OUTCOME_REPEATED
-        slot: Slot = job.slot(request.slot)
         at_most("an epoch", request.epoch, 2**62)
         at_most("the length of a draft's id", len(request.progress.refined), 200)
-        return slot.judge(request)
+        report = request.report
+        if not (0 <= report.compute_seconds < math.inf and 0 <= report.network_seconds < math.inf):
+            raise InputError("a report's seconds must be finite, and not negative")
+        return job.slot(request.slot).judge(request)
 
     def _decode(self, request: pb.PushRequest, streams: list[Stream]) -> dict[str, Cache]:
         caches = {}

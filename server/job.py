@@ -86,6 +86,8 @@ class Job:
 
     def join(self, request: pb.OpenRequest, specs: list[StreamSpec], now: float) -> None:
         self.model_bytes, self.reserved_bytes = self.joining(request, specs)
+        if self.phase == pb.PHASE_FAILED:  # running the command again tries the failed step again
+            self.phase, self.failure = pb.PHASE_REFINE if self.draft else pb.PHASE_COLLECT, ""
         for spec in specs:
             if spec.name not in self.streams:
                 self.streams[spec.name] = new_stream(spec)
@@ -193,7 +195,8 @@ class Job:
     def snapshot(self) -> Snapshot:
         streams = [(s, self.caches_of(name), s.clock) for name, s in self.streams.items()]
         drafting = self.ready() and self.phase == pb.PHASE_COLLECT and self.second_pass
-        return Snapshot(streams, drafting, self.draft if self.ready() else b"")
+        lacking = self.lacking(list(self.unfinished())) if self.expected_sites else ""
+        return Snapshot(streams, drafting, self.draft if self.ready() else b"", lacking)
 
     def advance(self, result: bytes) -> None:
         """Move on from a phase that is ready, given its snapshot's result."""

@@ -17,6 +17,7 @@ class Snapshot:
     streams: Sequence[tuple[Stream, Caches, int]]  # each with its caches and its clock
     drafting: bool  # whether the result is a draft for a second pass
     draft: bytes  # set once every shard has been measured along it
+    lacking: str  # the sites or shards that have not finished
 
     @precise()
     def solve(self) -> bytes:
@@ -33,7 +34,7 @@ class Snapshot:
                 answer = answer.covering(None if self.drafting else stream.settings.share)
             answers[name] = answer
         layers = {s.spec.name: s.spec.layer for s, _, _ in self.streams if s.spec.layer}
-        return Result(answers, layers).to_bytes()
+        return Result(answers, layers, self.lacking).to_bytes()
 
 
 def _measured(draft: Subspace, caches: Caches, stream: SubspaceStream) -> Subspace:

@@ -12,8 +12,8 @@ from eigenstream.core.errors import InputError
 
 def check_writable(path: Path) -> None:
     """Refuse an output path now, before long work is spent on it."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder, not a file to write")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a folder or a device, not a file to replace")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(f"cannot write {path}: its folder is missing or read-only")
 

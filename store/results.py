@@ -1,4 +1,4 @@
-"""Result files: safetensors, with a format version and a checksum. See docs/formats.md."""
+"""Result files: safetensors, with a format version and a checksum. See docs/protocol.md."""
 
 from __future__ import annotations
 
@@ -27,13 +27,19 @@ _KINDS: dict[str, type[Subspace] | type[Head]] = {"subspace": Subspace, "head": 
 
 
 class Result(Mapping[str, Subspace | Head]):
-    """Subspaces and heads by stream name. `layers` says where in a model each was taken."""
+    """Subspaces and heads by stream name.
+
+    `layers` says where in a model each was taken. `lacking` names the sites or shards that an
+    unfinished fit was still waiting for.
+    """
 
     def __init__(
-        self, streams: Mapping[str, Subspace | Head], layers: Mapping[str, Any] | None = None
+        self,
+        streams: Mapping[str, Subspace | Head],
+        layers: Mapping[str, Any] | None = None,
+        lacking: str = "",
     ) -> None:
-        self._streams = dict(streams)
-        self.layers = dict(layers or {})
+        self._streams, self.layers, self.lacking = dict(streams), dict(layers or {}), lacking
 
     def __getitem__(self, name: str) -> Subspace | Head:
         return self._streams[name]
@@ -60,7 +66,9 @@ class Result(Mapping[str, Subspace | Head]):
     def to_bytes(self) -> bytes:
         tensors: dict[str, Tensor] = {}
         streams = {name: _describe(value, name, tensors) for name, value in self.items()}
-        contents = json.dumps({"format": FORMAT, "streams": streams, "layers": self.layers})
+        contents = json.dumps(
+            {"format": FORMAT, "streams": streams, "layers": self.layers, "lacking": self.lacking}
+        )
         metadata = {"eigenstream": contents, "sha256": _checksum(contents, tensors)}
         return safetensors.torch.save(tensors, metadata)
 
@@ -80,7 +88,7 @@ class Result(Mapping[str, Subspace | Head]):
                 f"{name} has format {found['format']}, which needs a newer eigenstream"
             )
         streams = {key: _rebuild(entry, key, tensors) for key, entry in found["streams"].items()}
-        return cls(streams, found["layers"])
+        return cls(streams, found["layers"], found["lacking"])
 
 
 def load(path: str | os.PathLike[str]) -> Result:

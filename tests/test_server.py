@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -158,6 +159,19 @@ def test_pieces_are_refused_by_their_declared_length():
         assert status_of(hub).memory_bytes == 0
 
 
+def test_a_failed_job_says_why_and_is_tried_again_when_reopened():
+    hub, request = Hub(), opening(sites=1, site="s", shards=1)
+    hub.open(request)
+    hub.push(pushing(ROWS, "s/0", progress=pb.Progress(collected=True)))
+    with mock.patch("torch.linalg.eigh", side_effect=MemoryError):
+        hub.update()
+    with pytest.raises(errors.IncompleteError, match="failed: MemoryError"):
+        exported(hub)
+    hub.open(request)
+    hub.update()
+    assert exported(hub)["data"].count == 12
+
+
 def test_one_streams_failure_does_not_stop_the_others(link):
     link.open(opening(streams=["data", "broken"]))
     huge = replace(Summary.of(ROWS), matrix=torch.full((3, 12), 1e300, dtype=torch.float64))
@@ -230,7 +244,8 @@ def test_a_result_with_gaps_is_never_given_as_whole():
         hub.delete(pb.DeleteRequest(protocol=PROTOCOL, job="job"))
     now[0] = 11
     assert status_of(hub).jobs[0].trouble == "shard 'a/1'"
-    assert exported(hub, partial=True)["data"].count == 9
+    partial = exported(hub, partial=True)
+    assert (partial["data"].count, partial.lacking) == (9, "shard 'a/1'")
 
     running = status_of(hub).memory_bytes
     hub.push(pushing(ROWS[9:], "a/1", progress=done))
