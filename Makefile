@@ -1,4 +1,5 @@
 # Every target sets up what it needs, in .venv.
+SHELL := /bin/bash
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 

@@ -136,7 +136,7 @@ def overhead(model):
                 stack.enter_context(block.mlp.act.register_forward_hook(add))
             forward()
 
-    timings = race({"no hooks": forward, "attach": attached, "XᵀX in hooks": summed}, 2, 150)
+    timings = race({"no hooks": forward, "attach": attached, "XᵀX in hooks": summed}, 1, 150)
     bare = timings["no hooks"].seconds
     lines = [
         (name, duration(t.seconds), f"{t.seconds / bare - 1:+.0%}") for name, t in timings.items()

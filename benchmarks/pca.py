@@ -7,7 +7,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-import torchdr
 from matplotlib.figure import Figure
 from sklearn import decomposition
 from threadpoolctl import threadpool_info
@@ -18,6 +17,12 @@ from benchmarks.timing import FIGURES, duration, hardware, keep, race, table
 from eigenstream.core import sketch
 from eigenstream.core.numerics import fast_bfloat16, matmul
 from eigenstream.core.settings import SubspaceSettings
+
+# faiss has an OpenBLAS too old to know new processors, so it is told which kernels NumPy chose.
+_KERNELS = next(pool["architecture"] for pool in threadpool_info() if pool.get("architecture"))
+with mock.patch.dict(os.environ, OPENBLAS_CORETYPE=_KERNELS):
+    import faiss
+    import torchdr
 
 # Those marked * were kept aside until the tuning was over.
 SHAPES = {
@@ -50,11 +55,6 @@ def torch_covariance(rows, rank):
 
 
 def faiss_pca(rows, rank):
-    # Its own OpenBLAS is too old to know new processors, so it is told which kernels NumPy chose.
-    kernels = [pool["architecture"] for pool in threadpool_info() if pool.get("architecture")]
-    with mock.patch.dict(os.environ, OPENBLAS_CORETYPE=kernels[0]):
-        import faiss
-
     pca = faiss.PCAMatrix(rows.shape[1], rank)
     pca.train(rows)
     return faiss.vector_to_array(pca.A).reshape(rank, -1)
@@ -83,8 +83,8 @@ def contenders(rows, rank):
         "faiss PCAMatrix": partial(faiss_pca, rows, rank),
         "TorchDR ExactIncrementalPCA": partial(torchdr_exact, rows, rank),
     }
-    if rows.shape[1] > 4096:  # these need minutes there; the other two exact peers are quicker
-        del every["faiss PCAMatrix"], every["TorchDR ExactIncrementalPCA"]
+    if rows.shape[1] > 4096:  # these need minutes there, and scikit-learn's exact solver is quicker
+        del every["torch XᵀX, eigh"], every["faiss PCAMatrix"], every["TorchDR ExactIncrementalPCA"]
     elif rank <= 64:
         incremental = partial(decomposition.IncrementalPCA, rank, batch_size=1024)
         every[INCREMENTAL] = lambda: incremental().fit(rows).components_

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from eigenstream.core.ages import age_weight
 from eigenstream.core.errors import InputError, LimitError
-from eigenstream.core.numerics import all_finite, finite_rows, precise, refuse_non_finite
+from eigenstream.core.numerics import all_finite, finite_rows, isolated, precise, refuse_non_finite
 from eigenstream.core.summary import Summary
 
 _FADES_PER_HALF_LIFE = 8  # rows that fade as one span at most this fraction of a half-life
@@ -76,8 +76,8 @@ class Condenser(ABC):
                 self._fade(factor)
 
     def summary(self) -> Summary:
-        """The summary of every row so far. Asking for it changes nothing."""
-        with precise():
+        """The summary of every row so far. It changes nothing, and all its sums are float64."""
+        with isolated():
             held = [Summary.of(torch.cat(self._held))] if self._held else []
             return self._summarise([_in_range(part) for part in held])
 

@@ -30,7 +30,7 @@ class Exact(Condenser):
         self._sum = Summary.empty(width)
 
     def _piece_size(self) -> int:
-        return 8 * _BLOCK
+        return _BLOCK * max(16, self.width // 64)  # each piece costs several passes over d×d sums
 
     def _take(self, rows: Tensor, keep: Tensor | None) -> int:
         rows = rows if keep is None else rows[keep]

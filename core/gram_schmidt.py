@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from eigenstream.core.numerics import has_kernels
+
 EPSILON = 3e-7  # residuals below this share of the largest row are rounding in float32 data
 PANEL = 32
 DECAY = 1e-2  # a row that loses more of its squared length in a panel waits for a later one
@@ -46,7 +48,7 @@ def _without(work: Tensor, accepted: Tensor, width: int) -> Tensor:
 
 
 def _orthogonalise_panel(panel: Tensor, width: int, floor: float) -> tuple[Tensor, Tensor]:
-    if panel.is_cuda:
+    if has_kernels(panel.device):
         from eigenstream.core.kernels.head import fused_panel
 
         return fused_panel(panel, width, floor)
@@ -80,7 +82,7 @@ def correct(weight: Tensor, basis: Tensor, targets: Tensor, gain: float) -> Tens
 
     The error shrinks by |1 − γ| along every row of the basis, and nothing else moves.
     """
-    if weight.is_cuda and len(basis):
+    if has_kernels(weight.device) and len(basis):
         from eigenstream.core.kernels.head import fused_correct
 
         return fused_correct(weight, basis, targets, gain)

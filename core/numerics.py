@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ _SMALL_PRODUCT = 1 << 21  # multiply-adds below which oneDNN's set-up outweighs 
 
 
 @contextmanager
-def precise() -> Iterator[None]:
-    """Shut out the caller's autograd, inference mode, autocast and reduced float32 precision."""
+def isolated() -> Iterator[None]:
+    """Shut out this thread's autograd, inference mode and autocast."""
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
@@ -25,6 +26,16 @@ def precise() -> Iterator[None]:
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
+def precise() -> Iterator[None]:
+    """`isolated`, and with float32 products at full precision.
+
+    That setting belongs to the whole process, so a thread beside a user's model must not use this.
+    """
+    with isolated(), ExitStack() as stack:
         for backend in _BACKENDS:
             if (setting := backend.fp32_precision) in ("tf32", "bf16"):
                 stack.callback(setattr, backend, "fp32_precision", setting)
@@ -50,11 +61,20 @@ def _onednn() -> bool:
     )
 
 
+@cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether the Triton kernels serve this device: NVIDIA's, from Ampere on, where Triton is."""
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return (
+        nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
+    )
+
+
 def fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and _onednn() and torch.cpu._is_avx512_bf16_supported()
+    if device.type != "cpu":
+        return has_kernels(device)
+    return _onednn() and torch.cpu._is_avx512_bf16_supported()
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

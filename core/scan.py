@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eigenstream.core.numerics import blocks, finite_rows, matmul, working_type
+from eigenstream.core.numerics import blocks, finite_rows, has_kernels, matmul, working_type
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) -> Sum
 
     `shift` must be exact in the rows' working type, and should lie near their mean.
     """
-    if rows.is_cuda and torch.float64 not in (working_type(rows.dtype), probe.dtype):
+    if has_kernels(rows.device) and torch.float64 not in (working_type(rows.dtype), probe.dtype):
         from eigenstream.core.kernels.scan import fused_scan
 
         return fused_scan(rows, keep, shift, probe)

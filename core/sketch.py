@@ -33,7 +33,9 @@ from eigenstream.core.summary import Summary, merge
 SCOUTS = 8
 SURPRISE = 1.5  # how much more than usual the scouts may find
 FLARE = 16.0  # how much more than expected any one row of the probe may find
-BFLOAT16_RESIDUAL = 5e-3  # the least residual share that bfloat16's noise, 1e-6, leaves intact
+# The least residual share that bfloat16's noise, 1e-6 of the variance, leaves intact. Over many
+# blocks that noise averages out, so a long stream can bear less.
+BFLOAT16_RESIDUAL, BFLOAT16_RESIDUAL_WHEN_LONG, LONG = 5e-3, 1e-3, 8192
 
 # Eigenvalues of the codes' correlation below this are rounding, which whitening would amplify.
 _RESOLUTION = {torch.bfloat16: 1e-2, torch.float32: 1e-3, torch.float64: 1e-12}
@@ -162,7 +164,8 @@ class Sketch(Condenser):
         expected = torch.cat([variances, variances.new_zeros(len(scouts))]).clamp_min(missed)
         expected += 100 * torch.finfo(dtype).eps ** 2 * summary.variance
         residual = summary.variance - float(variances[: self._settings.rank].sum())
-        roomy = fits_float32(summary.variance) and residual > BFLOAT16_RESIDUAL * summary.variance
+        least = BFLOAT16_RESIDUAL if summary.weight < LONG else BFLOAT16_RESIDUAL_WHEN_LONG
+        roomy = fits_float32(summary.variance) and residual > least * summary.variance
         if roomy and fast_bfloat16(like.device):
             rows = rows.bfloat16()
         self._probe = Probe(rows, mean.to(working_type(like.dtype)).double(), expected)

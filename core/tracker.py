@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core import polar
-from eigenstream.core.numerics import all_finite, fits_float32, matmul
+from eigenstream.core.numerics import all_finite, fits_float32, has_kernels, matmul
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary, pool_means
 
@@ -87,7 +87,11 @@ class Tracker:
         return self._publish(moved, mean @ basis.T / -2, centre)
 
     def _fusable(self, centre: Summary) -> bool:
-        return centre.mean.is_cuda and not self.settings.float64 and fits_float32(centre.variance)
+        return (
+            has_kernels(centre.mean.device)
+            and not self.settings.float64
+            and fits_float32(centre.variance)
+        )
 
     def _kernels(self, step: float) -> FusedUpdate:
         from eigenstream.core.kernels.update import FusedUpdate

@@ -15,9 +15,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from eigenstream.core.errors import EigenstreamError, InputError
-from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
-from eigenstream.proto.link import PROTOCOL
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
@@ -71,21 +69,19 @@ def serve_until_stopped(
 def embedded_hub(out: Path, job: str) -> Iterator[Hub]:
     """A hub whose state lies beside the output until the fit has ended, so that a rerun resumes."""
     folder = out.with_name(f".{out.name}.state")
-    with closing(Checkpoints(folder)) as checkpoints:
-        checkpoints.remove_all_but(job)
+    resumed = any(folder.glob("job-*"))
+    with closing(Checkpoints(folder, only=job)) as checkpoints:
         hub = Hub(checkpoints, device=device_for(0))
         try:
             with running(hub):
                 yield hub
-        except InputError:  # no rerun would get any further
-            shutil.rmtree(folder)
-            raise
-        except BaseException:
-            with suppress(EigenstreamError):
-                hub.save()
-            jobs = hub.status(pb.StatusRequest(protocol=PROTOCOL)).jobs
-            if not any(found.phase != pb.PHASE_FAILED for found in jobs):
+        except BaseException as error:
+            # After bad input a rerun would get no further, but an earlier run's work still might.
+            if isinstance(error, InputError) and not resumed:
                 shutil.rmtree(folder)
+            else:
+                with suppress(EigenstreamError):
+                    hub.save()
             raise
         shutil.rmtree(folder)
 

@@ -23,11 +23,11 @@ STATUSES: dict[type[errors.EigenstreamError], str] = {
     errors.EigenstreamError: "INTERNAL",
 }
 
-# A silent link is noticed in about five seconds, by both ends.
+# A silent link is noticed in about eight seconds, by both ends.
 KEEPALIVE = [
     ("grpc.keepalive_time_ms", 2_000),
-    ("grpc.keepalive_timeout_ms", 3_000),
-    ("grpc.http2.ping_timeout_ms", 3_000),
+    ("grpc.keepalive_timeout_ms", 6_000),
+    ("grpc.http2.ping_timeout_ms", 6_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]

@@ -32,8 +32,10 @@ log = logging.getLogger("eigenstream.server")
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, only: str | None = None) -> None:
+        """With `only`, load that one job, and leave any others as they are."""
         self.folder = folder
+        self._pattern = "job-" + (_file_name(only) if only else "[0-9a-f]" * 32)
         self.saved_at, self.error = time.time(), ""  # when everything was last on disk
         self._writing = threading.Lock()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -49,7 +51,7 @@ class Checkpoints:
 
     def load(self, device: torch.device, now: float) -> dict[str, Job]:
         jobs = {}
-        for folder in self._job_folders():
+        for folder in sorted(self.folder.glob(self._pattern)):
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
             with suppress(FileNotFoundError):  # a crash came before the job's first checkpoint
@@ -86,12 +88,6 @@ class Checkpoints:
                 sync_folder(self.folder)
             job.deleted = True
 
-    def remove_all_but(self, job: str) -> None:
-        """Before loading: drop what earlier fits of other data or settings have left."""
-        for folder in self._job_folders():
-            if folder != self._folder_of(job):
-                shutil.rmtree(folder)
-
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
@@ -102,9 +98,6 @@ class Checkpoints:
                 log.error("%s", message)
             self.error = message
             raise UnavailableError(message) from error
-
-    def _job_folders(self) -> list[Path]:
-        return sorted(self.folder.glob("job-" + "[0-9a-f]" * 32))
 
     def _folder_of(self, job: str) -> Path:
         return self.folder / f"job-{_file_name(job)}"

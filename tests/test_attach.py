@@ -1,6 +1,7 @@
 import gc
 import io
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -269,6 +270,20 @@ def test_a_dead_server_never_stops_the_model_and_a_new_one_is_refilled(caplog):
             with hosted(address=address) as (hub, _):
                 until(lambda: [s.rows for job in status_of(hub).jobs for s in job.streams] == [600])
                 assert_is_pca(tap.result()["layer"], ROWS)
+
+
+def test_the_background_thread_leaves_the_models_precision_alone(served):
+    model, seen = Masked(), set()
+    torch.set_float32_matmul_precision("high")
+    try:
+        with es.attach(model, "layer", 64, method="sketch", server=served[1], job="job"):
+            model(truth.decaying_rows(3000, 1024))
+            with mock.patch.object(served[0], "update", return_value=1):  # it is in this process
+                while not status_of(served[0]).pushes["accepted"]:
+                    seen.add(torch.backends.cuda.matmul.fp32_precision)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == {"tf32"}
 
 
 def test_a_forking_data_loader_between_pushes(served):

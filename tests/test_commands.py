@@ -59,6 +59,12 @@ def test_fit_in_one_process(method):
     assert_good(fit("--rank", 8, "--method", method)[0])
 
 
+def test_more_workers_than_rows():
+    np.save("few.npy", ROWS[:20])
+    subspace, _ = fit("--rank", 3, "--method", "sketch", "--workers", 4, rows="few.npy", runner=run)
+    np.testing.assert_allclose(subspace.explained_variance, truth.pca(ROWS[:20], 3)[0], rtol=1e-5)
+
+
 def test_fit_on_parquet():
     pq.write_table(pa.table({"v": list(ROWS)}), "rows.parquet")
     assert_good(fit("--rank", 8, "--method", "sketch", rows="rows.parquet")[0])

@@ -56,6 +56,7 @@ def test_a_dead_worker_is_named_and_other_workers_resume(fit, tmp_path):
     finish(process).refused("worker 1 was killed by SIGKILL")
     until(lambda: all(not p.is_running() or p.status() == "zombie" for p in family))
     assert not (tmp_path / "out").exists()
+    call(*fit, "--rank", 99).refused("above the rows' width")  # a slip loses nothing
     before = len(pieces_read())
     run(*fit, "--workers", 2, command=SLOW).succeeded()
     assert_whole(tmp_path)
