@@ -18,6 +18,7 @@ from eigenstream.core.numerics import precise
 from eigenstream.core.online import LocalHead
 from eigenstream.core.ridge import Excitation
 from eigenstream.core.settings import HeadSettings
+from eigenstream.peers import Peers
 from eigenstream.session import RemoteHead, Session
 from eigenstream.store.results import Result
 from eigenstream.worker.hooks import Hooks, eagerly, recomputing
@@ -44,6 +45,7 @@ class MemoryCorrection:
         backbone: The module that makes the features. Its weights identify them.
         refresh: With the selected memory, pass its samples through `backbone` every so many steps.
         server, job, stream: Pool with other workers, through a server.
+        pool_ranks: Ranks share their head, which needs a server. False gives each its own.
     """
 
     def __init__(
@@ -62,11 +64,14 @@ class MemoryCorrection:
         server: str | None = None,
         job: str | None = None,
         stream: str = "data",
+        pool_ranks: bool = True,
     ) -> None:
         if refresh is not None and (memory != "selected" or backbone is None or refresh < 1):
             raise InputError(
                 "refresh is a number of steps, and needs memory='selected' and backbone="
             )
+        if server is None and Peers(pool_ranks, 0).place[1] > 1:
+            raise InputError("each rank would learn its own head; pass server= or pool_ranks=False")
         self._head, self._adapter, self._scale, self._loss = head, adapter, scale, loss
         self._backbone, self._refresh, self._stream = backbone, refresh, stream
         self._tracking = bool(half_life or refresh)
@@ -121,7 +126,7 @@ class MemoryCorrection:
         self._correct(source.live(fresh=False), self._settings.gain)
 
     def flush(self, timeout: float = 180.0) -> None:
-        """Correct the layer for every row so far: a step may leave the newest 3% for later."""
+        """Correct the layer for every row so far: a step may leave the newest for later."""
         if isinstance(self._source, RemoteHead):
             self._source.catch_up(timeout)
         if self._source:
@@ -137,7 +142,8 @@ class MemoryCorrection:
     def _see(self, given: Any) -> None:
         if torch.is_grad_enabled() and not recomputing():
             features = tensor_in(given, 0, "the head")
-            self._features, self._moving = features.detach().flatten(0, -2), features.requires_grad
+            self._features = features.detach().reshape(-1, features.shape[-1])
+            self._moving = features.requires_grad
 
     def _check_backbone(self) -> None:
         if self._tracking:
@@ -241,11 +247,8 @@ class MemoryCorrection:
 
 def _versions(backbone: nn.Module | None) -> list[int]:
     """torch counts the writes to each tensor, which shows cheaply that nothing has changed."""
-    return (
-        []
-        if backbone is None
-        else [t._version for t in (*backbone.parameters(), *backbone.buffers())]
-    )
+    tensors = [*backbone.parameters(), *backbone.buffers()] if backbone else []
+    return [tensor._version for tensor in tensors]
 
 
 def _fingerprint(backbone: nn.Module) -> str:

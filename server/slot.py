@@ -9,7 +9,7 @@ from eigenstream.core.errors import SupersededError
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.caches import Cache, write_cache
 
-LIVE_SECONDS = 10.0  # workers call at least every two seconds, even with nothing to push
+LIVE_SECONDS = 10.0  # workers call about once a second, even with nothing to push
 
 
 @dataclass

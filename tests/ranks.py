@@ -63,6 +63,9 @@ def main(server):
         with pytest.raises(ValueError, match="tensor-parallel shard"), es.attach(split, layer, 3):
             split(HALVES[0])
 
+    with pytest.raises(ValueError, match="its own head"):
+        es.MemoryCorrection(nn.Linear(4, 2))
+
     replicas_share_each_version()
     replicas_share_each_version(server=server, job="projection")
     dist.destroy_process_group()

@@ -56,7 +56,9 @@ def test_fit_under_torchrun():
 
 @pytest.mark.parametrize("method", ["sketch", "exact", "auto"])
 def test_fit_in_one_process(method):
-    assert_good(fit("--rank", 8, "--method", method)[0])
+    first, again = (fit("--rank", 8, "--method", method)[0] for _ in range(2))
+    assert_good(first)
+    assert first.fingerprint == again.fingerprint
 
 
 def test_more_workers_than_rows():
