@@ -167,7 +167,7 @@ def error_curves(folder):
     second.set(xlabel="smallest singular value")
     third.semilogy(error, ".-")
     third.axvline(half, color="0.5", linestyle="--")
-    third.set(xlabel="corrections, at a gain of 0.3, with a reset at the dashed line")
+    third.set(xlabel="corrections at a gain of 0.3; dashed: a reset")
     FIGURES.mkdir(exist_ok=True)
     figure.savefig(FIGURES / "memory.png", dpi=110)
 
