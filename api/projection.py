@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eigenstream.core.decompose import descending_eigh
 from eigenstream.core.errors import InputError
-from eigenstream.core.numerics import descending_eigh, precise, working_type
+from eigenstream.core.numerics import precise, working_type
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.subspace import Subspace
 from eigenstream.core.tracker import LiveBasis

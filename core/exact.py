@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.condenser import Condenser, check_range
-from eigenstream.core.numerics import fits_float32, summed_gram, working_type
-from eigenstream.core.scan import shifted
+from eigenstream.core.decompose import exceeds
+from eigenstream.core.numerics import fits_float32, working_type
+from eigenstream.core.scatter import scatter
 from eigenstream.core.summary import Summary, pool
 
-_BLOCK = 2000  # rows; a power of two would make a block's transpose miss the cache
 _SAFE = 1e-3  # float32 products blur a variance by about 1e-7 of the mean channel's
 
 
@@ -30,7 +30,7 @@ class Exact(Condenser):
         self._sum = Summary.empty(width)
 
     def _piece_size(self) -> int:
-        return _BLOCK * max(16, self.width // 64)  # each piece costs several passes over d×d sums
+        return max(1 << 16, 32 * self.width)  # each piece costs several passes over d×d sums
 
     def _take(self, rows: Tensor, keep: Tensor | None) -> int:
         rows = rows if keep is None else rows[keep]
@@ -52,8 +52,12 @@ class Exact(Condenser):
         needed = _SAFE * total.weight * total.variance / self.width
         if self._floor < needed:
             busiest = total.matrix.diagonal().topk(min(self.width, rank + rank // 4 + 8)).indices
-            values = torch.linalg.eigvalsh(total.matrix[busiest][:, busiest])
-            self._floor = total.weight * float(values[-min(rank + 1, len(values))])
+            among = total.matrix[busiest][:, busiest]
+            if exceeds(among[: rank + 1, : rank + 1], 2 * needed / total.weight):  # the quick way
+                self._floor = 2 * needed
+            else:
+                values = torch.linalg.eigvalsh(among)
+                self._floor = total.weight * float(values[-min(rank + 1, len(values))])
         return self._floor >= needed
 
     def _fade(self, factor: float) -> None:
@@ -72,15 +76,8 @@ class Exact(Condenser):
 def _dense(rows: Tensor, dtype: torch.dtype) -> Summary:
     """The dense summary of a piece, about a shift taken from rows spread through it."""
     shift = Summary.of(rows[:: max(1, len(rows) // 32)]).mean.to(dtype)
-    centred = shift.new_empty(min(len(rows), _BLOCK), len(shift))
-    total = torch.zeros_like(shift, dtype=torch.float64)
-
-    def columns(part: Tensor) -> Tensor:
-        total.add_((block := shifted(part, shift, centred)).sum(0))
-        return block.T
-
-    scatter = summed_gram(map(columns, rows.split(_BLOCK)))
+    total, products = scatter(rows, shift)
     offset = total / len(rows)
-    covariance = scatter.double().addr_(offset, offset, beta=1 / len(rows), alpha=-1)
+    covariance = products.addr_(offset, offset, beta=1 / len(rows), alpha=-1)
     variance = max(float(covariance.trace()), 0.0)
     return Summary(len(rows), float(len(rows)), shift + offset, variance, covariance, dense=True)

@@ -117,18 +117,6 @@ def blocks(rows: Tensor) -> tuple[Tensor, ...]:
     return torch.split(rows, max(512, 1 << (budget // rows.shape[1]).bit_length()))
 
 
-def descending_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The eigenvalues of a symmetric matrix, largest first, and its eigenvectors as rows."""
-    values, vectors = torch.linalg.eigh(matrix)
-    return values.flip(0), vectors.T.flip(0)
-
-
-def orthonormal_rows(rows: Tensor) -> Tensor:
-    """Householder QR in row order: each row keeps its precision, and null rows are filled in."""
-    basis: Tensor = torch.linalg.qr(rows.T).Q.T
-    return basis.contiguous()
-
-
 def noise(count: int, width: int, seed: int) -> Tensor:
     """Gaussian rows that leave torch's global random state alone."""
     generator = torch.Generator().manual_seed(seed % 2**63)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from eigenstream.core.numerics import noise, orthonormal_rows
+from eigenstream.core.decompose import orthonormal_rows
+from eigenstream.core.numerics import noise
 
 GAIN = 0.5  # the summary rule's γ, unless another is given
 FLOOR = {torch.float32: 1e-6, torch.float64: 1e-13}  # added to WᵀAW, as a share of its trace

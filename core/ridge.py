@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from eigenstream.core.decompose import descending_eigh
 from eigenstream.core.gram_schmidt import EPSILON, orthogonalise
 from eigenstream.core.memory import unit_samples
-from eigenstream.core.numerics import descending_eigh
 from eigenstream.core.settings import HeadSettings
 from eigenstream.core.softmax import CURVATURE, LOGIT_SCALE
 from eigenstream.core.summary import Summary

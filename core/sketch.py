@@ -17,15 +17,8 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.condenser import Condenser, check_range
-from eigenstream.core.numerics import (
-    descending_eigh,
-    fast_bfloat16,
-    fits_float32,
-    matmul,
-    noise,
-    orthonormal_rows,
-    working_type,
-)
+from eigenstream.core.decompose import descending_eigh, orthonormal_rows
+from eigenstream.core.numerics import fast_bfloat16, fits_float32, matmul, noise, working_type
 from eigenstream.core.scan import Sums, scan
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary, merge

@@ -8,16 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from eigenstream.core.decompose import descending_eigh, straightened
 from eigenstream.core.errors import InputError
-from eigenstream.core.numerics import (
-    blocks,
-    descending_eigh,
-    fits_float32,
-    matmul,
-    orthonormal_rows,
-    precise,
-    working_type,
-)
+from eigenstream.core.numerics import blocks, fits_float32, matmul, precise, working_type
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary, leading
 
@@ -110,11 +103,11 @@ def solve(summary: Summary, settings: SubspaceSettings) -> Subspace:
     rank = settings.rank
     about = summary if settings.center else summary.uncentred()
     if about.dense:
-        values, vectors = descending_eigh(about.matrix)
-        return assemble(vectors[:rank], values[:rank], summary, settings)
+        values, vectors = descending_eigh(about.matrix, rank)
+        return assemble(vectors, values, summary, settings)
     rows = leading(about, rank)
     rows = torch.cat([rows, rows.new_zeros(rank - len(rows), settings.width)])
-    return assemble(orthonormal_rows(rows), rows.square().sum(1), summary, settings)
+    return assemble(straightened(rows), rows.square().sum(1), summary, settings)
 
 
 def assemble(

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from eigenstream.core.numerics import descending_eigh, gram
+from eigenstream.core.decompose import descending_eigh
+from eigenstream.core.numerics import gram
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,10 @@ def pool(parts: Sequence[Summary]) -> Summary:
 def leading(summary: Summary, size: int) -> Tensor:
     """The best `size` float64 rows to stand in for a summary: orthogonal, largest first."""
     if summary.dense:
-        values, vectors = descending_eigh(summary.matrix)
-        return values[:size, None].clamp_min(0).sqrt() * vectors[:size]
+        values, vectors = descending_eigh(summary.matrix, size)
+        return values[:, None].clamp_min(0).sqrt() * vectors
     rows = summary.matrix.double()
-    return descending_eigh(gram(rows))[1][:size] @ rows
+    return descending_eigh(gram(rows), size)[1] @ rows
 
 
 def merge(parts: Sequence[Summary], size: int, dtype: torch.dtype) -> Summary:

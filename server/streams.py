@@ -10,11 +10,12 @@ from dataclasses import replace
 
 from eigenstream.core import polar
 from eigenstream.core.ages import FADED, age_weight
+from eigenstream.core.decompose import descending_eigh
 from eigenstream.core.errors import IncompleteError
 from eigenstream.core.head import Head, Label, united
 from eigenstream.core.learner import Learner, LiveHead
 from eigenstream.core.memory import Memory
-from eigenstream.core.numerics import all_finite, descending_eigh
+from eigenstream.core.numerics import all_finite
 from eigenstream.core.plain import Gradient
 from eigenstream.core.settings import MAX_OUTPUTS, HeadSettings, SubspaceSettings, at_most
 from eigenstream.core.softmax import HeadGradient
