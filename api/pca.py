@@ -74,8 +74,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         rows = rows_of(X).flatten(0, -2)
         settings = self._settings(rows, min(rows.shape))
         if self.half_life is None:
-            settings = settings.for_rows(len(rows))
-            subspace, condenser = fit(rows, settings)
+            settings, subspace, condenser = fit(rows, settings)
         else:
             subspace, condenser = None, new_condenser(settings).extended(rows)
         match_features(self, X, rows, reset=True)

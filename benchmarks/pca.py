@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info
 import eigenstream as es
 from benchmarks import data
 from benchmarks.timing import FIGURES, duration, hardware, keep, race, table
-from eigenstream.core import sketch
+from eigenstream.core import probe
 from eigenstream.core.numerics import fast_bfloat16, matmul
 from eigenstream.core.settings import SubspaceSettings
 
@@ -42,7 +42,7 @@ GOOD = 1e-3  # an excess residual that is as good as exact for any practical pur
 
 
 def in_float32(rows, rank):
-    with mock.patch.object(sketch, "fast_bfloat16", return_value=False):
+    with mock.patch.object(probe, "fast_bfloat16", return_value=False):
         return es.PCA(rank).fit(rows).components_
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Self
 
 import torch
@@ -92,19 +93,28 @@ class Condenser(ABC):
             self._work_through(rows, None, at_once=True)
 
     def _work_through(self, rows: Tensor, keep: Tensor | None, *, at_once: bool) -> int:
-        size = self._piece_size() if at_once else min(self._piece_size(), self._span)
-        counted, parts = 0, max(round(len(rows) / size), 1)
         if at_once:
             self._fade_before(rows, keep)
-        for part in range(parts):
-            own = slice(part * len(rows) // parts, (part + 1) * len(rows) // parts)
-            if self.shuffled:  # each part is to be as fair a sample as the whole
-                own = slice(part, None, parts)
-            piece = rows[own], None if keep is None else keep[own]
+        counted = 0
+        for piece in self._pieces(rows, keep, 2**62 if at_once else self._span):
             if not at_once:
                 self._fade_before(*piece)
             counted += self._take(*piece)
         return counted
+
+    def _pieces(
+        self, rows: Tensor, keep: Tensor | None, most: int
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        parts = max(round(len(rows) / min(self._piece_size(), most)), 1)
+        if parts == 1:
+            yield rows, keep
+        elif self.shuffled:  # each part is as fair a sample as the whole, and later ones may grow
+            for own in (slice(part, None, min(parts, 3)) for part in range(min(parts, 3))):
+                yield from self._pieces(rows[own], None if keep is None else keep[own], most)
+        else:
+            for part in range(parts):
+                own = slice(part * len(rows) // parts, (part + 1) * len(rows) // parts)
+                yield rows[own], None if keep is None else keep[own]
 
     def _fade_before(self, rows: Tensor, keep: Tensor | None) -> None:
         if self.half_life is not None:

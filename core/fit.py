@@ -1,6 +1,7 @@
 """Fitting a subspace to rows that can be read again: a shuffled pass, then a measuring one."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -8,9 +9,10 @@ from eigenstream.core.condenser import Condenser
 from eigenstream.core.exact import Exact
 from eigenstream.core.numerics import precise, refuse_non_finite
 from eigenstream.core.plain import Plain
-from eigenstream.core.settings import SubspaceSettings
+from eigenstream.core.settings import SHORT, SubspaceSettings
 from eigenstream.core.sketch import Sketch
 from eigenstream.core.subspace import Subspace, refine, solve
+from eigenstream.core.summary import Summary
 
 
 def new_condenser(settings: SubspaceSettings, *, shuffled: bool = False) -> Condenser:
@@ -48,20 +50,38 @@ def strided_pieces(rows: Tensor, size: int) -> list[Tensor]:
 
 
 @precise()
-def fit(rows: Tensor, settings: SubspaceSettings) -> tuple[Subspace, Condenser]:
-    """The subspace of rows in memory, and the condenser from which a stream can go on."""
-    condenser = new_condenser(settings, shuffled=True)
-    for piece in [rows] if settings.exact else strided_pieces(rows, piece_rows(settings)):
-        condenser.absorb(piece)
-        if condenser.dropped:
-            refuse_non_finite(rows)
-    summary = condenser.summary()
-    subspace = solve(summary, settings)
-    if not settings.exact:
-        codes = Exact(settings.rank, rank=settings.rank)
-        for piece in rows.split(16384):
-            codes.absorb(subspace.codes_to_measure(piece))
-        subspace = refine(subspace, codes.summary(), settings)
-        condenser = new_condenser(settings)
-        condenser.restore(summary)
-    return subspace, condenser
+def fit(rows: Tensor, settings: SubspaceSettings) -> tuple[SubspaceSettings, Subspace, Condenser]:
+    """The subspace of rows in memory, with what a stream needs to go on from them."""
+    settings = settings.for_rows(len(rows))
+    if short := len(rows) < SHORT * settings.rank:  # more passes cost less than a taller sketch
+        settings = replace(settings, oversampling=2)
+    if settings.exact:
+        condenser = new_condenser(settings).extended(rows)
+        return settings, solve(condenser.summary(), settings), condenser
+    summary = _sketched(rows, settings, short)
+    draft, codes = solve(summary, settings), Exact(settings.rank, rank=settings.rank)
+    for piece in rows.split(max(1 << 14, (1 << 21) // settings.rank)):
+        codes.absorb(draft.codes_to_measure(piece))
+    condenser = new_condenser(settings)
+    condenser.restore(summary)
+    return settings, refine(draft, codes.summary(), settings), condenser
+
+
+def _sketched(rows: Tensor, settings: SubspaceSettings, short: bool) -> Summary:
+    """One pass or, for `short` rows, a start on a sample and three passes."""
+
+    def read(sketch: Sketch, pieces: list[Tensor]) -> Sketch:
+        for piece in pieces:
+            sketch.absorb(piece)
+            if sketch.dropped:
+                refuse_non_finite(rows)
+        return sketch
+
+    sketch, pieces = Sketch(settings, shuffled=True), strided_pieces(rows, 4 * piece_rows(settings))
+    sample = strided_pieces(rows, max(6 * settings.size, 1536))[:1]
+    if not short or len(sample[0]) == len(rows):
+        return read(sketch, pieces).summary()
+    sketch = read(sketch, sample)
+    for last in (False, False, True):
+        sketch = read(sketch.again(rows, last=last), pieces)
+    return sketch.summary()

@@ -80,6 +80,7 @@ def fast_bfloat16(device: torch.device) -> bool:
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """left·right. For float32, oneDNN uses AVX-512 on processors where torch's BLAS does not."""
     large = left.numel() * right.shape[1] >= _SMALL_PRODUCT
+    large = large and (left.stride(1) == 1 or right.shape[1] >= 128)  # or it is not worth a copy
     if large and left.dtype == torch.float32 and left.is_cpu and _onednn():
         dense = right if right.T.is_contiguous() else right.contiguous()
         product: Tensor = torch.ops.mkldnn._linear_pointwise(left, dense.T, None, "none", [], "")
@@ -114,7 +115,7 @@ def summed_gram(parts: Iterable[Tensor]) -> Tensor:
 def blocks(rows: Tensor) -> tuple[Tensor, ...]:
     """Split rows so that, on the CPU, a block stays in cache through several operations."""
     budget = 1 << 20 if rows.is_cpu else 1 << 27
-    return torch.split(rows, max(512, 1 << (budget // rows.shape[1]).bit_length()))
+    return torch.split(rows, max(256, 1 << (budget // rows.shape[1]).bit_length()))
 
 
 def noise(count: int, width: int, seed: int) -> Tensor:

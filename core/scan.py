@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -58,27 +60,33 @@ def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -
     parts = blocks(rows)
     centred = shift.new_empty(parts[0].shape)
     narrow = centred if probe.dtype == shift.dtype else probe.new_empty(centred.shape)
-    cross = probe.new_zeros(probe.shape, dtype=wide)
+    # A thread that sums the very rows it has just centred finds them in its own cache.
+    most = max(1, min(torch.get_num_threads(), len(centred) // 512))
+    cross = probe.new_zeros(most if probe.dtype == torch.bfloat16 else 1, *probe.shape, dtype=wide)
     codes, totals, norms = [], [], []
     for part in parts:
         block = shifted(part, shift, centred)
-        totals.append(block.sum(0))
+        lanes = math.gcd(len(block), most), -1
+        totals.append(block.unflatten(0, lanes).sum(1))
         norms.append(torch.linalg.vector_norm(block, dim=1))
         if narrow is not centred:
             block = narrow[: len(block)].copy_(block)
-        codes.append(matmul(block, probe.T).T.contiguous())
-        cross += matmul(codes[-1], block)
+        codes.append(matmul(block, probe.T))
+        if probe.dtype == torch.bfloat16:
+            cross[: lanes[0]].add_(codes[-1].unflatten(0, lanes).mT @ block.unflatten(0, lanes))
+        else:
+            cross += matmul(codes[-1].T, block)
     energy = torch.cat(norms).double().square().sum()
     if not energy.isfinite() and not (finite := finite_rows(rows)).all():
         return blocked_scan(rows[finite], shift, probe, int((~finite).sum()))
-    code = torch.cat(codes, 1).to(wide)
+    code = torch.cat(codes).to(wide)
     return Sums(
         count=len(rows),
         dropped=dropped,
         weight=float(len(rows)),
         energy=float(energy),
-        total=torch.stack(totals).sum(0, dtype=torch.float64),
-        code_total=code.sum(1).double(),
-        code_gram=matmul(code, code.T).double(),
-        cross=cross,
+        total=torch.cat(totals).sum(0, dtype=torch.float64),
+        code_total=code.sum(0).double(),
+        code_gram=(code.T @ code).double(),
+        cross=reduce(Tensor.add_, cross),
     )

@@ -19,7 +19,9 @@ def scatter(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     """The float64 sums of X's rows and XᵀX, for X = rows − shift, with products in shift's type."""
     count, width = rows.shape
     if not rows.is_cpu or count * width**2 < _LARGE:
-        return _sums(rows, shift, summed_gram, 2000 if rows.is_cpu else 1 << 15)
+        return _sums(
+            rows, shift, summed_gram, max(2000, 800_000 // width if rows.is_cpu else 1 << 15)
+        )
     lanes = min(torch.get_num_threads(), max(count // 512, 1))
     lanes = lanes if lanes * width**2 <= _LANES else 1
     if width <= _NARROW:

@@ -14,6 +14,7 @@ MAX_EXACT_WIDTH = 16_384
 MAX_RANK = 2_048
 MAX_OUTPUTS = 4_096
 FEW_ROWS = 1_024
+SHORT = 256  # rows for each component, below which one pass needs the tallest sketch
 
 
 def _choice(name: str, value: str, *choices: str) -> None:
@@ -92,7 +93,7 @@ class SubspaceSettings:
         """
         few = count <= FEW_ROWS and self.width <= MAX_EXACT_WIDTH and self.rule == "summary"
         each = count / shards / self.rank if shuffled else 0
-        oversampling = 2 if each >= 1024 else 3 if each >= 256 else 4
+        oversampling = 2 if each >= 1024 else 3 if each >= SHORT else 4
         method = "exact" if few and self.method == "auto" else self.method
         return replace(self, method=method, oversampling=oversampling)
 

@@ -1,68 +1,27 @@
 """The sketch: a Nyström summary of p rows, on a probe that the worker aims itself.
 
 Rows are scanned against a fixed probe for a *round*, which costs two matrix products and nothing
-else. At the end of a round its Nyström factor is merged into the open summary, and the probe is
-aimed along that summary's rows. The probe's last rows are random scouts. A piece that lights them
-up, or any other row of the probe, is a surprise: the open summary is sealed, and a new one starts
-from power iterations on that piece, so that new directions gather weight before they compete
-with the past.
+else. At the end of a round its Nyström factor joins the open summary, and the probe is aimed along
+that summary's rows. The probe's last rows are random scouts. A piece that lights them up, or any
+other row of the probe, is a surprise: the open summary is sealed, and a new one starts from power
+iterations on that piece, so that new directions gather weight before they compete with the past.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from eigenstream.core.condenser import Condenser, check_range
-from eigenstream.core.decompose import descending_eigh, orthonormal_rows
-from eigenstream.core.numerics import fast_bfloat16, fits_float32, matmul, noise, working_type
+from eigenstream.core.decompose import orthonormal_rows
+from eigenstream.core.numerics import fits_float32, matmul, noise, working_type
+from eigenstream.core.probe import LONG, Probe
 from eigenstream.core.scan import Sums, scan
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary, merge
-
-SCOUTS = 8
-SURPRISE = 1.5  # how much more than usual the scouts may find
-FLARE = 16.0  # how much more than expected any one row of the probe may find
-# The least residual share that bfloat16's noise, 1e-6 of the variance, leaves intact. Over many
-# blocks that noise averages out, so a long stream can bear less.
-BFLOAT16_RESIDUAL, BFLOAT16_RESIDUAL_WHEN_LONG, LONG = 5e-3, 1e-3, 8192
-
-# Eigenvalues of the codes' correlation below this are rounding, which whitening would amplify.
-_RESOLUTION = {torch.bfloat16: 1e-2, torch.float32: 1e-3, torch.float64: 1e-12}
-
-
-@dataclass(frozen=True)
-class Probe:
-    """Orthonormal `rows`, in the type that the products run in, and what each should find."""
-
-    rows: Tensor
-    shift: Tensor
-    expected: Tensor
-
-    def surprised_by(self, sums: Sums) -> bool:
-        found = sums.code_gram.diagonal() / max(sums.weight, 1)
-        scouted = found[-SCOUTS:].sum() <= SURPRISE * self.expected[-SCOUTS:].sum()
-        usual = scouted & (found <= FLARE * self.expected).all()
-        return not (math.isfinite(sums.energy) and usual)
-
-    def nystrom(self, sums: Sums) -> Summary:
-        """F = (YᵀY)^(−1/2)·YᵀX, about the rows' own mean: a projection of X, whatever Y is."""
-        if sums.weight < 1e-20:  # faded out of the sums' range
-            return replace(Summary.empty(len(self.shift), self.shift.device), count=sums.count)
-        offset, code_mean = sums.total / sums.weight, sums.code_total / sums.weight
-        cross = (sums.cross.double() / sums.weight).addr_(code_mean, offset, alpha=-1)
-        spread = sums.code_gram / sums.weight
-        scale = spread.diagonal().rsqrt().nan_to_num(posinf=0)
-        values, vectors = descending_eigh(
-            spread.addr(code_mean, code_mean, alpha=-1) * scale * scale[:, None]
-        )
-        gains = torch.where(values > _RESOLUTION[self.rows.dtype], values.rsqrt(), 0)
-        factor = (gains[:, None] * vectors * scale) @ cross
-        variance = max(sums.energy / sums.weight - float(offset.square().sum()), 0.0)
-        return Summary(sums.count, sums.weight, self.shift + offset, variance, factor)
 
 
 class Sketch(Condenser):
@@ -78,15 +37,33 @@ class Sketch(Condenser):
         self._sealed = self._open = Summary.empty(settings.width)
         self._probe: Probe | None = None
         self._round: Sums | None = None
+        self._shortest_round = 8 * settings.size
+
+    def again(self, like: Tensor, *, last: bool) -> Sketch:
+        """An empty sketch whose probe stays where this one points: a power step on its rows.
+
+        Only the `last` step's rounding reaches the result.
+        """
+        after = Sketch(self._settings, shuffled=True)
+        dtype = self._probe.folding_type if self._probe else torch.float64
+        summary = self._merge(self._sealed, self._open, *self._pending(dtype), products=dtype)
+        long = not last or self.count >= LONG
+        after._probe = Probe.along(
+            summary, summary.mean, like, self._settings, seed=self.count + last, long=long
+        )
+        after._shortest_round = 2**62
+        return after
 
     def _round_size(self) -> int:
-        longest = math.inf if self.shuffled else max(64 * self._settings.rank, 2048)
-        rows = max(8 * self._settings.size, min(self._open.count, longest))
-        return int(min(rows, 2 * self._span))
+        if self.shuffled:
+            rows = self._sealed.count + self._open.count
+        else:
+            rows = min(self._open.count, max(64 * self._settings.rank, 2048))
+        return min(max(self._shortest_round, rows), 2 * self._span)
 
     def _piece_size(self) -> int:
         least = max(8 * self._settings.size, 1024)
-        return max(least, min(self._round_size(), 8192)) if self.shuffled else least
+        return max(least, min(self._round_size(), 1 << 15)) if self.shuffled else least
 
     def _take(self, rows: Tensor, keep: Tensor | None) -> int:
         if (probe := self._probe) is not None:
@@ -102,12 +79,15 @@ class Sketch(Condenser):
         return len(rows)
 
     def _end_round(self, probe: Probe, sums: Sums, like: Tensor) -> None:
-        # An open summary that has outgrown the round would drown a slow drift, so it is sealed.
-        if self._open.weight > max(8 * sums.weight, self._sealed.weight / 4):
-            self._seal()
-        fresh = probe.nystrom(sums)
-        self._open, self._round = self._merge(self._open, fresh), None
-        self._aim(fresh.mean, like)
+        # The open summary holds the probe back. That steadies it while rounds are short, but would
+        # drown a slow drift in the end, and a long round of shuffled rows aims best on its own.
+        if self.shuffled or self._open.weight > max(8 * sums.weight, self._sealed.weight / 4):
+            self._seal(products=probe.folding_type)
+        mean = probe.shift + sums.total / sums.weight
+        sums = probe.sums_for(self._open) + sums if self._open.count else sums
+        fresh = probe.nystrom(sums, probe.folding_type)
+        self._open, self._round = self._merge(fresh, products=probe.folding_type), None
+        self._aim(mean, like)
 
     def _start_afresh(self, rows: Tensor) -> None:
         """Summarise these rows by power iterations, and make sure that they steer the probe."""
@@ -118,7 +98,10 @@ class Sketch(Condenser):
         ):
             self._seal(*self._pending())
             self._round = None
-        fresh = Summary.of(rows)
+        fresh = Summary.of(
+            rows, working_type(rows.dtype) if len(rows) > 2 * size else torch.float64
+        )
+        fresh = fresh if fits_float32(fresh.variance) else Summary.of(rows)
         check_range(fresh.variance)
         if len(rows) > 2 * size:
             scale = math.sqrt(fresh.variance) or 1.0
@@ -133,38 +116,23 @@ class Sketch(Condenser):
         self._open, self._round = self._merge(self._open, *self._pending(), fresh), None
         self._aim(fresh.mean, rows)
 
-    def _seal(self, *others: Summary) -> None:
-        self._sealed = self._merge(self._sealed, self._open, *others)
+    def _seal(self, *others: Summary, products: torch.dtype = torch.float64) -> None:
+        if self._sealed.count or others:
+            self._sealed = self._merge(self._sealed, self._open, *others, products=products)
+        else:
+            self._sealed = self._open
         self._open = Summary.empty(self.width)
 
-    def _pending(self) -> list[Summary]:
-        return [self._probe.nystrom(self._round)] if self._probe and self._round else []
+    def _pending(self, dtype: torch.dtype = torch.float64) -> list[Summary]:
+        return [self._probe.nystrom(self._round, dtype)] if self._probe and self._round else []
 
     def _aim(self, mean: Tensor, like: Tensor) -> None:
-        """Point the probe along the open summary, in the narrowest type that is safe for it."""
-        size, summary = self._settings.size, self._open
-        known = summary.matrix[: size if size == self.width else size - SCOUTS].double()
-        variances = known.square().sum(1)
-        dtype = working_type(like.dtype) if fits_float32(summary.variance) else torch.float64
-        scouts = noise(size - len(known), self.width, self._sealed.count + summary.count).to(known)
-        unit = known * variances.rsqrt().nan_to_num(posinf=0)[:, None]
-        rows = orthonormal_rows(torch.cat([unit, scouts]).to(dtype))
+        seed = self._sealed.count + self._open.count
+        long = self._open.weight + self.shuffled * self._sealed.weight >= LONG
+        self._probe = Probe.along(self._open, mean, like, self._settings, seed=seed, long=long)
 
-        missed = max(summary.variance - float(variances.sum()), 0.0) / max(
-            self.width - len(known), 1
-        )
-        missed *= 1 + 4 * size / max(summary.weight, 1)  # a probe fits its own rows too well
-        expected = torch.cat([variances, variances.new_zeros(len(scouts))]).clamp_min(missed)
-        expected += 100 * torch.finfo(dtype).eps ** 2 * summary.variance
-        residual = summary.variance - float(variances[: self._settings.rank].sum())
-        least = BFLOAT16_RESIDUAL if summary.weight < LONG else BFLOAT16_RESIDUAL_WHEN_LONG
-        roomy = fits_float32(summary.variance) and residual > least * summary.variance
-        if roomy and fast_bfloat16(like.device):
-            rows = rows.bfloat16()
-        self._probe = Probe(rows, mean.to(working_type(like.dtype)).double(), expected)
-
-    def _merge(self, *parts: Summary) -> Summary:
-        return merge(parts, self._settings.size, self._settings.dtype)
+    def _merge(self, *parts: Summary, products: torch.dtype = torch.float64) -> Summary:
+        return merge(parts, self._settings.size, self._settings.dtype, products)
 
     def _fade(self, factor: float) -> None:
         self._sealed, self._open = self._sealed.faded(factor), self._open.faded(factor)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.decompose import descending_eigh
-from eigenstream.core.numerics import gram
+from eigenstream.core.numerics import gram, matmul
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class Summary:
         return cls(0, 0.0, mean, 0.0, mean.new_zeros(0, width))
 
     @classmethod
-    def of(cls, rows: Tensor) -> Summary:
+    def of(cls, rows: Tensor, dtype: torch.dtype = torch.float64) -> Summary:
         """The lossless summary of a few rows: themselves, centred."""
-        origin = rows[0].double()  # taking a row off makes constant columns exactly zero
-        shifted = rows.to(torch.float64, copy=True).sub_(origin)
+        origin = rows[0].to(dtype)  # taking a row off makes constant columns exactly zero
+        shifted = rows - origin if rows.dtype == dtype else rows.to(dtype).sub_(origin)
         offset = shifted.mean(0)
         factor = shifted.sub_(offset).div_(math.sqrt(len(rows)))
-        variance = float(torch.linalg.vector_norm(factor).square())
-        return cls(len(rows), float(len(rows)), origin + offset, variance, factor)
+        variance = float(torch.linalg.vector_norm(factor, dim=1).double().square().sum())
+        return cls(len(rows), float(len(rows)), origin.double() + offset, variance, factor)
 
     @property
     def width(self) -> int:
@@ -85,7 +85,7 @@ def pool_means(parts: Sequence[Summary]) -> tuple[Summary, list[float], Tensor]:
     return Summary(count, weight, origin + drift, variance, offsets[:0]), shares, offsets
 
 
-def pool(parts: Sequence[Summary]) -> Summary:
+def pool(parts: Sequence[Summary], dtype: torch.dtype = torch.float64) -> Summary:
     """The summary of all the parts' rows, losing nothing more.
 
     Factors are stacked, with one more row each for the offset of its mean. The result is dense
@@ -97,8 +97,8 @@ def pool(parts: Sequence[Summary]) -> Summary:
         return replace((live or parts)[0], count=count)
     centre, shares, offsets = pool_means(live)
     weighted = list(zip(shares, live, strict=True))
-    factors = [part.matrix.double() * math.sqrt(s) for s, part in weighted if not part.dense]
-    matrix = torch.cat([*factors, offsets])
+    factors = [part.matrix.to(dtype) * math.sqrt(s) for s, part in weighted if not part.dense]
+    matrix = torch.cat([*factors, offsets.to(dtype)])
     dense = len(factors) < len(live) or len(matrix) > centre.width
     if dense:
         matrix = gram(matrix.T) if factors else matrix.T @ matrix
@@ -108,19 +108,21 @@ def pool(parts: Sequence[Summary]) -> Summary:
     return replace(centre, count=count, matrix=matrix, dense=dense)
 
 
-def leading(summary: Summary, size: int) -> Tensor:
-    """The best `size` float64 rows to stand in for a summary: orthogonal, largest first."""
+def leading(summary: Summary, size: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The best `size` rows to stand in for a summary: orthogonal, largest first."""
     if summary.dense:
-        values, vectors = descending_eigh(summary.matrix, size)
+        values, vectors = descending_eigh(summary.matrix.double(), size)
         return values[:, None].clamp_min(0).sqrt() * vectors
-    rows = summary.matrix.double()
-    return descending_eigh(gram(rows), size)[1] @ rows
+    rows = summary.matrix.to(dtype)
+    return matmul(descending_eigh(gram(rows).double(), size)[1].to(dtype), rows)
 
 
-def merge(parts: Sequence[Summary], size: int, dtype: torch.dtype) -> Summary:
-    """Pool the parts and keep the leading `size` rows."""
-    pooled = pool(parts)
-    return replace(pooled, matrix=leading(pooled, size).to(dtype), dense=False)
+def merge(
+    parts: Sequence[Summary], size: int, dtype: torch.dtype, products: torch.dtype = torch.float64
+) -> Summary:
+    """Pool the parts and keep the leading `size` rows, as `dtype`."""
+    pooled = pool(parts, products)
+    return replace(pooled, matrix=leading(pooled, size, products).to(dtype), dense=False)
 
 
 def pool_within(parts: Sequence[Summary], height: int) -> Summary:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import eigenstream as es
-from eigenstream.core import sketch
+from eigenstream.core import probe
 from eigenstream.core.fit import new_condenser
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.subspace import solve
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize("method", ["sketch", "exact", "auto"])
 @pytest.fixture(params=[False, True], ids=["float32", "bfloat16"], autouse=True)
 def _products(request, monkeypatch):
     """Both kinds of product, whichever this processor is faster with."""
-    monkeypatch.setattr(sketch, "fast_bfloat16", lambda _: request.param)
+    monkeypatch.setattr(probe, "fast_bfloat16", lambda _: request.param)
 
 
 def streamed(rows, rank, method, batch=1024, **options):
