@@ -119,7 +119,8 @@ class Projection(nn.Module):
         if self.mode == "whiten":
             with _no_autocast(rows):
                 codes = codes @ self.whitening.to(codes.dtype)
-        return codes.to(rows.dtype) if rows.is_floating_point() else codes
+        narrower = codes.dtype is not rows.dtype and rows.is_floating_point()
+        return codes.to(rows.dtype) if narrower else codes
 
     def encode(self, rows: Tensor) -> Code:
         """Codes to store. `decode` reads them rightly however far the layer has moved since."""
@@ -165,11 +166,17 @@ class Projection(nn.Module):
         self._stored = None
 
     def _codes(self, rows: Tensor) -> Tensor:
-        basis, dtype = self.basis, working_type(rows.dtype)
+        # For a few rows, looking the buffers up as attributes and casting them doubles the time.
+        buffers: dict[str, Any] = self._buffers
+        basis, mean = buffers["basis"], buffers["mean"]
         if rows.shape[-1] != basis.shape[1]:
             raise InputError(f"the rows have width {rows.shape[-1]}, not {basis.shape[1]}")
+        plain = rows.dtype is basis.dtype is mean.dtype is torch.float32
+        if plain and not torch._C._is_any_autocast_enabled():
+            return nn.functional.linear(rows - mean, basis)
+        dtype = working_type(rows.dtype)
         with _no_autocast(rows):
-            return nn.functional.linear(rows.to(dtype) - self.mean.to(dtype), basis.to(dtype))
+            return nn.functional.linear(rows.to(dtype) - mean.to(dtype), basis.to(dtype))
 
 
 def _no_autocast(tensor: Tensor) -> AbstractContextManager[object]:

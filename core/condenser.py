@@ -38,24 +38,35 @@ class Condenser(ABC):
         self._held_rows = 0
         self._held_age = 0
 
+    def __copy__(self) -> Self:
+        """Several times as quick as the default, which a small batch would feel."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
     def absorb(self, rows: Tensor, keep: Tensor | None = None, *, at_once: bool = False) -> None:
         """Take in the rows that `keep` marks. Non-finite ones are left out, and counted.
 
         Under a half-life, the earlier rows of a batch are older, unless it came `at_once`.
         """
-        if rows.shape[1] != self.width:
-            raise InputError(f"the rows have width {rows.shape[1]}, not {self.width} as before")
-        with precise():
-            if keep is not None and (not rows.is_cuda or len(rows) < self._hold):
-                rows, keep = rows[keep], None
-            if len(rows) >= self._hold:
+        count, width = rows.shape
+        if width != self.width:
+            raise InputError(f"the rows have width {width}, not {self.width} as before")
+        if keep is not None and (not rows.is_cuda or count < self._hold):
+            rows, keep = rows[keep], None
+            count = len(rows)
+        if count >= self._hold:
+            with precise():
                 self._flush()
                 self.count += self._work_through(rows, keep, at_once=at_once)
-            elif len(rows := self._usable(rows, None)):
-                self._held = (*self._held, rows.clone())
-                self._held_rows += len(rows)
-                self.count += len(rows)
-                if self._held_rows >= self._hold:
+            return
+        rows = self._usable(rows.detach().clone(), None)
+        if count := rows.shape[0]:
+            self._held = (*self._held, rows)
+            self._held_rows += count
+            self.count += count
+            if self._held_rows >= self._hold:
+                with precise():
                     self._flush()
 
     def extended(self, rows: Tensor) -> Self:

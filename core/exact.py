@@ -24,7 +24,7 @@ class Exact(Condenser):
     """
 
     def __init__(self, width: int, half_life: float | None = None, rank: int | None = None) -> None:
-        super().__init__(width, max(width, 256), half_life)
+        super().__init__(width, max(width, 256, (1 << 16) // max(width, 16)), half_life)
         self._rank = rank
         self._floor = 0.0  # a lower bound on the variance that matters, times its weight
         self._sum = Summary.empty(width)
@@ -51,7 +51,7 @@ class Exact(Condenser):
         """By interlacing, a principal submatrix bounds the variance after `rank` from below."""
         needed = _SAFE * total.weight * total.variance / self.width
         if self._floor < needed:
-            busiest = total.matrix.diagonal().topk(min(self.width, rank + rank // 4 + 8)).indices
+            busiest = total.matrix.diagonal().topk(min(self.width, rank + rank // 4 + 64)).indices
             among = total.matrix[busiest][:, busiest]
             if exceeds(among[: rank + 1, : rank + 1], 2 * needed / total.weight):  # the quick way
                 self._floor = 2 * needed

@@ -80,8 +80,8 @@ def _sketched(rows: Tensor, settings: SubspaceSettings, short: bool) -> Summary:
     sketch, pieces = Sketch(settings, shuffled=True), strided_pieces(rows, 4 * piece_rows(settings))
     sample = strided_pieces(rows, max(6 * settings.size, 1536))[:1]
     if not short or len(sample[0]) == len(rows):
-        return read(sketch, pieces).summary()
+        return read(sketch, pieces).folded()
     sketch = read(sketch, sample)
     for last in (False, False, True):
         sketch = read(sketch.again(rows, last=last), pieces)
-    return sketch.summary()
+    return sketch.folded()

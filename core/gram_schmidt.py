@@ -52,6 +52,12 @@ def _orthogonalise_panel(panel: Tensor, width: int, floor: float) -> tuple[Tenso
         from eigenstream.core.kernels.head import fused_panel
 
         return fused_panel(panel, width, floor)
+    # Among rows that hardly overlap no pivot changes, and the steps are Cholesky's.
+    factor, failed = torch.linalg.cholesky_ex(gram := panel[:, :width] @ panel[:, :width].T)
+    pivots = factor.diagonal()
+    if not failed and (pivots > (0.999 * gram.diagonal().sqrt()).clamp_min(floor)).all():
+        order = torch.arange(len(panel), device=panel.device)
+        return torch.linalg.solve_triangular(factor, panel, upper=False), order
     return eliminate(panel, width, floor)
 
 

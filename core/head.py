@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.numerics import blocks, matmul, precise, working_type
+from eigenstream.core.numerics import precise, working_type
+from eigenstream.core.scan import centred_codes
 from eigenstream.core.subspace import Subspace
 
 Label = int | str
@@ -54,7 +55,7 @@ class Head:
             mean = self.mean.to(rows.device, dtype)
             at_mean = (self.bias + self.weight @ mean.to(self.weight)).to(mean)
             weight, flat = self.weight.to(mean), features.reshape(-1, len(mean))
-            scores = torch.cat([matmul(part.to(dtype) - mean, weight.T) for part in blocks(flat)])
+            scores = centred_codes(flat, mean, weight)
             return scores.add_(at_mean).view(*rows.shape[:-1], len(weight))
 
     def labels_of(self, scores: Tensor) -> NDArray[Any]:

@@ -1,46 +1,65 @@
 """Matrix products at a known precision, by the fastest route that the device has."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ContextDecorator
+from functools import cache, partial
 from importlib.util import find_spec
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from eigenstream.core.errors import NonFiniteRowError
 
-_BACKENDS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+_MKLDNN: Any = torch.backends.mkldnn
+_BACKENDS = (torch.backends.cuda.matmul, _MKLDNN.matmul, _MKLDNN.conv)
 _PANELLED = 256  # the size from which a Gram matrix is worth computing in panels
 _SMALL_PRODUCT = 1 << 21  # multiply-adds below which oneDNN's set-up outweighs its speed
 
 
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Shut out this thread's autograd, inference mode and autocast."""
-    with ExitStack() as stack:
+class isolated(ContextDecorator):
+    """Shut out this thread's autograd, inference mode and autocast.
+
+    Small batches pass through here, so it does nothing about what is already off.
+    """
+
+    def __enter__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
         if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
+            self._enter(torch.inference_mode(False))
+        if torch.is_grad_enabled():
+            torch._C._set_grad_enabled(False)
+            self._undo.append(partial(torch._C._set_grad_enabled, True))
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        yield
+                self._enter(torch.autocast(device, enabled=False))
+
+    def __exit__(self, *_: object) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _enter(self, context: AbstractContextManager[object]) -> None:
+        context.__enter__()
+        self._undo.append(partial(context.__exit__, None, None, None))
+
+    def _recreate_cm(self) -> Self:
+        return type(self)()  # each call of a decorated function has its own settings to put back
 
 
-@contextmanager
-def precise() -> Iterator[None]:
+class precise(isolated):
     """`isolated`, and with float32 products at full precision.
 
     That setting belongs to the whole process, so a thread beside a user's model must not use this.
     """
-    with isolated(), ExitStack() as stack:
+
+    def __enter__(self) -> None:
+        super().__enter__()
         for backend in _BACKENDS:
             if (setting := backend.fp32_precision) in ("tf32", "bf16"):
-                stack.callback(setattr, backend, "fp32_precision", setting)
+                self._undo.append(partial(setattr, backend, "fp32_precision", setting))
                 backend.fp32_precision = "ieee"
-        yield
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:
@@ -80,12 +99,37 @@ def fast_bfloat16(device: torch.device) -> bool:
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """left·right. For float32, oneDNN uses AVX-512 on processors where torch's BLAS does not."""
     large = left.numel() * right.shape[1] >= _SMALL_PRODUCT
-    large = large and (left.stride(1) == 1 or right.shape[1] >= 128)  # or it is not worth a copy
-    if large and left.dtype == torch.float32 and left.is_cpu and _onednn():
+    if not (large and left.dtype == torch.float32 and left.is_cpu and _onednn()):
+        return left @ right
+    product: Tensor
+    if left.stride(1) == 1 or right.shape[1] >= _PANELLED:
         dense = right if right.T.is_contiguous() else right.contiguous()
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, dense.T, None, "none", [], "")
-        return product
-    return left @ right
+        product = torch.ops.mkldnn._linear_pointwise(left, dense.T, None, "none", [], "")
+    elif left.numel() * right.shape[1] >= 4 * _SMALL_PRODUCT:
+        # A 1×1 convolution's gradient is this product, without the cost of transposing `left`.
+        outputs, inputs = (rows[None, :, None].permute(0, 3, 1, 2) for rows in (left.T, right))
+        shape = len(left), right.shape[1], 1, 1
+        product = conv2d_weight(inputs, shape, outputs)[..., 0, 0]
+    else:
+        product = left @ right
+    return product
+
+
+def grain(count: int) -> int:
+    """What to round a number of rows to, so that few lengths occur.
+
+    oneDNN takes half a millisecond or more to compile a product for each new shape.
+    """
+    return 1 << max(count.bit_length() - 4, 0)
+
+
+def project(rows: Tensor, basis: Tensor) -> Tensor:
+    """rows·basisᵀ, for batches whose length varies."""
+    count = rows.shape[0]
+    odd = count % grain(count)
+    if not odd or not rows.is_cpu or not _SMALL_PRODUCT <= count * basis.numel() < 1 << 30:
+        return matmul(rows, basis.T)
+    return torch.cat([matmul(rows[:-odd], basis.T), rows[-odd:] @ basis.T])
 
 
 def gram(vectors: Tensor) -> Tensor:
@@ -112,10 +156,10 @@ def summed_gram(parts: Iterable[Tensor]) -> Tensor:
     return out
 
 
-def blocks(rows: Tensor) -> tuple[Tensor, ...]:
-    """Split rows so that, on the CPU, a block stays in cache through several operations."""
+def block_size(rows: Tensor) -> int:
+    """How many rows, on the CPU, stay in cache through several operations."""
     budget = 1 << 20 if rows.is_cpu else 1 << 27
-    return torch.split(rows, max(256, 1 << (budget // rows.shape[1]).bit_length()))
+    return max(256, 1 << (budget // rows.shape[1]).bit_length())
 
 
 def noise(count: int, width: int, seed: int) -> Tensor:

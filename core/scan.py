@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from eigenstream.core.numerics import blocks, finite_rows, has_kernels, matmul, working_type
+from eigenstream.core.numerics import (
+    block_size,
+    finite_rows,
+    grain,
+    has_kernels,
+    matmul,
+    working_type,
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +43,25 @@ class Sums:
         return Sums(self.count, self.dropped, *(value * factor for value in sums))
 
 
-def shifted(rows: Tensor, shift: Tensor, out: Tensor) -> Tensor:
-    """rows − shift, in the first rows of `out`."""
-    out = out[: len(rows)]
-    return torch.sub(rows if rows.dtype == out.dtype else out.copy_(rows), shift, out=out)
+def shifted_blocks(rows: Tensor, shift: Tensor, size: int) -> Iterator[Tensor]:
+    """rows − shift, `size` at a time in one buffer. Zero rows pad the last to a usual length."""
+
+    def padded(count: int) -> int:
+        return min(count + -count % grain(count), size)
+
+    buffer = shift.new_empty(padded(len(rows)), len(shift))
+    for part in rows.split(size):
+        block, own = buffer[: padded(count := len(part))], buffer[:count]
+        torch.sub(part if part.dtype == own.dtype else own.copy_(part), shift, out=own)
+        if count < len(block):
+            block[count:].zero_()
+        yield block
+
+
+def centred_codes(rows: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
+    """(rows − mean)·basisᵀ, in the mean's type, with no copy of all the rows."""
+    blocks = shifted_blocks(rows, mean, block_size(rows))
+    return torch.cat([matmul(block, basis.T) for block in blocks])[: len(rows)]
 
 
 def scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
@@ -57,23 +80,23 @@ def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -
     """`scan` in plain torch."""
     wide = torch.promote_types(probe.dtype, torch.float32)
     shift = shift.to(torch.promote_types(working_type(rows.dtype), wide))
-    parts = blocks(rows)
-    centred = shift.new_empty(parts[0].shape)
-    narrow = centred if probe.dtype == shift.dtype else probe.new_empty(centred.shape)
+    size = block_size(rows)
+    longest = min(size, len(rows) + grain(len(rows)))
+    narrow = None if probe.dtype == shift.dtype else probe.new_empty(longest, len(shift))
     # A thread that sums the very rows it has just centred finds them in its own cache.
-    most = max(1, min(torch.get_num_threads(), len(centred) // 512))
+    most = max(1, min(torch.get_num_threads(), longest // 512))
     cross = probe.new_zeros(most if probe.dtype == torch.bfloat16 else 1, *probe.shape, dtype=wide)
     codes, totals, norms = [], [], []
-    for part in parts:
-        block = shifted(part, shift, centred)
-        lanes = math.gcd(len(block), most), -1
-        totals.append(block.unflatten(0, lanes).sum(1))
+    for block in shifted_blocks(rows, shift, size):
+        lanes = math.gcd(len(block), most)
+        split = lanes, len(block) // lanes
+        totals.append(block.unflatten(0, split).sum(1))
         norms.append(torch.linalg.vector_norm(block, dim=1))
-        if narrow is not centred:
+        if narrow is not None:
             block = narrow[: len(block)].copy_(block)
         codes.append(matmul(block, probe.T))
         if probe.dtype == torch.bfloat16:
-            cross[: lanes[0]].add_(codes[-1].unflatten(0, lanes).mT @ block.unflatten(0, lanes))
+            cross[:lanes].add_(codes[-1].unflatten(0, split).mT @ block.unflatten(0, split))
         else:
             cross += matmul(codes[-1].T, block)
     energy = torch.cat(norms).double().square().sum()
@@ -87,6 +110,6 @@ def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -
         energy=float(energy),
         total=torch.cat(totals).sum(0, dtype=torch.float64),
         code_total=code.sum(0).double(),
-        code_gram=(code.T @ code).double(),
+        code_gram=matmul(code.T, code).double(),
         cross=reduce(Tensor.add_, cross),
     )

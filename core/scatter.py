@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.numerics import summed_gram
-from eigenstream.core.scan import shifted
+from eigenstream.core.scan import shifted_blocks
 from eigenstream.core.threads import side_by_side
 
-_LARGE = 1 << 28  # multiply-adds from which threads of our own repay their start
+_LARGE = 1 << 29  # multiply-adds from which threads of our own repay their start
 _NARROW = 1024  # the width up to which a block's whole product is cheap to mirror and add
 _LANES = 1 << 26  # how many sums the threads may hold between them
 
@@ -37,12 +37,11 @@ def scatter(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
 def _sums(
     rows: Tensor, shift: Tensor, product: Callable[[Iterable[Tensor]], Tensor], size: int
 ) -> tuple[Tensor, Tensor]:
-    centred = shift.new_empty(min(len(rows), size), len(shift))
     total = torch.zeros_like(shift, dtype=torch.float64)
 
     def columns() -> Iterator[Tensor]:
-        for part in rows.split(size):
-            total.add_((block := shifted(part, shift, centred)).sum(0))
+        for block in shifted_blocks(rows, shift, size):
+            total.add_(block.sum(0))
             yield block.T
 
     return total, product(columns()).double()

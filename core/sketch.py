@@ -30,6 +30,8 @@ class Sketch(Condenser):
     With `shuffled` every batch is known to be a fair sample, so rounds can grow with the count.
     """
 
+    _one_round = False
+
     def __init__(self, settings: SubspaceSettings, *, shuffled: bool = False) -> None:
         super().__init__(settings.width, 3 * settings.size, settings.half_life)
         self._settings = settings
@@ -37,29 +39,34 @@ class Sketch(Condenser):
         self._sealed = self._open = Summary.empty(settings.width)
         self._probe: Probe | None = None
         self._round: Sums | None = None
-        self._shortest_round = 8 * settings.size
+
+    def folded(self) -> Summary:
+        """`summary`, for the computing thread, which can use the probe's quicker products."""
+        self._flush()
+        dtype = self._probe.folding_type if self._probe else torch.float64
+        return self._merge(self._sealed, self._open, *self._pending(dtype), products=dtype)
 
     def again(self, like: Tensor, *, last: bool) -> Sketch:
         """An empty sketch whose probe stays where this one points: a power step on its rows.
 
         Only the `last` step's rounding reaches the result.
         """
-        after = Sketch(self._settings, shuffled=True)
-        dtype = self._probe.folding_type if self._probe else torch.float64
-        summary = self._merge(self._sealed, self._open, *self._pending(dtype), products=dtype)
+        after, summary = Sketch(self._settings, shuffled=True), self.folded()
         long = not last or self.count >= LONG
         after._probe = Probe.along(
             summary, summary.mean, like, self._settings, seed=self.count + last, long=long
         )
-        after._shortest_round = 2**62
+        after._one_round = True
         return after
 
     def _round_size(self) -> int:
-        if self.shuffled:
+        if self._one_round:
+            rows = 2**62
+        elif self.shuffled:
             rows = self._sealed.count + self._open.count
         else:
             rows = min(self._open.count, max(64 * self._settings.rank, 2048))
-        return min(max(self._shortest_round, rows), 2 * self._span)
+        return min(max(8 * self._settings.size, rows), 2 * self._span)
 
     def _piece_size(self) -> int:
         least = max(8 * self._settings.size, 1024)

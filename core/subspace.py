@@ -10,7 +10,8 @@ from torch import Tensor
 
 from eigenstream.core.decompose import descending_eigh, straightened
 from eigenstream.core.errors import InputError
-from eigenstream.core.numerics import blocks, fits_float32, matmul, precise, working_type
+from eigenstream.core.numerics import fits_float32, precise, project, working_type
+from eigenstream.core.scan import centred_codes
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary, leading
 
@@ -73,13 +74,11 @@ class Subspace:
             basis = basis.to(rows.device, working_type(rows.dtype))
             mean, flat = self.mean.to(basis), rows.reshape(-1, self.width)
             # A modest mean is taken off the codes instead, which saves a pass over the rows.
-            if float(self.mean.double().square().sum()) > 100 * self.total_variance:
-                codes = torch.cat([matmul(part.to(basis) - mean, basis.T) for part in blocks(flat)])
-            elif flat.dtype == basis.dtype and flat.is_contiguous():
-                codes = matmul(flat, basis.T).sub_(basis @ mean)
+            modest = float(self.mean.double().square().sum()) <= 100 * self.total_variance
+            if modest and flat.dtype == basis.dtype and flat.is_contiguous():
+                codes = project(flat, basis).sub_(basis @ mean)
             else:
-                codes = torch.cat([matmul(part.to(basis), basis.T) for part in blocks(flat)])
-                codes -= basis @ mean
+                codes = centred_codes(flat, mean, basis)
             return codes.view(*rows.shape[:-1], len(basis))
 
     def inverse_transform(self, codes: Tensor, *, whiten: bool = False) -> Tensor:
@@ -90,7 +89,7 @@ class Subspace:
             basis = self.components
             basis = basis * self.explained_variance.sqrt()[:, None] if whiten else basis
             basis = basis.to(codes.device, working_type(codes.dtype))
-            rows = matmul(codes.reshape(-1, rank).to(basis), basis).add_(self.mean.to(basis))
+            rows = project(codes.reshape(-1, rank).to(basis), basis.T).add_(self.mean.to(basis))
             return rows.view(*codes.shape[:-1], self.width)
 
     def codes_to_measure(self, rows: Tensor) -> Tensor:

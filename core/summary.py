@@ -114,7 +114,7 @@ def leading(summary: Summary, size: int, dtype: torch.dtype = torch.float64) -> 
         values, vectors = descending_eigh(summary.matrix.double(), size)
         return values[:, None].clamp_min(0).sqrt() * vectors
     rows = summary.matrix.to(dtype)
-    return matmul(descending_eigh(gram(rows).double(), size)[1].to(dtype), rows)
+    return matmul(descending_eigh(gram(rows), size)[1], rows)
 
 
 def merge(

@@ -74,9 +74,8 @@ class Feed:
         return rows
 
     def offer_memory(self, source: Source) -> None:
-        self.offer = replace(
-            self.offer, source=source, aged=self._aged, stamps=self._stamp("memory")
-        )
+        gradient, codes = self.offer.gradient, self.offer.codes
+        self.offer = Offer(source, self._aged, gradient, codes, self._stamp("memory"))
 
     def offer_gradient(self, gradient: Gradient | HeadGradient) -> None:
         self.offer = replace(self.offer, gradient=gradient, stamps=self._stamp("gradient"))
@@ -106,8 +105,9 @@ class SubspaceFeed(Feed):
     def absorb(self, rows: Tensor, keep: Tensor | None = None, *, strict: bool = False) -> None:
         """Take in a model's batch or, if `strict`, a file's rows, which must all be finite."""
         began, condenser = time.perf_counter(), copy.copy(self.condenser)
-        condenser.age(self.take_age())
-        if isinstance(condenser, Plain) and isinstance(live := self.live, LiveBasis):
+        if self.others:
+            condenser.age(self.take_age())
+        if type(condenser) is Plain and isinstance(live := self.live, LiveBasis):
             condenser.aim(live.basis, live.mean)
         if strict:
             condenser = condenser.extended(rows)
@@ -121,7 +121,7 @@ class SubspaceFeed(Feed):
             )
         self.condenser, self.dropped = condenser, condenser.dropped
         self.offer_memory(condenser)
-        if isinstance(condenser, Plain) and condenser.gradient:
+        if type(condenser) is Plain and condenser.gradient:
             self.offer_gradient(condenser.gradient)
         self.seconds += time.perf_counter() - began
 

@@ -153,7 +153,9 @@ def _no_such(pattern: str, modules: Mapping[str, nn.Module]) -> InputError:
 
 def tensor_in(value: Any, index: int, module: str) -> Tensor:
     """The index-th tensor in a module's output, or in its (args, kwargs)."""
-    leaves = [value] if isinstance(value, Tensor) else torch.utils._pytree.tree_leaves(value)
+    if isinstance(value, Tensor) and not index:
+        return value
+    leaves = torch.utils._pytree.tree_leaves(value)
     found = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if not 0 <= index < len(found):
         raise InputError(f"{module!r} has {len(found)} tensors there, so none has index {index}")

@@ -44,6 +44,9 @@ class Call:
         return cls(given.get(name or ""), tokens, cached)
 
 
+_BARE = Call()
+
+
 class Masks:
     """Follows the calls of the models around some modules, to tell which positions count."""
 
@@ -70,13 +73,18 @@ class Masks:
 
     def keep(self, name: str, tensor: Tensor) -> Tensor | None:
         """A flat mask over the positions of a tensor with its channels last, or None for all."""
-        call = self._calls.get(self._owners[name]) or Call()
-        call = call if self.own is None else replace(call, mask=self.own)
-        keep = _rows_to_keep(name, tensor.shape[:-1], call, self._skip_first)
-        return None if keep is None else keep.to(tensor.device)
+        call = self._calls.get(self._owners[name], _BARE)
+        if self.own is not None:
+            call = replace(call, mask=self.own)
+        elif call.mask is None and not self._skip_first:
+            return None
+        return _rows_to_keep(name, tensor.shape[:-1], call, self._skip_first).to(tensor.device)
 
     def _enter(self, owner: nn.Module, parameters: Sequence[str], given: Any) -> None:
-        self._calls[owner] = Call.of(parameters, given[0], given[1], self._mask_name)
+        args, kwargs = given
+        alone = not kwargs and len(args) == 1 and type(args[0]) is Tensor
+        bare = alone and not self._skip_first and self._mask_name not in parameters[:1]
+        self._calls[owner] = _BARE if bare else Call.of(parameters, args, kwargs, self._mask_name)
 
     def _leave(self, owner: nn.Module, _: Any) -> None:
         self._calls.pop(owner, None)
@@ -92,11 +100,9 @@ def _owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:
     return name
 
 
-def _rows_to_keep(name: str, shape: torch.Size, call: Call, skip_first: int) -> Tensor | None:
+def _rows_to_keep(name: str, shape: torch.Size, call: Call, skip_first: int) -> Tensor:
     mask = call.mask
     if mask is None:
-        if not skip_first:
-            return None
         batch = tuple(shape) if len(shape) == 2 else call.tokens
         if batch is None or len(batch) != 2:
             raise InputError(

@@ -82,7 +82,8 @@ class Watcher:
             first = watch.outlets[0][0]
             first.check(tensor)
             tensor = tensor if first.axis == -1 else tensor.movedim(first.axis, -1)
-            rows, keep = tensor.reshape(-1, first.width), self.masks.keep(watch.name, tensor)
+            rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, first.width)
+            keep = self.masks.keep(watch.name, tensor)
             if keep is not None and keep.is_cpu:  # once for all the streams, and only if needed
                 rows, keep = rows if keep.all() else rows[keep], None
             for place, take in watch.outlets:
