@@ -53,11 +53,11 @@ def strided_pieces(rows: Tensor, size: int) -> list[Tensor]:
 def fit(rows: Tensor, settings: SubspaceSettings) -> tuple[SubspaceSettings, Subspace, Condenser]:
     """The subspace of rows in memory, with what a stream needs to go on from them."""
     settings = settings.for_rows(len(rows))
-    if short := len(rows) < SHORT * settings.rank:  # more passes cost less than a taller sketch
-        settings = replace(settings, oversampling=2)
     if settings.exact:
         condenser = new_condenser(settings).extended(rows)
         return settings, solve(condenser.summary(), settings), condenser
+    if short := len(rows) < SHORT * settings.rank:  # more passes cost less than a taller sketch
+        settings = replace(settings, oversampling=2)
     summary = _sketched(rows, settings, short)
     draft, codes = solve(summary, settings), Exact(settings.rank, rank=settings.rank)
     for piece in rows.split(max(1 << 14, (1 << 21) // settings.rank)):
@@ -78,10 +78,9 @@ def _sketched(rows: Tensor, settings: SubspaceSettings, short: bool) -> Summary:
         return sketch
 
     sketch, pieces = Sketch(settings, shuffled=True), strided_pieces(rows, 4 * piece_rows(settings))
-    sample = strided_pieces(rows, max(6 * settings.size, 1536))[:1]
-    if not short or len(sample[0]) == len(rows):
+    if not short:
         return read(sketch, pieces).folded()
-    sketch = read(sketch, sample)
+    sketch = read(sketch, strided_pieces(rows, max(6 * settings.size, 1536))[:1])
     for last in (False, False, True):
         sketch = read(sketch.again(rows, last=last), pieces)
     return sketch.folded()

@@ -17,6 +17,9 @@ from eigenstream.core.summary import Summary
 SCOUTS = 8
 SURPRISE = 1.5  # how much more than usual the scouts may find
 FLARE = 16.0  # how much more than expected any one row of the probe may find
+# One row is a surprise if the probe misses LONER times as much of it as of a usual row, and that is
+# SHARE of all that the last component holds. A long piece would hide it from the scouts.
+LONER, SHARE = 16.0, 0.25
 # The least residual share that bfloat16's noise, 1e-6 of the variance, leaves intact. Over many
 # blocks that noise averages out, so a long stream can bear less.
 BFLOAT16_RESIDUAL, BFLOAT16_RESIDUAL_WHEN_LONG, LONG = 5e-3, 1e-3, 8192
@@ -32,6 +35,7 @@ class Probe:
     rows: Tensor
     shift: Tensor
     expected: Tensor
+    most_unseen: float = math.inf
 
     @classmethod
     def along(
@@ -42,6 +46,7 @@ class Probe:
         settings: SubspaceSettings,
         *,
         seed: int,
+        weight: float,
         long: bool,
     ) -> Probe:
         """Aimed along a summary's rows, in the narrowest type that is safe for such rows."""
@@ -62,7 +67,8 @@ class Probe:
         roomy = fits_float32(summary.variance) and residual > least * summary.variance
         if roomy and fast_bfloat16(like.device):
             rows = rows.bfloat16()
-        return cls(rows, mean.to(working_type(like.dtype)).double(), expected)
+        unseen = max(LONER * missed * width, SHARE * weight * float(expected[settings.rank - 1]))
+        return cls(rows, mean.to(working_type(like.dtype)).double(), expected, unseen)
 
     @property
     def folding_type(self) -> torch.dtype:
@@ -73,7 +79,7 @@ class Probe:
         found = sums.code_gram.diagonal() / max(sums.weight, 1)
         scouted = found[-SCOUTS:].sum() <= SURPRISE * self.expected[-SCOUTS:].sum()
         usual = scouted & (found <= FLARE * self.expected).all()
-        return not (math.isfinite(sums.energy) and usual)
+        return not (math.isfinite(sums.energy) and sums.unseen <= self.most_unseen and usual)
 
     def sums_for(self, summary: Summary) -> Sums:
         """What the rows behind a summary add to a round, if the probe was aimed along it.

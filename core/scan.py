@@ -32,15 +32,21 @@ class Sums:
     code_total: Tensor  # the sum of Y's rows
     code_gram: Tensor  # YᵀY, of the very Y that went into `cross`
     cross: Tensor  # YᵀX
+    unseen: float = 0.0  # the most energy that one row has outside the probe; not carried in sums
 
     def __add__(self, other: Sums) -> Sums:
-        return Sums(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        *pairs, _ = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Sums(*(a + b for a, b in pairs))
 
     def faded(self, factor: float) -> Sums:
         _, _, *sums = vars(self).values()
         return Sums(self.count, self.dropped, *(value * factor for value in sums))
+
+
+def most_unseen(energies: Tensor, codes: Tensor) -> Tensor:
+    """`Sums.unseen`, from each row's energy and codes, with room for bfloat16's rounding."""
+    outside = energies - 1.03 * torch.linalg.vector_norm(codes, dim=1).square()
+    return torch.cat([outside, outside.new_zeros(1)]).max()
 
 
 def shifted_blocks(rows: Tensor, shift: Tensor, size: int) -> Iterator[Tensor]:
@@ -99,8 +105,8 @@ def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -
             cross[:lanes].add_(codes[-1].unflatten(0, split).mT @ block.unflatten(0, split))
         else:
             cross += matmul(codes[-1].T, block)
-    energy = torch.cat(norms).double().square().sum()
-    if not energy.isfinite() and not (finite := finite_rows(rows)).all():
+    energies = torch.cat(norms).double().square()
+    if not (energy := energies.sum()).isfinite() and not (finite := finite_rows(rows)).all():
         return blocked_scan(rows[finite], shift, probe, int((~finite).sum()))
     code = torch.cat(codes).to(wide)
     return Sums(
@@ -112,4 +118,5 @@ def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -
         code_total=code.sum(0).double(),
         code_gram=matmul(code.T, code).double(),
         cross=reduce(Tensor.add_, cross),
+        unseen=float(most_unseen(energies, code)),
     )

@@ -54,7 +54,13 @@ class Sketch(Condenser):
         after, summary = Sketch(self._settings, shuffled=True), self.folded()
         long = not last or self.count >= LONG
         after._probe = Probe.along(
-            summary, summary.mean, like, self._settings, seed=self.count + last, long=long
+            summary,
+            summary.mean,
+            like,
+            self._settings,
+            seed=self.count + last,
+            weight=self.count,
+            long=long,
         )
         after._one_round = True
         return after
@@ -136,7 +142,10 @@ class Sketch(Condenser):
     def _aim(self, mean: Tensor, like: Tensor) -> None:
         seed = self._sealed.count + self._open.count
         long = self._open.weight + self.shuffled * self._sealed.weight >= LONG
-        self._probe = Probe.along(self._open, mean, like, self._settings, seed=seed, long=long)
+        weight = self._sealed.weight + self._open.weight
+        self._probe = Probe.along(
+            self._open, mean, like, self._settings, seed=seed, weight=weight, long=long
+        )
 
     def _merge(self, *parts: Summary, products: torch.dtype = torch.float64) -> Summary:
         return merge(parts, self._settings.size, self._settings.dtype, products)

@@ -138,6 +138,15 @@ def test_one_outlier_row(method, count):
         assert pca.explained_variance_ratio_[0] > 0.99
 
 
+@pytest.mark.parametrize("count", [900, 40_000])
+def test_lone_rows_that_make_a_component(method, count):
+    """Each is too faint to stand out of a long piece, and too strong to leave out."""
+    rows = truth.spectrum_rows(count, np.r_[[4, 3, 2, 1], np.full(296, 0.2)]).float()
+    rows[[-9, -20]] += truth.spectrum_rows(2, np.full(300, 2.5 * count / 300), seed=1).float()
+    for pca in both_ways(rows, 4, method):
+        assert truth.excess(pca.components_, rows) < 1e-3
+
+
 def test_drift_to_other_channels(method):
     rows = torch.zeros(16384, 400)
     rows[:8192, :100] = truth.decaying_rows(8192, 100) - 0.5

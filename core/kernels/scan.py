@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eigenstream.core.scan import Sums
+from eigenstream.core.scan import Sums, most_unseen
 
 # Tiles, by whether the products are bfloat16. float32 ones take three passes and more registers.
 CODES = {
@@ -145,13 +145,14 @@ def weighted_products(
 
 
 def fused_scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
-    """`core.scan.scan` on CUDA. It waits for the device once, to read three numbers."""
+    """`core.scan.scan` on CUDA. It waits for the device once, to read four numbers."""
     weights = rows.new_ones(len(rows), dtype=torch.float32) if keep is None else keep.float()
     with torch.cuda.device_of(rows):
         codes, energy, out = weighted_products(rows, weights, shift.float(), probe.contiguous())
     codes = codes.float()
     figures = torch.stack([energy >= 0, energy == -2, energy.clamp_min(0)]).double().sum(1)
-    count, dropped, total = figures.tolist()
+    figures = torch.cat([figures, most_unseen(energy.double(), codes)[None]])
+    count, dropped, total, unseen = figures.tolist()
     return Sums(
         count=int(count),
         dropped=int(dropped),
@@ -161,4 +162,5 @@ def fused_scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) 
         code_total=codes.sum(0).double(),
         code_gram=(codes.T @ codes).double(),
         cross=out[:-1],
+        unseen=unseen,
     )

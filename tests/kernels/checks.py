@@ -46,13 +46,14 @@ def test_scan(count, width, rank, dtype, products, tolerance):
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_scan_masks_rows_and_counts_the_non_finite_ones():
     rows, probe, shift = normal(100, 70).float(), normal(9, 70, seed=1).float(), torch.zeros(70)
-    keep = torch.arange(100) % 5 > 0
+    keep, probe = torch.arange(100) % 5 > 0, probe / 70**0.5
     rows[~keep], rows[1, 69], rows[99, 0] = torch.nan, torch.nan, -torch.inf
     found = fused_scan(*(x.to(DEVICE) for x in (rows, keep, shift, probe)))
     true = blocked_scan(rows[keep].double(), shift, probe.double())
     assert (found.count, found.dropped) == (true.count, true.dropped) == (78, 2)
     assert error(found.cross, true.cross) < 1e-5
     assert error(found.total, true.total) < 1e-5
+    assert found.unseen / true.unseen == pytest.approx(1, abs=1e-5)
 
 
 @on_gpu

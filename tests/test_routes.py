@@ -1,0 +1,102 @@
+"""Each size and type takes its own route through the products. All must give the same answer."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from threadpoolctl import threadpool_info
+
+import eigenstream as es
+from eigenstream.core.decompose import descending_eigh, straightened
+from eigenstream.core.scatter import scatter
+from tests import truth
+
+
+@pytest.fixture(params=[1, 2], autouse=True)
+def _threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(("count", "width"), [(37, 5), (9001, 60), (13_001, 210), (2111, 1030)])
+@pytest.mark.parametrize(
+    ("given", "products", "tolerance"),
+    [
+        (torch.bfloat16, torch.float32, 1e-5),
+        (torch.float32, torch.float32, 1e-5),
+        (torch.float32, torch.float64, 1e-13),
+    ],
+)
+def test_scatter(count, width, given, products, tolerance):
+    rows, shift = (normal(count, width + 1) + 50).to(given)[:, 1:], torch.full((width,), 49.5)
+    total, found = scatter(rows, shift.to(products))
+    true = truth.wide(rows) - 49.5
+    np.testing.assert_allclose(total, true.sum(0), atol=count * tolerance, rtol=0)
+    np.testing.assert_allclose(found, true.T @ true, atol=count * tolerance, rtol=0)
+
+
+def test_fits_side_by_side_leave_every_thread_count_as_it_was():
+    def counts():
+        pools = {pool["filepath"]: pool["num_threads"] for pool in threadpool_info()}
+        return torch.get_num_threads(), pools
+
+    rows, fitted = truth.decaying_rows(9000, 256), []
+    es.PCA(4, method="exact").fit(rows)
+    before = counts()
+    threads = [
+        threading.Thread(target=lambda: fitted.append(es.PCA(4, method="exact").fit(rows)))
+        for _ in range(4)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert counts() == before
+    assert [truth.excess(pca.components_, rows) < 1e-9 for pca in fitted] == [True] * 4
+
+
+@pytest.mark.parametrize("values", [1 / np.arange(1.0, 1537), np.r_[np.ones(70), np.zeros(1466)]])
+def test_a_partial_eigensolve(values):
+    mirror = normal(1536).double()
+    turn = torch.eye(1536) - 2 * mirror.outer(mirror) / (mirror @ mirror)
+    matrix = turn * torch.from_numpy(values) @ turn
+    found, vectors = descending_eigh(matrix, 40)
+    np.testing.assert_allclose(found, values[:40], atol=1e-14)
+    np.testing.assert_allclose(vectors @ matrix, found[:, None] * vectors, atol=1e-13)
+    assert (vectors @ vectors.T - torch.eye(40)).norm() < 1e-13
+
+
+@pytest.mark.parametrize("overlap", [0, 0.3, 1e6])
+def test_straightened_rows_keep_their_order(overlap):
+    rows = normal(6, 200).double() * torch.logspace(0, -10, 6)[:, None]
+    rows[1] += overlap * rows[0] * 1e-2
+    found, true = straightened(rows), np.linalg.qr(rows.numpy().T).Q.T
+    np.testing.assert_allclose(np.abs(found.numpy() @ true.T), np.eye(6), atol=1e-8)
+    assert (found @ found.T - torch.eye(6)).norm() < 1e-14
+
+
+@pytest.mark.parametrize("count", [1100, 3999, 20_011])
+def test_a_sketch_of_short_or_long_rows(count):
+    rows = truth.decaying_rows(count, 500)
+    pca = es.PCA(20).fit(rows)
+    assert pca.n_samples_seen_ == count
+    assert truth.excess(pca.components_, rows) < 1e-4
+    along = truth.variances_along(pca.components_, rows)
+    np.testing.assert_allclose(pca.explained_variance_, along, rtol=1e-5)
+    np.testing.assert_allclose(pca.mean_, truth.wide(rows).mean(0), atol=1e-6)
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_batches_of_any_length_get_their_own_codes(offset):
+    rows = truth.decaying_rows(9000, 300) + offset
+    pca = es.PCA(30).fit(rows)
+    true = (truth.wide(rows) - truth.wide(pca.mean_)) @ truth.wide(pca.components_).T
+    for count in (0, 1, 17, 255, 1025, 4097, 8999):
+        np.testing.assert_allclose(pca.transform(rows[:count]), true[:count], atol=1e-5)
