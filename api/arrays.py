@@ -49,6 +49,8 @@ def match_features(estimator: BaseEstimator, given: Any, rows: Tensor, *, reset:
     """Record, or check, the number of features and their names."""
     unnamed = isinstance(given, Tensor | np.ndarray)
     usual = unnamed and not hasattr(estimator, "feature_names_in_")
-    if reset or not usual or rows.shape[-1] != estimator.n_features_in_:
+    if usual and reset:  # scikit-learn's way costs a tenth of a small fit
+        estimator.n_features_in_ = rows.shape[-1]
+    elif not usual or rows.shape[-1] != estimator.n_features_in_:
         described = np.empty((1, rows.shape[-1])) if unnamed or rows.ndim > 2 else given
         validate_data(estimator, described, reset=reset, skip_check_array=True)

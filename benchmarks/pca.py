@@ -15,7 +15,8 @@ import eigenstream as es
 from benchmarks import data
 from benchmarks.timing import FIGURES, duration, hardware, keep, race, table
 from eigenstream.core import probe
-from eigenstream.core.numerics import fast_bfloat16, matmul
+from eigenstream.core.numerics import fast_bfloat16
+from eigenstream.core.products import matmul
 from eigenstream.core.settings import SubspaceSettings
 
 # faiss has an OpenBLAS too old to know new processors, so it is told which kernels NumPy chose.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from eigenstream.core.numerics import gram, matmul
+from eigenstream.core.products import gram, matmul
 from eigenstream.core.threads import blas_threads
 
 _WIDE = 1536  # the size from which a partial eigensolve repays importing SciPy

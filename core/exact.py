@@ -55,9 +55,8 @@ class Exact(Condenser):
             among = total.matrix[busiest][:, busiest]
             if exceeds(among[: rank + 1, : rank + 1], 2 * needed / total.weight):  # the quick way
                 self._floor = 2 * needed
-            else:
-                values = torch.linalg.eigvalsh(among)
-                self._floor = total.weight * float(values[-min(rank + 1, len(values))])
+            elif len(among) > rank + 1:
+                self._floor = total.weight * float(torch.linalg.eigvalsh(among)[-rank - 1])
         return self._floor >= needed
 
     def _fade(self, factor: float) -> None:

@@ -9,6 +9,7 @@ from eigenstream.core.condenser import Condenser
 from eigenstream.core.exact import Exact
 from eigenstream.core.numerics import precise, refuse_non_finite
 from eigenstream.core.plain import Plain
+from eigenstream.core.products import new_rows
 from eigenstream.core.settings import SHORT, SubspaceSettings
 from eigenstream.core.sketch import Sketch
 from eigenstream.core.subspace import Subspace, refine, solve
@@ -20,8 +21,11 @@ def new_condenser(settings: SubspaceSettings, *, shuffled: bool = False) -> Cond
         return Plain(settings)
     if not settings.exact:
         return Sketch(settings, shuffled=shuffled)
-    rank = None if settings.method == "exact" else settings.rank
-    return Exact(settings.width, settings.half_life, rank)
+    # Components that leave 0.1% of the variance are each above 0.1% of the mean channel's.
+    checked = 0 if (settings.share or 1) <= 0.999 else settings.rank
+    return Exact(
+        settings.width, settings.half_life, None if settings.method == "exact" else checked
+    )
 
 
 def golden_order(count: int, start: int, stop: int) -> list[int]:
@@ -45,7 +49,6 @@ def strided_pieces(rows: Tensor, size: int) -> list[Tensor]:
     every = -(-len(rows) // size)
     while any(every % factor == 0 for factor in range(2, math.isqrt(every) + 1)):
         every += 1  # a prime keeps out of step with any sequence length
-    rows = rows if rows.stride(1) == 1 else rows.contiguous()
     return [rows[first::every] for first in golden_order(every, 0, every)]
 
 
@@ -58,6 +61,8 @@ def fit(rows: Tensor, settings: SubspaceSettings) -> tuple[SubspaceSettings, Sub
         return settings, solve(condenser.summary(), settings), condenser
     if short := len(rows) < SHORT * settings.rank:  # more passes cost less than a taller sketch
         settings = replace(settings, oversampling=2)
+    if rows.stride(1) != 1:  # as from a data frame, whose single rows are slow to read
+        rows = new_rows(rows, *rows.shape).copy_(rows)
     summary = _sketched(rows, settings, short)
     draft, codes = solve(summary, settings), Exact(settings.rank, rank=settings.rank)
     for piece in rows.split(max(1 << 14, (1 << 21) // settings.rank)):

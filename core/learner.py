@@ -60,7 +60,8 @@ class Learner:
             system, self._samples = same or selected_system(samples, self.settings), samples
             pooled = replace(Summary.of(samples), count=pooled.count) if len(samples) else pooled
         else:
-            pooled = replace(pooled, matrix=pooled.covariance(), dense=True)
+            if len(pooled.matrix) >= self.settings.width:
+                pooled = replace(pooled, matrix=pooled.covariance(), dense=True)
             system = condensed_system(pooled, self.settings)
         spread = system.excitation.spread
 

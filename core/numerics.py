@@ -1,7 +1,7 @@
-"""Matrix products at a known precision, by the fastest route that the device has."""
+"""Precision: what the device can do, which settings to shut out, and which rows are finite."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ContextDecorator
 from functools import cache, partial
 from importlib.util import find_spec
@@ -9,14 +9,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
 from eigenstream.core.errors import NonFiniteRowError
 
 _MKLDNN: Any = torch.backends.mkldnn
 _BACKENDS = (torch.backends.cuda.matmul, _MKLDNN.matmul, _MKLDNN.conv)
-_PANELLED = 256  # the size from which a Gram matrix is worth computing in panels
-_SMALL_PRODUCT = 1 << 21  # multiply-adds below which oneDNN's set-up outweighs its speed
 
 
 class isolated(ContextDecorator):
@@ -74,7 +71,7 @@ def fits_float32(variance: float) -> bool:
 
 
 @cache
-def _onednn() -> bool:
+def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and (
         torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
@@ -93,73 +90,7 @@ def fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware."""
     if device.type != "cpu":
         return has_kernels(device)
-    return _onednn() and torch.cpu._is_avx512_bf16_supported()
-
-
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """left·right. For float32, oneDNN uses AVX-512 on processors where torch's BLAS does not."""
-    large = left.numel() * right.shape[1] >= _SMALL_PRODUCT
-    if not (large and left.dtype == torch.float32 and left.is_cpu and _onednn()):
-        return left @ right
-    product: Tensor
-    if left.stride(1) == 1 or right.shape[1] >= _PANELLED:
-        dense = right if right.T.is_contiguous() else right.contiguous()
-        product = torch.ops.mkldnn._linear_pointwise(left, dense.T, None, "none", [], "")
-    elif left.numel() * right.shape[1] >= 4 * _SMALL_PRODUCT:
-        # A 1×1 convolution's gradient is this product, without the cost of transposing `left`.
-        outputs, inputs = (rows[None, :, None].permute(0, 3, 1, 2) for rows in (left.T, right))
-        shape = len(left), right.shape[1], 1, 1
-        product = conv2d_weight(inputs, shape, outputs)[..., 0, 0]
-    else:
-        product = left @ right
-    return product
-
-
-def grain(count: int) -> int:
-    """What to round a number of rows to, so that few lengths occur.
-
-    oneDNN takes half a millisecond or more to compile a product for each new shape.
-    """
-    return 1 << max(count.bit_length() - 4, 0)
-
-
-def project(rows: Tensor, basis: Tensor) -> Tensor:
-    """rows·basisᵀ, for batches whose length varies."""
-    count = rows.shape[0]
-    odd = count % grain(count)
-    if not odd or not rows.is_cpu or not _SMALL_PRODUCT <= count * basis.numel() < 1 << 30:
-        return matmul(rows, basis.T)
-    return torch.cat([matmul(rows[:-odd], basis.T), rows[-odd:] @ basis.T])
-
-
-def gram(vectors: Tensor) -> Tensor:
-    """vectors·vectorsᵀ."""
-    return summed_gram([vectors]) if len(vectors) >= _PANELLED else matmul(vectors, vectors.T)
-
-
-def summed_gram(parts: Iterable[Tensor]) -> Tensor:
-    """The sum of part·partᵀ. On the CPU it computes little more than one triangle."""
-    panels: dict[int, Tensor] = {}
-    for part in parts:
-        size = len(part)
-        step = size if size < _PANELLED or not part.is_cpu else 128 if size <= 1024 else 256
-        part = part.contiguous() if step < size and part.dtype == torch.float32 else part
-        for start in range(0, size, step):
-            panel = matmul(part[start:], part[start : start + step].T)
-            panels[start] = panels[start].add_(panel) if start in panels else panel
-    if len(panels) == 1:
-        return panels[0]
-    out = part.new_empty(size, size)
-    for start, panel in panels.items():
-        out[start:, start : start + step] = panel
-        out[start : start + step, start + step :] = panel[step:].T
-    return out
-
-
-def block_size(rows: Tensor) -> int:
-    """How many rows, on the CPU, stay in cache through several operations."""
-    budget = 1 << 20 if rows.is_cpu else 1 << 27
-    return max(256, 1 << (budget // rows.shape[1]).bit_length())
+    return has_onednn() and torch.cpu._is_avx512_bf16_supported()
 
 
 def noise(count: int, width: int, seed: int) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.decompose import descending_eigh, straightened
-from eigenstream.core.numerics import fast_bfloat16, fits_float32, matmul, noise, working_type
+from eigenstream.core.numerics import fast_bfloat16, fits_float32, noise, working_type
+from eigenstream.core.products import matmul
 from eigenstream.core.scan import Sums
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eigenstream.core.decompose import descending_eigh
+from eigenstream.core.decompose import descending_eigh, straightened
 from eigenstream.core.gram_schmidt import EPSILON, orthogonalise
 from eigenstream.core.memory import unit_samples
+from eigenstream.core.products import gram
 from eigenstream.core.settings import HeadSettings
 from eigenstream.core.softmax import CURVATURE, LOGIT_SCALE
 from eigenstream.core.summary import Summary
@@ -44,13 +45,9 @@ def condensed_system(pooled: Summary, settings: HeadSettings) -> System:
     """
     width = settings.width
     pooled = pooled if settings.intercept else pooled.uncentred()
-    moments = pooled.covariance()
-    values, vectors = descending_eigh(moments[:width, :width])
-    excited = values > EPSILON**2 * values[0].clamp_min(0)
-    values, vectors, cross = values[excited], vectors[excited], moments[:width, width:]
+    values, vectors, cross, total = _moments(pooled, width)
     ridge, softmax = settings.ridge, settings.loss == "cross-entropy"
     if ridge is None:
-        total = float(moments[width:, width:].trace())
         free = pooled.weight - settings.intercept
         ridge = pooled.weight * _cross_validate(values, vectors @ cross, total, free, pooled.weight)
         ridge /= LOGIT_SCALE if softmax else 1  # the same shrinkage, on the scale of logits
@@ -63,6 +60,23 @@ def condensed_system(pooled: Summary, settings: HeadSettings) -> System:
     if softmax:
         return System(excitation, done.targets @ cross, *means, ridge, done.targets)
     return System(excitation, done.targets, *means, ridge)
+
+
+def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, float]:
+    """The features' excited variances and directions, their covariance with the targets, and the
+    targets' variance. A few rows of wide features need only their own small eigensolve.
+    """
+    if pooled.dense:
+        features, cross = pooled.matrix[:width, :width], pooled.matrix[:width, width:]
+        values, vectors = descending_eigh(features)
+        total = pooled.matrix[width:, width:].trace()
+    else:
+        features, targets = pooled.matrix.double().tensor_split([width], 1)
+        values, mixing = descending_eigh(gram(features))
+        vectors, cross, total = mixing @ features, features.T @ targets, targets.square().sum()
+    excited = values > EPSILON**2 * values[0].clamp_min(0)
+    vectors = vectors[excited] if pooled.dense else straightened(vectors[excited])
+    return values[excited], vectors, cross, float(total)
 
 
 def _cross_validate(values: Tensor, cross: Tensor, total: float, free: float, rows: float) -> float:

@@ -10,14 +10,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from eigenstream.core.numerics import (
-    block_size,
-    finite_rows,
-    grain,
-    has_kernels,
-    matmul,
-    working_type,
-)
+from eigenstream.core.numerics import finite_rows, has_kernels, working_type
+from eigenstream.core.products import block_size, grain, matmul
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,9 @@ def shifted_blocks(rows: Tensor, shift: Tensor, size: int) -> Iterator[Tensor]:
     def padded(count: int) -> int:
         return min(count + -count % grain(count), size)
 
-    buffer = shift.new_empty(padded(len(rows)), len(shift))
+    shape = padded(len(rows)), len(shift)
+    by_column = rows.stride(0) == 1 < rows.stride(1)
+    buffer = shift.new_empty(shape[::-1]).T if by_column else shift.new_empty(shape)
     for part in rows.split(size):
         block, own = buffer[: padded(count := len(part))], buffer[:count]
         torch.sub(part if part.dtype == own.dtype else own.copy_(part), shift, out=own)

@@ -6,11 +6,12 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from eigenstream.core.numerics import summed_gram
+from eigenstream.core.products import summed_gram
 from eigenstream.core.scan import shifted_blocks
 from eigenstream.core.threads import side_by_side
 
-_LARGE = 1 << 29  # multiply-adds from which threads of our own repay their start
+# Multiply-adds from which threads of our own repay their start.
+_LARGE = {torch.float32: 1 << 29, torch.float64: 1 << 27}
 _NARROW = 1024  # the width up to which a block's whole product is cheap to mirror and add
 _LANES = 1 << 26  # how many sums the threads may hold between them
 
@@ -18,7 +19,7 @@ _LANES = 1 << 26  # how many sums the threads may hold between them
 def scatter(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     """The float64 sums of X's rows and XᵀX, for X = rows − shift, with products in shift's type."""
     count, width = rows.shape
-    if not rows.is_cpu or count * width**2 < _LARGE:
+    if not rows.is_cpu or count * width**2 < _LARGE[shift.dtype]:
         return _sums(
             rows, shift, summed_gram, max(2000, 800_000 // width if rows.is_cpu else 1 << 15)
         )

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from eigenstream.core.condenser import Condenser, check_range
 from eigenstream.core.decompose import orthonormal_rows
-from eigenstream.core.numerics import fits_float32, matmul, noise, working_type
+from eigenstream.core.numerics import fits_float32, noise, working_type
 from eigenstream.core.probe import LONG, Probe
+from eigenstream.core.products import matmul
 from eigenstream.core.scan import Sums, scan
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary, merge

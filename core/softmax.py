@@ -10,7 +10,8 @@ from torch import Tensor
 
 from eigenstream.core.head import Head, Label
 from eigenstream.core.memory import Classes
-from eigenstream.core.numerics import matmul, precise, working_type
+from eigenstream.core.numerics import precise, working_type
+from eigenstream.core.products import matmul
 
 CURVATURE = 0.5  # a bound on the softmax loss's, so no model promises more than its loss gives
 LOGIT_SCALE = 8.0  # turns a least-squares fit of one-hot targets into a good first guess at logits

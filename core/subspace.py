@@ -10,7 +10,8 @@ from torch import Tensor
 
 from eigenstream.core.decompose import descending_eigh, straightened
 from eigenstream.core.errors import InputError
-from eigenstream.core.numerics import fits_float32, precise, project, working_type
+from eigenstream.core.numerics import fits_float32, precise, working_type
+from eigenstream.core.products import affine
 from eigenstream.core.scan import centred_codes
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary, leading
@@ -75,8 +76,12 @@ class Subspace:
             mean, flat = self.mean.to(basis), rows.reshape(-1, self.width)
             # A modest mean is taken off the codes instead, which saves a pass over the rows.
             modest = float(self.mean.double().square().sum()) <= 100 * self.total_variance
-            if modest and flat.dtype == basis.dtype and flat.is_contiguous():
-                codes = project(flat, basis).sub_(basis @ mean)
+            if (
+                modest
+                and flat.dtype == basis.dtype
+                and (flat.is_contiguous() or flat.T.is_contiguous())
+            ):
+                codes = affine(flat, basis, -(basis @ mean))
             else:
                 codes = centred_codes(flat, mean, basis)
             return codes.view(*rows.shape[:-1], len(basis))
@@ -89,7 +94,7 @@ class Subspace:
             basis = self.components
             basis = basis * self.explained_variance.sqrt()[:, None] if whiten else basis
             basis = basis.to(codes.device, working_type(codes.dtype))
-            rows = project(codes.reshape(-1, rank).to(basis), basis.T).add_(self.mean.to(basis))
+            rows = affine(codes.reshape(-1, rank).to(basis), basis.T, self.mean.to(basis))
             return rows.view(*codes.shape[:-1], self.width)
 
     def codes_to_measure(self, rows: Tensor) -> Tensor:

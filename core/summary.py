@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.decompose import descending_eigh
-from eigenstream.core.numerics import gram, matmul
+from eigenstream.core.products import gram, matmul
 
 
 @dataclass(frozen=True)

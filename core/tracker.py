@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from eigenstream.core import polar
-from eigenstream.core.numerics import all_finite, fits_float32, has_kernels, matmul
+from eigenstream.core.numerics import all_finite, fits_float32, has_kernels
+from eigenstream.core.products import matmul
 from eigenstream.core.settings import SubspaceSettings
 from eigenstream.core.summary import Summary, pool_means
 
