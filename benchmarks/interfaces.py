@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
 import torch
-from sklearn import decomposition
+from sklearn import decomposition, linear_model
 from torch import nn
 
 import eigenstream as es
@@ -61,7 +62,7 @@ def commands(rows, rank, forms):
             yield compare(
                 f"`fit` {form}, {size(rows)}", ours, "scikit-learn script", script, rounds=3
             )
-            if len(rows) <= 1000:
+            if len(rows) <= 1000 and form == "npy":
                 yield compare(
                     f"`fit` {form}, {size(rows)}",
                     ours,
@@ -76,22 +77,30 @@ def commands(rows, rank, forms):
                 )
 
 
+def fitted(rows, rank, note=""):
+    ours, theirs = es.PCA(rank), decomposition.PCA(rank)
+    both = [partial(pca.fit, rows) for pca in (ours, theirs)]
+    return compare(f"`PCA.fit`, {size(rows)}{note}", both[0], "scikit-learn", both[1])
+
+
+def transformed(rows, rank, count):
+    """Batches of `count` rows on average. Unless they are one row or all, their lengths vary."""
+    lengths = [count] * max(1, 2000 // count)
+    varied = 1 < count < len(rows)
+    lengths = np.random.default_rng(0).integers(1, 2 * count, 200) if varied else lengths
+    batches, pcas = [rows[:n] for n in lengths], (es.PCA(rank), decomposition.PCA(rank))
+    both = [partial(repeat, pca.fit(rows).transform, batches) for pca in pcas]
+    name = f"`PCA.transform`, {'about ' * varied}{size(rows[:count])}"
+    return compare(name, both[0], "scikit-learn", both[1], len(batches))
+
+
 def estimator(rows, rank):
-    ours, theirs, kind = (
-        es.PCA(rank),
-        decomposition.PCA(rank),
-        "" if rows.itemsize == 4 else " float64",
-    )
-    yield compare(
-        f"`PCA.fit`, {size(rows)}{kind}",
-        lambda: ours.fit(rows),
-        "scikit-learn",
-        lambda: theirs.fit(rows),
-    )
-    for batch in [] if kind else [rows[:1], rows]:
-        calls = max(1, 2000 // len(batch))
-        both = [partial(repeat, pca.transform, [batch] * calls) for pca in (ours, theirs)]
-        yield compare(f"`PCA.transform`, {size(batch)}", both[0], "scikit-learn", both[1], calls)
+    yield fitted(rows, rank)
+    yield fitted(rows.astype(np.float64), rank, ", float64")
+    yield fitted(pd.DataFrame(rows), rank, ", data frame")
+    yield fitted(rows, None, ", every component")
+    for count in sorted({1, 1000, len(rows)}):
+        yield transformed(rows, rank, count)
 
 
 def repeat(call, batches):
@@ -154,21 +163,48 @@ def projections(rows, rank):
         )
 
 
+def heads():
+    """`benchmarks.heads` times `fit` on the usual shapes."""
+    pixels, labels = (part[:16_384] for part in data.images())
+    wide = data.relu_features(pixels[:600], 3000)
+    ours, theirs = es.MemoryClassifier(), linear_model.RidgeClassifierCV()
+    both = [partial(head.fit, wide, labels[:600]) for head in (ours, theirs)]
+    yield compare(f"head `fit`, {size(wide)}", both[0], "RidgeClassifierCV", both[1])
+    for rows in (data.relu_features(pixels, width) for width in (64, 512)):
+        for count in (1, 32, 8192):
+            batches = [slice(i, i + count) for i in range(0, min(len(rows), 512 * count), count)]
+
+            def learn(kind, rows=rows, batches=batches):
+                head = kind()
+                for own in batches:
+                    head.partial_fit(rows[own], labels[own], classes=np.arange(10))
+                return head.coef_
+
+            both = [partial(learn, k) for k in (es.MemoryClassifier, linear_model.SGDClassifier)]
+            name = f"head `partial_fit`, {size(rows[:count])}"
+            yield compare(name, both[0], "SGDClassifier", both[1], len(batches), rounds=3)
+        given = [rows[:1000]] * 20
+        both = [partial(repeat, head.fit(rows, labels).predict, given) for head in (ours, theirs)]
+        name = f"head `predict`, {size(given[0])}"
+        yield compare(name, both[0], "RidgeClassifierCV", both[1], len(given))
+
+
 def main(picks):
     print(hardware())
     small, usual = data.power_law(1000, 64), data.gpt2(768)
+
+    def long():
+        rows = np.tile(usual, (10, 1))
+        return [*commands(rows, 32, LOADERS), fitted(rows, 32), transformed(rows, 32, len(rows))]
+
     sections = {
-        "commands": lambda: [*commands(small, 8, ["npy"]), *commands(usual, 32, LOADERS)],
-        "estimator": lambda: [
-            line for rows, rank in ((small, 8), (usual, 32)) for kind in ("f4", "f8")
-            for line in estimator(rows.astype(kind), rank)
-        ],
+        "commands": lambda: [*commands(small, 8, LOADERS), *commands(usual, 32, LOADERS)],
+        "estimator": lambda: [*estimator(small, 8), *estimator(usual, 32)],
         "streams": lambda: [*streams(small, 8), *streams(usual, 32)],
         "projections": lambda: [*projections(small, 8), *projections(usual, 32)],
-        "long": lambda: [
-            *commands(long := np.tile(usual, (10, 1)), 32, ["npy"]), *estimator(long, 32)
-        ],
-    }  # fmt: skip
+        "heads": heads,
+        "long": long,
+    }
     lines = [line for name in picks or sections for line in sections[name]()]
     table("Interfaces", ["call", "time", "instead of", "its time", "speed-up"], lines)
 

@@ -17,7 +17,7 @@ from benchmarks.timing import FIGURES, duration, hardware, keep, race, table
 from eigenstream.core import probe
 from eigenstream.core.numerics import fast_bfloat16
 from eigenstream.core.products import matmul
-from eigenstream.core.settings import SubspaceSettings
+from eigenstream.core.settings import SHORT, SubspaceSettings
 
 # faiss has an OpenBLAS too old to know new processors, so it is told which kernels NumPy chose.
 _KERNELS = next(pool["architecture"] for pool in threadpool_info() if pool.get("architecture"))
@@ -30,9 +30,12 @@ SHAPES = {
     "GPT-2 131,072×768": (partial(data.gpt2, 768), [32, 256, 512]),
     "GPT-2 131,072×3072": (partial(data.gpt2, 3072), [64, 256, 512]),
     "power law 131,072×8192": (partial(data.power_law, data.ROWS, 8192), [64]),
-    "*power law 400,000×384": (partial(data.power_law, 400_000, 384), [16]),
+    "power law 400,000×384": (partial(data.power_law, 400_000, 384), [16]),
+    "power law 8,000×4096": (partial(data.power_law, 8_000, 4096), [128]),
     "*power law 40,000×1280": (partial(data.power_law, 40_000, 1280), [24]),
-    "*power law 8,000×4096": (partial(data.power_law, 8_000, 4096), [128]),
+    "*power law 250,000×2048": (partial(data.power_law, 250_000, 2048), [48]),
+    "*power law 12,000×5120": (partial(data.power_law, 12_000, 5120), [100]),
+    "*Fashion-MNIST 60,000×784": (lambda: data.images()[0], [20]),
 }
 OURS, OURS_FLOAT32, INCREMENTAL = (
     "eigenstream",
@@ -103,6 +106,8 @@ def share_of_rate(shape, rank, seconds, first_pass, float32):
     (count, width), settings = shape, SubspaceSettings(shape[1], rank).for_rows(shape[0])
     if settings.exact:
         return count * width**2 / float32 / seconds
+    if count < SHORT * rank:  # three passes of the shortest sketch
+        first_pass, settings = first_pass / 3, SubspaceSettings(width, rank)
     return count * width * (4 * settings.size / first_pass + 2 * rank / float32) / seconds
 
 

@@ -23,6 +23,7 @@ from eigenstream.core.numerics import (
     refuse_non_finite,
     working_type,
 )
+from eigenstream.core.products import new_rows
 from eigenstream.core.settings import MAX_OUTPUTS, HeadSettings, at_most
 from eigenstream.core.summary import Summary
 
@@ -148,8 +149,13 @@ class Recorder:
         after._exact = copy.copy(after._exact)
         after.picked = torch.arange(0 if (kept := after._selected.samples) is None else len(kept))
         before = len(after.picked)
-        for start in range(0, len(features), _PIECE):
-            rows = after._joined(features[start : start + _PIECE], targets[start : start + _PIECE])
+        size = (
+            _PIECE
+            if self.settings.memory == "selected"
+            else max(_PIECE, (1 << 24) // features.shape[1])
+        )
+        for start in range(0, len(features), size):
+            rows = after._joined(features[start : start + size], targets[start : start + size])
             if self.settings.memory == "selected":
                 after._select(rows.double(), before + start)
             else:
@@ -169,9 +175,12 @@ class Recorder:
         dtype, width = working_type(features.dtype), self.settings.width
         if isinstance(targets, Tensor):
             dtype = torch.promote_types(dtype, working_type(targets.dtype))
-            return torch.cat([features.to(dtype), targets.to(features.device, dtype)], 1)
-        rows = features.new_empty(len(features), width + len(self.labels), dtype=dtype)
-        rows[:, :width], rows[:, width:] = features, 0
+        rows = new_rows(features.new_empty(0, dtype=dtype), len(features), self._exact.width)
+        rows[:, :width] = features
+        if isinstance(targets, Tensor):
+            rows[:, width:] = targets
+            return rows
+        rows[:, width:] = 0
         return rows.scatter_(1, width + targets.among(self.labels).to(rows.device)[:, None], 1)
 
     def _select(self, rows: Tensor, first: int) -> None:

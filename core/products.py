@@ -55,7 +55,7 @@ def affine(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if work < _SMALL or not rows.is_cpu:
         return torch.addmm(bias, rows, weight.T)
     out = new_rows(rows, count, outputs)
-    if rows.dtype == torch.float64 and work >= 64 * _SMALL:
+    if rows.dtype == torch.float64 and work >= 1 << 29:
         lanes = torch.get_num_threads()
         jobs = list(zip(rows.detach().chunk(lanes), out.chunk(lanes), strict=True))
         side_by_side(partial(_affine_by_numpy, weight, bias), jobs)

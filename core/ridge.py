@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eigenstream.core.decompose import descending_eigh, straightened
+from eigenstream.core.decompose import descending_eigh
 from eigenstream.core.gram_schmidt import EPSILON, orthogonalise
 from eigenstream.core.memory import unit_samples
 from eigenstream.core.products import gram
@@ -63,8 +63,9 @@ def condensed_system(pooled: Summary, settings: HeadSettings) -> System:
 
 
 def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, float]:
-    """The features' excited variances and directions, their covariance with the targets, and the
-    targets' variance. A few rows of wide features need only their own small eigensolve.
+    """The excited variances and directions, the covariance with the targets, and their variance.
+
+    A few rows of wide features need only their own small eigensolve.
     """
     if pooled.dense:
         features, cross = pooled.matrix[:width, :width], pooled.matrix[:width, width:]
@@ -73,10 +74,10 @@ def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, float
     else:
         features, targets = pooled.matrix.double().tensor_split([width], 1)
         values, mixing = descending_eigh(gram(features))
-        vectors, cross, total = mixing @ features, features.T @ targets, targets.square().sum()
+        vectors = (mixing * values[:, None].rsqrt()) @ features
+        cross, total = features.T @ targets, targets.square().sum()
     excited = values > EPSILON**2 * values[0].clamp_min(0)
-    vectors = vectors[excited] if pooled.dense else straightened(vectors[excited])
-    return values[excited], vectors, cross, float(total)
+    return values[excited], vectors[excited], cross, float(total)
 
 
 def _cross_validate(values: Tensor, cross: Tensor, total: float, free: float, rows: float) -> float:

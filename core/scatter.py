@@ -10,8 +10,8 @@ from eigenstream.core.products import summed_gram
 from eigenstream.core.scan import shifted_blocks
 from eigenstream.core.threads import side_by_side
 
-# Multiply-adds from which threads of our own repay their start.
-_LARGE = {torch.float32: 1 << 29, torch.float64: 1 << 27}
+# Multiply-adds from which threads of our own repay the milliseconds that torch's go on spinning.
+_LARGE = {torch.float32: 1 << 33, torch.float64: 1 << 29}
 _NARROW = 1024  # the width up to which a block's whole product is cheap to mirror and add
 _LANES = 1 << 26  # how many sums the threads may hold between them
 

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_info
 
 import eigenstream as es
 from eigenstream.core.decompose import descending_eigh, straightened
-from eigenstream.core.scatter import scatter
+from eigenstream.core.scatter import _LARGE, scatter
 from tests import truth
 
 
@@ -25,7 +25,9 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize(("count", "width"), [(37, 5), (9001, 60), (13_001, 210), (2111, 1030)])
+@pytest.mark.parametrize(("count", "width"), [(37, 5), (9001, 60), (1301, 310), (2111, 1030)])
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("by_column", [False, True])
 @pytest.mark.parametrize(
     ("given", "products", "tolerance"),
     [
@@ -34,9 +36,10 @@ def normal(*shape):
         (torch.float32, torch.float64, 1e-13),
     ],
 )
-def test_scatter(count, width, given, products, tolerance):
+def test_scatter(count, width, large, by_column, given, products, tolerance, monkeypatch):
+    monkeypatch.setitem(_LARGE, products, 0 if large else np.inf)
     rows, shift = (normal(count, width + 1) + 50).to(given)[:, 1:], torch.full((width,), 49.5)
-    total, found = scatter(rows, shift.to(products))
+    total, found = scatter(rows.T.contiguous().T if by_column else rows, shift.to(products))
     true = truth.wide(rows) - 49.5
     np.testing.assert_allclose(total, true.sum(0), atol=count * tolerance, rtol=0)
     np.testing.assert_allclose(found, true.T @ true, atol=count * tolerance, rtol=0)
@@ -100,3 +103,35 @@ def test_batches_of_any_length_get_their_own_codes(offset):
     true = (truth.wide(rows) - truth.wide(pca.mean_)) @ truth.wide(pca.components_).T
     for count in (0, 1, 17, 255, 1025, 4097, 8999):
         np.testing.assert_allclose(pca.transform(rows[:count]), true[:count], atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-13)])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_outputs(dtype, tolerance, order):
+    rows = truth.decaying_rows(30_011, 300).numpy().astype(dtype, order=order)
+    pca = es.PCA(60).fit(rows[:2000])
+    basis, mean = truth.wide(pca.components_), truth.wide(pca.mean_)
+    codes = pca.transform(rows)
+    assert np.abs(codes - (rows - mean) @ basis.T).max() < tolerance
+    assert np.abs(pca.inverse_transform(codes) - (codes @ basis + mean)).max() < tolerance
+
+
+@pytest.mark.parametrize(("penalty", "tolerance"), [(1e-6, 1e-8), (1.0, 1e-12)])
+def test_a_head_of_fewer_rows_than_features(penalty, tolerance):
+    """The weaker penalty leaves a condition number of 1e8."""
+    features = truth.spectrum_rows(90, np.logspace(0, -6, 400)).numpy() + 2
+    features[5] = features[6]
+    targets = normal(90, 3).double().numpy()
+    found = es.MemoryRegressor(ridge=penalty).fit(features, targets)
+    weight, bias = truth.ridge(features, targets, penalty)
+    assert found.excited_rank_ == 88
+    assert np.linalg.norm(found.coef_ - weight) < tolerance * np.linalg.norm(weight)
+    np.testing.assert_allclose(found.intercept_, bias, rtol=1e-7)
+
+
+def test_a_share_of_ill_conditioned_rows_has_exact_variances():
+    rows = truth.spectrum_rows(5000, np.logspace(0, -9, 90)).float()
+    for share in (0.999, 1 - 1e-7):
+        pca = es.PCA(share).fit(rows)
+        true = truth.pca(rows, pca.n_components_)[0]
+        np.testing.assert_allclose(pca.explained_variance_, true, rtol=1e-4)
