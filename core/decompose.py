@@ -39,9 +39,8 @@ def orthonormal_rows(rows: Tensor) -> Tensor:
 
 def straightened(rows: Tensor) -> Tensor:
     """`orthonormal_rows`, up to signs. Rows that are nearly orthogonal need only Cholesky's QR."""
-    unit = rows * torch.linalg.vector_norm(rows, dim=1, keepdim=True).reciprocal().nan_to_num(
-        posinf=0
-    )
+    lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    unit = rows * lengths.reciprocal().nan_to_num(posinf=0)
     if not exceeds(overlap := gram(unit), 0.25):
         return orthonormal_rows(unit)
     identity = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)

@@ -21,11 +21,11 @@ def new_condenser(settings: SubspaceSettings, *, shuffled: bool = False) -> Cond
         return Plain(settings)
     if not settings.exact:
         return Sketch(settings, shuffled=shuffled)
-    # Components that leave 0.1% of the variance are each above 0.1% of the mean channel's.
-    checked = 0 if (settings.share or 1) <= 0.999 else settings.rank
-    return Exact(
-        settings.width, settings.half_life, None if settings.method == "exact" else checked
-    )
+    if settings.method == "exact":
+        return Exact(settings.width, settings.half_life)
+    # The fewest components that hold 99.9% are each above 0.1% of the mean channel, unchecked.
+    rank = 0 if (settings.share or 1) <= 0.999 else settings.rank
+    return Exact(settings.width, settings.half_life, rank)
 
 
 def golden_order(count: int, start: int, stop: int) -> list[int]:

@@ -27,8 +27,7 @@ class isolated(ContextDecorator):
         if torch.is_inference_mode_enabled():
             self._enter(torch.inference_mode(False))
         if torch.is_grad_enabled():
-            torch._C._set_grad_enabled(False)
-            self._undo.append(partial(torch._C._set_grad_enabled, True))
+            self._enter(torch.no_grad())
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 self._enter(torch.autocast(device, enabled=False))

@@ -50,7 +50,10 @@ class Probe:
         weight: float,
         long: bool,
     ) -> Probe:
-        """Aimed along a summary's rows, in the narrowest type that is safe for such rows."""
+        """Aimed along a summary's rows, in the narrowest type that is safe for rows `like` these.
+
+        `weight` is that of all the rows so far. `long` says that rounding will average out.
+        """
         size, width = settings.size, settings.width
         known = summary.matrix[: size if size == width else size - SCOUTS].double()
         variances = torch.linalg.vector_norm(known, dim=1).square()
@@ -70,11 +73,6 @@ class Probe:
             rows = rows.bfloat16()
         unseen = max(LONER * missed * width, SHARE * weight * float(expected[settings.rank - 1]))
         return cls(rows, mean.to(working_type(like.dtype)).double(), expected, unseen)
-
-    @property
-    def folding_type(self) -> torch.dtype:
-        """Beside bfloat16's noise, float32's is lost."""
-        return torch.float32 if self.rows.dtype == torch.bfloat16 else torch.float64
 
     def surprised_by(self, sums: Sums) -> bool:
         found = sums.code_gram.diagonal() / max(sums.weight, 1)
@@ -109,9 +107,8 @@ class Probe:
         if sums.weight < 1e-20:  # faded out of the sums' range
             return replace(Summary.empty(len(self.shift), self.shift.device), count=sums.count)
         offset, code_mean = sums.total / sums.weight, sums.code_total / sums.weight
-        cross = (sums.cross.to(dtype) / sums.weight).addr_(
-            code_mean.to(dtype), offset.to(dtype), alpha=-1
-        )
+        cross = sums.cross.to(dtype) / sums.weight
+        cross.addr_(code_mean.to(dtype), offset.to(dtype), alpha=-1)
         spread = sums.code_gram / sums.weight
         scale = spread.diagonal().rsqrt().nan_to_num(posinf=0)
         values, vectors = descending_eigh(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from eigenstream.core.numerics import has_onednn
-from eigenstream.core.threads import side_by_side
+from eigenstream.core.threads import THREADED, side_by_side
 
 _PANELLED = 256  # the size from which a Gram matrix is worth computing in panels
 _SMALL = 1 << 21  # multiply-adds below which oneDNN's set-up outweighs its speed
@@ -55,7 +55,7 @@ def affine(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if work < _SMALL or not rows.is_cpu:
         return torch.addmm(bias, rows, weight.T)
     out = new_rows(rows, count, outputs)
-    if rows.dtype == torch.float64 and work >= 1 << 29:
+    if rows.dtype == torch.float64 and work >= THREADED[torch.float64]:
         lanes = torch.get_num_threads()
         jobs = list(zip(rows.detach().chunk(lanes), out.chunk(lanes), strict=True))
         side_by_side(partial(_affine_by_numpy, weight, bias), jobs)

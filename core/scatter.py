@@ -8,10 +8,8 @@ from torch import Tensor
 
 from eigenstream.core.products import summed_gram
 from eigenstream.core.scan import shifted_blocks
-from eigenstream.core.threads import side_by_side
+from eigenstream.core.threads import THREADED, side_by_side
 
-# Multiply-adds from which threads of our own repay the milliseconds that torch's go on spinning.
-_LARGE = {torch.float32: 1 << 33, torch.float64: 1 << 29}
 _NARROW = 1024  # the width up to which a block's whole product is cheap to mirror and add
 _LANES = 1 << 26  # how many sums the threads may hold between them
 
@@ -19,10 +17,9 @@ _LANES = 1 << 26  # how many sums the threads may hold between them
 def scatter(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     """The float64 sums of X's rows and XᵀX, for X = rows − shift, with products in shift's type."""
     count, width = rows.shape
-    if not rows.is_cpu or count * width**2 < _LARGE[shift.dtype]:
-        return _sums(
-            rows, shift, summed_gram, max(2000, 800_000 // width if rows.is_cpu else 1 << 15)
-        )
+    if not rows.is_cpu or count * width**2 < THREADED[shift.dtype]:
+        size = max(2000, 800_000 // width) if rows.is_cpu else 1 << 15
+        return _sums(rows, shift, summed_gram, size)
     lanes = min(torch.get_num_threads(), max(count // 512, 1))
     lanes = lanes if lanes * width**2 <= _LANES else 1
     if width <= _NARROW:

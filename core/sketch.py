@@ -44,7 +44,7 @@ class Sketch(Condenser):
     def folded(self) -> Summary:
         """`summary`, for the computing thread, which can use the probe's quicker products."""
         self._flush()
-        dtype = self._probe.folding_type if self._probe else torch.float64
+        dtype = self._folding_type()
         return self._merge(self._sealed, self._open, *self._pending(dtype), products=dtype)
 
     def again(self, like: Tensor, *, last: bool) -> Sketch:
@@ -69,8 +69,8 @@ class Sketch(Condenser):
     def _round_size(self) -> int:
         if self._one_round:
             rows = 2**62
-        elif self.shuffled:
-            rows = self._sealed.count + self._open.count
+        elif self.shuffled:  # a probe is only as good as the rows that aimed it
+            rows = self._open.count + min(self._sealed.count, self._open.count)
         else:
             rows = min(self._open.count, max(64 * self._settings.rank, 2048))
         return min(max(8 * self._settings.size, rows), 2 * self._span)
@@ -95,29 +95,27 @@ class Sketch(Condenser):
     def _end_round(self, probe: Probe, sums: Sums, like: Tensor) -> None:
         # The open summary holds the probe back. That steadies it while rounds are short, but would
         # drown a slow drift in the end, and a long round of shuffled rows aims best on its own.
+        dtype = self._folding_type()
         if self.shuffled or self._open.weight > max(8 * sums.weight, self._sealed.weight / 4):
-            self._seal(products=probe.folding_type)
+            self._seal(products=dtype)
         mean = probe.shift + sums.total / sums.weight
         sums = probe.sums_for(self._open) + sums if self._open.count else sums
-        fresh = probe.nystrom(sums, probe.folding_type)
-        self._open, self._round = self._merge(fresh, products=probe.folding_type), None
+        self._open, self._round = self._merge(probe.nystrom(sums, dtype), products=dtype), None
         self._aim(mean, like)
 
     def _start_afresh(self, rows: Tensor) -> None:
         """Summarise these rows by power iterations, and make sure that they steer the probe."""
         size = self._settings.size
         self._sealed, self._open = self._sealed.to(rows.device), self._open.to(rows.device)
-        if self._open.weight + (self._round.weight if self._round else 0) > 16 * max(
-            len(rows), size
-        ):
+        unsealed = self._open.weight + (self._round.weight if self._round else 0)
+        if unsealed > 16 * max(len(rows), size):
             self._seal(*self._pending())
             self._round = None
-        fresh = Summary.of(
-            rows, working_type(rows.dtype) if len(rows) > 2 * size else torch.float64
-        )
+        many = len(rows) > 2 * size
+        fresh = Summary.of(rows, working_type(rows.dtype) if many else torch.float64)
         fresh = fresh if fits_float32(fresh.variance) else Summary.of(rows)
         check_range(fresh.variance)
-        if len(rows) > 2 * size:
+        if many:
             scale = math.sqrt(fresh.variance) or 1.0
             unit = fresh.matrix.div_(scale).to(working_type(rows.dtype))
             factor = noise(size, self.width, self._sealed.count).to(unit)
@@ -136,6 +134,13 @@ class Sketch(Condenser):
         else:
             self._sealed = self._open
         self._open = Summary.empty(self.width)
+
+    def _folding_type(self) -> torch.dtype:
+        """float32's noise is lost beside bfloat16's, unless the sealed rows are far the larger."""
+        if (probe := self._probe) is None or probe.rows.dtype != torch.bfloat16:
+            return torch.float64
+        alike = self._sealed.variance <= 16 * float(probe.expected.sum())
+        return torch.float32 if alike else torch.float64
 
     def _pending(self, dtype: torch.dtype = torch.float64) -> list[Summary]:
         return [self._probe.nystrom(self._round, dtype)] if self._probe and self._round else []

@@ -12,6 +12,8 @@ from threadpoolctl import ThreadpoolController
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
+# Multiply-adds from which threads of our own repay the milliseconds that torch's go on spinning.
+THREADED = {torch.float32: 1 << 33, torch.float64: 1 << 29}
 _libraries = cache(ThreadpoolController)
 _limiting = threading.Lock()  # a limit is the whole process's, so two must not overlap
 

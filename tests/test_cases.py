@@ -147,6 +147,17 @@ def test_lone_rows_that_make_a_component(method, count):
         assert truth.excess(pca.components_, rows) < 1e-3
 
 
+@pytest.mark.parametrize("scale", [3e4, 1e25])
+def test_an_early_giant_does_not_blur_what_follows(method, scale):
+    rows = truth.decaying_rows(40_000, 100).double()
+    rows[:64] += scale * truth.spectrum_rows(64, [1]) @ truth.spectrum_rows(1, np.ones(100))
+    rows = rows.float()
+    true = truth.pca(rows, 4)[0]
+    resolved = true > 1e-10 * true[0]
+    for pca in both_ways(rows, 4, method):
+        np.testing.assert_allclose(pca.explained_variance_[resolved], true[resolved], rtol=5e-3)
+
+
 def test_drift_to_other_channels(method):
     rows = torch.zeros(16384, 400)
     rows[:8192, :100] = truth.decaying_rows(8192, 100) - 0.5
@@ -203,3 +214,16 @@ def test_many_workers_pool_in_bounded_space(method):
     found = solve(pool_within(parts, 8 * settings.size), settings)
     assert found.count == 6400
     assert truth.excess(found.components, rows) < 1e-4
+
+
+def test_a_resumed_shuffled_pass_is_as_accurate(method):
+    rows = truth.spectrum_rows(65_536, 1 / np.arange(1, 301)).float()
+    settings, summary = SubspaceSettings(300, 24, method=method), None
+    for half in rows.chunk(2):
+        condenser = new_condenser(settings, shuffled=True)
+        if summary:
+            condenser.restore(summary)
+        for piece in half.split(1024):
+            condenser.absorb(piece)
+        summary = condenser.summary()
+    assert truth.excess(solve(summary, settings).components, rows) < 1e-4

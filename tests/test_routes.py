@@ -9,7 +9,8 @@ from threadpoolctl import threadpool_info
 
 import eigenstream as es
 from eigenstream.core.decompose import descending_eigh, straightened
-from eigenstream.core.scatter import _LARGE, scatter
+from eigenstream.core.scatter import scatter
+from eigenstream.core.threads import THREADED
 from tests import truth
 
 
@@ -37,7 +38,7 @@ def normal(*shape):
     ],
 )
 def test_scatter(count, width, large, by_column, given, products, tolerance, monkeypatch):
-    monkeypatch.setitem(_LARGE, products, 0 if large else np.inf)
+    monkeypatch.setitem(THREADED, products, 0 if large else np.inf)
     rows, shift = (normal(count, width + 1) + 50).to(given)[:, 1:], torch.full((width,), 49.5)
     total, found = scatter(rows.T.contiguous().T if by_column else rows, shift.to(products))
     true = truth.wide(rows) - 49.5
