@@ -17,9 +17,9 @@ _HUGE = 1 << 25  # bytes from which every allocation maps new pages
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """left·right. For float32, oneDNN uses AVX-512 on processors where torch's BLAS does not."""
+    """left·right. oneDNN uses AVX-512 on processors where torch's BLAS does not."""
     work = left.numel() * right.shape[1]
-    if work < _SMALL or left.dtype != torch.float32 or not left.is_cpu or not has_onednn():
+    if work < _SMALL or left.dtype == torch.float64 or not left.is_cpu or not has_onednn():
         return left @ right
     if left.stride(1) == 1 or right.shape[1] >= _PANELLED:
         dense = right if right.T.is_contiguous() else right.contiguous()

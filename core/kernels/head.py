@@ -6,22 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from eigenstream.core.gram_schmidt import DECAY, PANEL
+from eigenstream.core.kernels.tiles import load_tile, store_tile
 
 TILE = 32
 LAUNCH = {"num_warps": 8, "num_stages": 1}
-
-
-@triton.jit
-def _load(
-    ptr: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    stride: tl.tensor,
-) -> tl.tensor:
-    inside = (row < height)[:, None] & (column < width)[None, :]
-    return tl.load(ptr + row[:, None] * stride + column[None, :], mask=inside, other=0)
 
 
 @triton.jit
@@ -41,7 +29,9 @@ def panel_kernel(
     index = tl.arange(0, PANEL)
     gram = tl.zeros((PANEL, PANEL), tl.float64)
     for start in range(0, width, TILE):
-        block = _load(panel_ptr, index, start + tl.arange(0, TILE), size, width, stride)
+        column = start + tl.arange(0, TILE)
+        block = load_tile(panel_ptr, index, column, size, stride)
+        block = tl.where((column < width)[None, :], block, 0)  # the targets take no part
         gram += tl.dot(block, tl.trans(block))
     mixing = (index[:, None] == index[None, :]).to(tl.float64)
     eye = mixing
@@ -60,9 +50,8 @@ def panel_kernel(
         taken = tl.where((index == step)[:, None], row[None, :], taken)
     for start in range(0, stride, TILE):
         column = start + tl.arange(0, TILE)
-        block = tl.dot(taken, _load(panel_ptr, index, column, size, stride, stride))
-        inside = (index < size)[:, None] & (column < stride)[None, :]
-        tl.store(out_ptr + index[:, None] * stride + column[None, :], block, mask=inside)
+        block = tl.dot(taken, load_tile(panel_ptr, index, column, size, stride))
+        store_tile(out_ptr, index, column, size, stride, block)
 
 
 @triton.jit
@@ -88,10 +77,9 @@ def correct_kernel(
         places = inner[:, None] * right_row_stride + column[None, :] * right_column_stride
         inside = (inner < depth)[:, None] & (column < width)[None, :]
         right = tl.load(right_ptr + places, mask=inside, other=0)
-        total += tl.dot(_load(left_ptr, row, inner, height, depth, depth), right)
-    total = _load(base_ptr, row, column, height, width, width) + tl.load(factor_ptr) * total
-    inside = (row < height)[:, None] & (column < width)[None, :]
-    tl.store(out_ptr + row[:, None] * width + column[None, :], total, mask=inside)
+        total += tl.dot(load_tile(left_ptr, row, inner, height, depth), right)
+    total = load_tile(base_ptr, row, column, height, width) + tl.load(factor_ptr) * total
+    store_tile(out_ptr, row, column, height, width, total)
 
 
 def fused_panel(panel: Tensor, width: int, floor: float) -> tuple[Tensor, Tensor]:

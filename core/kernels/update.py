@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eigenstream.core.kernels.scan import weighted_products
+from eigenstream.core.kernels.tiles import load_tile, store_tile
 from eigenstream.core.polar import FLOOR
 
 TILE = 64  # a 128×128 Newton-Schulz in one block needs more shared memory than an H100 has
@@ -18,22 +19,6 @@ LAUNCH = {"num_warps": 8, "num_stages": 1}
 _SPAN = 256
 _ITERATIONS = 32  # resolves eigenvalues down to the floor
 _LAST_ITERATIONS = 16  # with no floor, few enough that a rounding-sized eigenvalue stays finite
-
-
-@triton.jit
-def _tile(
-    ptr: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, width: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    inside = (row < height)[:, None] & (column < width)[None, :]
-    return ptr + row[:, None] * width + column[None, :], inside
-
-
-@triton.jit
-def _load(
-    ptr: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, width: tl.tensor
-) -> tl.tensor:
-    places, inside = _tile(ptr, row, column, height, width)
-    return tl.load(places, mask=inside, other=0)
 
 
 @triton.jit
@@ -71,11 +56,10 @@ def gram_kernel(
     total = tl.zeros((TILE, TILE), tl.float32)
     for start in range(0, span, TILE // 2):
         column = tl.program_id(2) * span + start + tl.arange(0, TILE // 2)
-        left = _load(left_ptr, row, column, rank, width)
-        right = _load(right_ptr, other, column, rank, width)
+        left = load_tile(left_ptr, row, column, rank, width)
+        right = load_tile(right_ptr, other, column, rank, width)
         total = tl.dot(left, tl.trans(right), total, input_precision="tf32x3")
-    places, inside = _tile(out_ptr + tl.program_id(2) * rank * rank, row, other, rank, rank)
-    tl.store(places, total, mask=inside)
+    store_tile(out_ptr + tl.program_id(2) * rank * rank, row, other, rank, rank, total)
 
 
 @triton.jit
@@ -108,7 +92,7 @@ def inverse_root_kernel(
     diagonal = index[:, None] == index[None, :]
     square = index[:, None] * TILE + index[None, :]
     root_ptr, inverse_ptr, step_ptr = work_ptr, work_ptr + TILE * TILE, work_ptr + 2 * TILE * TILE
-    gram = _load(gram_ptr, index, index, rank, rank)
+    gram = load_tile(gram_ptr, index, index, rank, rank)
     lift = floor * tl.sum(tl.where(diagonal, gram, 0)) + 1e-30
     gram = (gram + tl.trans(gram)) * 0.5 + tl.where(diagonal, lift, 0)
     bound = tl.max(tl.sum(tl.abs(gram), 1))
@@ -129,8 +113,7 @@ def inverse_root_kernel(
         tl.store(inverse_ptr + square, inverse)
         iterations -= 1
     tl.debug_barrier()
-    places, inside = _tile(out_ptr, index, index, rank, rank)
-    tl.store(places, tl.load(inverse_ptr + square) / tl.sqrt_rn(bound), mask=inside)
+    store_tile(out_ptr, index, index, rank, rank, tl.load(inverse_ptr + square) / tl.sqrt_rn(bound))
 
 
 @triton.jit
@@ -151,11 +134,11 @@ def apply_kernel(
     total = tl.zeros((TILE, TILE), tl.float32)
     for start in range(0, rank, TILE // 2):
         inner = start + tl.arange(0, TILE // 2)
-        small = _load(small_ptr, row, inner, rank, rank)
-        rows = _load(rows_ptr, inner, column, rank, width)
+        small = load_tile(small_ptr, row, inner, rank, rank)
+        rows = load_tile(rows_ptr, inner, column, rank, width)
         total = tl.dot(small, rows, total, input_precision="tf32x3")
-    places, inside = _tile(out_ptr, row, column, rank, width)
-    tl.store(places, keep * _load(base_ptr, row, column, rank, width) + add * total, mask=inside)
+    total = keep * load_tile(base_ptr, row, column, rank, width) + add * total
+    store_tile(out_ptr, row, column, rank, width, total)
 
 
 def weighted_sum(terms: Tensor, weights: Tensor) -> Tensor:
