@@ -238,17 +238,16 @@ class Hub:
         with self._lock:
             caches, clock = job.caches_of(stream.spec.name), stream.clock
             owed, stream.owed = stream.owed, 0
-        began, error, settled = time.perf_counter(), "", True
-        try:
-            with stream.lock, precise():
+        error, settled = "", True
+        with stream.lock, precise():
+            began = time.perf_counter()  # a wait behind an export must not lengthen the rest
+            try:
                 settled = stream.update(caches, clock)
-        except Exception as failure:  # one stream's failure must not stop the others
-            error = repr(failure)
-            if error != stream.error:
-                log.error(
-                    "stream %r of job %r failed to update: %s", stream.spec.name, job.name, error
-                )
-        seconds = time.perf_counter() - began
+            except Exception as failure:  # one stream's failure must not stop the others
+                error = repr(failure)
+            seconds = time.perf_counter() - began
+        if error and error != stream.error:
+            log.error("stream %r of job %r failed to update: %s", stream.spec.name, job.name, error)
         with self._lock:
             stream.record_update(self._now(), seconds, error, 0 if settled else owed - 1)
             job.model_changes += 1
