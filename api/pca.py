@@ -48,7 +48,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         whiten: Whether `transform` gives each code unit variance.
         half_life: For `partial_fit`, the rows after which a row counts half.
 
-    `fit` reads the rows twice, so its variances are exact for the components that it returns.
+    `fit` measures the rows along its result, so its variances are exact for those components.
     After `partial_fit` with a sketch they are lower bounds.
     """
 

@@ -1,4 +1,4 @@
-"""Fitting a subspace to rows that can be read again: a shuffled pass, then a measuring one."""
+"""Fitting a subspace to rows that can be read again: condense them, then measure the result."""
 
 import math
 from dataclasses import replace
