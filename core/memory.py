@@ -149,17 +149,14 @@ class Recorder:
         after._exact = copy.copy(after._exact)
         after.picked = torch.arange(0 if (kept := after._selected.samples) is None else len(kept))
         before = len(after.picked)
-        size = (
-            _PIECE
-            if self.settings.memory == "selected"
-            else max(_PIECE, (1 << 24) // features.shape[1])
-        )
+        condensed = self.settings.memory == "condensed"
+        size = max(_PIECE, (1 << 24) // features.shape[1]) if condensed else _PIECE
         for start in range(0, len(features), size):
             rows = after._joined(features[start : start + size], targets[start : start + size])
-            if self.settings.memory == "selected":
-                after._select(rows.double(), before + start)
-            else:
+            if condensed:
                 after._exact.absorb(rows)
+            else:
+                after._select(rows.double(), before + start)
         after.count += len(features)
         return after
 

@@ -76,11 +76,8 @@ class Subspace:
             mean, flat = self.mean.to(basis), rows.reshape(-1, self.width)
             # A modest mean is taken off the codes instead, which saves a pass over the rows.
             modest = float(self.mean.double().square().sum()) <= 100 * self.total_variance
-            if (
-                modest
-                and flat.dtype == basis.dtype
-                and (flat.is_contiguous() or flat.T.is_contiguous())
-            ):
+            packed = flat.is_contiguous() or flat.T.is_contiguous()
+            if modest and packed and flat.dtype == basis.dtype:
                 codes = affine(flat, basis, -(basis @ mean))
             else:
                 codes = centred_codes(flat, mean, basis)
