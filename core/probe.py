@@ -36,7 +36,7 @@ class Probe:
     rows: Tensor
     shift: Tensor
     expected: Tensor
-    most_unseen: float = math.inf
+    most_unseen: float
 
     @classmethod
     def along(
