@@ -1,9 +1,9 @@
-# Every target sets up what it needs, in .venv.
+# Every target but gpu-check sets up what it needs, in .venv.
 SHELL := /bin/bash
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-deployment lint stubs gpu-check bench experiments
+.PHONY: demo test test-deployment lint stubs gpu-check bench experiments tree
 
 demo: .venv/.ready
 	eigenstream demo
@@ -18,19 +18,21 @@ test-deployment: .venv/.ready
 lint: .venv/.ready
 	ruff check .
 	ruff format --check .
-	rm -rf build/tree && mkdir -p build/tree/eigenstream
-	ln -s $(CURDIR)/api/* $(addprefix $(CURDIR)/,core store proto server worker launch) build/tree/eigenstream/
 	mypy
-	PYTHONPATH=build/tree lint-imports
+	lint-imports
 
 stubs:
 	sh proto/generate.sh build/stubs
 	cp build/stubs/eigenstream/proto/service_pb2.py* proto/
 
-gpu-check: .venv/.ready
-	python -W ignore -m tests.kernels.compiled
-	python -m benchmarks.gpu
-	pytest -q tests/kernels/checks.py tests/test_gpu.py
+# It installs nothing, since GPU machines often have no network: python3 must bring torch and pytest.
+PYTHON := python3
+gpu-check: export PYTHONPATH := $(CURDIR)/build/tree$(PYTHONPATH:%=:%)
+gpu-check: tree
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU here.")'
+	$(PYTHON) -m pytest -q tests/kernels/checks.py tests/cuda
+	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -W ignore -m tests.kernels.compiled
 
 # These two variables hold NumPy's BLAS to older kernels, which would slow the peers.
 MEASURE := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m
@@ -42,9 +44,14 @@ bench: .venv/.ready
 experiments: .venv/.ready
 	for part in bottleneck bottleneck_time stragglers memory; do $(MEASURE) benchmarks.$$part || exit; done
 
-# A CUDA build of torch brings the Triton that it needs. Beside a CPU build, the tests need one.
-.venv/.ready: pyproject.toml requirements-dev.txt
+# The folders as one package, by links. Editors, mypy and import-linter cannot follow package-dir.
+tree:
+	@rm -rf build/tree && mkdir -p build/tree/eigenstream
+	@ln -s $(addprefix ../../../,$(filter-out %/__pycache__,$(wildcard api/*)) core store proto server worker launch) \
+		build/tree/eigenstream/
+
+.venv/.ready: pyproject.toml requirements-dev.txt | tree
 	python3 -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
-	$(BIN)/pip show -q triton || $(BIN)/pip install -q triton==3.9.0
+	echo $(CURDIR)/build/tree >"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/tree.pth"
 	touch $@

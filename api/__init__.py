@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eigenstream.core.errors import EigenstreamError as EigenstreamError
-    from eigenstream.core.head import Head as Head
-    from eigenstream.core.subspace import Subspace as Subspace
+    from eigenstream.core.heads.result import Head as Head
+    from eigenstream.core.subspace.result import Subspace as Subspace
     from eigenstream.correction import MemoryCorrection as MemoryCorrection
     from eigenstream.estimators import MemoryClassifier as MemoryClassifier
     from eigenstream.estimators import MemoryRegressor as MemoryRegressor
@@ -22,20 +22,20 @@ if TYPE_CHECKING:
     from eigenstream.store.results import load as load
     from eigenstream.tap import Tap as Tap
     from eigenstream.tap import attach as attach
-    from eigenstream.worker.layers import Layer as Layer
+    from eigenstream.worker.capture.layers import Layer as Layer
 
 _HOMES = {
     "PCA": "pca",
     "Code": "projection",
     "EigenstreamError": "core.errors",
-    "Head": "core.head",
-    "Layer": "worker.layers",
+    "Head": "core.heads.result",
+    "Layer": "worker.capture.layers",
     "MemoryClassifier": "estimators",
     "MemoryCorrection": "correction",
     "MemoryRegressor": "estimators",
     "Projection": "projection",
     "Result": "store.results",
-    "Subspace": "core.subspace",
+    "Subspace": "core.subspace.result",
     "Tap": "tap",
     "apply": "patch",
     "attach": "tap",

@@ -9,21 +9,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from eigenstream.core.adapter import best_adapter, corrected_layer
 from eigenstream.core.errors import IncompleteError, InputError
-from eigenstream.core.gram_schmidt import correct
-from eigenstream.core.learner import LiveHead
-from eigenstream.core.memory import Classes, Targets
-from eigenstream.core.numerics import precise
-from eigenstream.core.online import LocalHead
-from eigenstream.core.ridge import Excitation
-from eigenstream.core.settings import HeadSettings
-from eigenstream.peers import Peers
+from eigenstream.core.heads.accumulator import LocalHead
+from eigenstream.core.heads.adapter import best_adapter, corrected_layer
+from eigenstream.core.heads.memory import Classes, Targets
+from eigenstream.core.heads.method import LiveHead
+from eigenstream.core.heads.ridge import Excitation
+from eigenstream.core.linalg.gram_schmidt import correct
+from eigenstream.core.linalg.precision import precise
+from eigenstream.core.subspace.settings import HeadSettings
+from eigenstream.peers import RankGroup
 from eigenstream.session import RemoteHead, Session
 from eigenstream.store.results import Result
-from eigenstream.worker.hooks import Hooks, eagerly, recomputing
-from eigenstream.worker.layers import tensor_in
-from eigenstream.worker.uplink import BRISK
+from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
+from eigenstream.worker.capture.layers import tensor_in
+from eigenstream.worker.client.uplink import BRISK
 
 IGNORED = -100  # the label that torch's own losses skip
 
@@ -70,7 +70,7 @@ class MemoryCorrection:
             raise InputError(
                 "refresh is a number of steps, and needs memory='selected' and backbone="
             )
-        if server is None and Peers(pool_ranks, 0).place[1] > 1:
+        if server is None and RankGroup(pool_ranks, 0).place[1] > 1:
             raise InputError("each rank would learn its own head; pass server= or pool_ranks=False")
         self._head, self._adapter, self._scale, self._loss = head, adapter, scale, loss
         self._backbone, self._refresh, self._stream = backbone, refresh, stream

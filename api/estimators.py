@@ -16,12 +16,12 @@ from torch import Tensor
 
 from eigenstream.arrays import blank, like, match_features, rows_of
 from eigenstream.core.errors import InputError
-from eigenstream.core.head import Head
-from eigenstream.core.memory import Classes, Targets
-from eigenstream.core.numerics import refuse_non_finite, working_type
-from eigenstream.core.online import LocalHead
-from eigenstream.core.settings import HeadSettings
-from eigenstream.core.subspace import Subspace
+from eigenstream.core.heads.accumulator import LocalHead
+from eigenstream.core.heads.memory import Classes, Targets
+from eigenstream.core.heads.result import Head
+from eigenstream.core.linalg.precision import refuse_non_finite, working_type
+from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.subspace.settings import HeadSettings
 from eigenstream.store.arrays import tensor_of
 from eigenstream.store.results import ROWS_STREAM, Result
 from eigenstream.store.targets import classes_of

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.numerics import precise
-from eigenstream.core.plain import Gradient
-from eigenstream.core.summary import Summary
-from eigenstream.core.tracker import LiveBasis, Tracker
-from eigenstream.peers import Peers
+from eigenstream.core.linalg.precision import precise
+from eigenstream.core.subspace.gradient import Gradient
+from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.subspace.tracking import LiveBasis, Tracker
+from eigenstream.peers import RankGroup
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.session import Session
-from eigenstream.worker.feed import SubspaceFeed
-from eigenstream.worker.hooks import recomputing
+from eigenstream.worker.capture.hooks import recomputing
+from eigenstream.worker.client.stream import SubspaceFeed
 
 log = logging.getLogger("eigenstream")
 _FORGOTTEN_SYNC = 1000  # forwards
@@ -38,8 +38,8 @@ class _Awaited:
     """Stands for a backward that is still to come. It lives as long as its graph does."""
 
 
-class Follower:
-    def __init__(self, spec: StreamSpec, session: Session | None, peers: Peers) -> None:
+class BasisSync:
+    def __init__(self, spec: StreamSpec, session: Session | None, peers: RankGroup) -> None:
         self.session, self._spec, self._peers = session, spec, peers
         self._feed: SubspaceFeed | None = None
         self._taken: LiveBasis | None = None

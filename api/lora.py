@@ -12,7 +12,7 @@ from torch import nn
 from eigenstream.core.errors import InputError
 from eigenstream.store.atomic import replacing
 from eigenstream.store.results import Result
-from eigenstream.worker.layers import Place, find, named_modules
+from eigenstream.worker.capture.layers import ActivationSite, find, named_modules
 
 
 def export_lora(result: Result, model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -23,7 +23,7 @@ def export_lora(result: Result, model: nn.Module, folder: str | os.PathLike[str]
     """
     modules, tensors, ranks, transposed = named_modules(model), {}, {}, False
     for stream in result:
-        place = Place(**result.layers[stream]) if stream in result.layers else None
+        place = ActivationSite(**result.layers[stream]) if stream in result.layers else None
         if place is None or place.on != "input" or place.stop - place.start != place.width:
             raise InputError(f"{stream!r} is not a layer's whole input; learn it with on='input'")
         name, basis = find(place.module, modules), result.subspace(stream).components

@@ -10,9 +10,15 @@ from torch import nn
 from eigenstream.core.errors import InputError
 from eigenstream.projection import Projection
 from eigenstream.store.results import Result
-from eigenstream.worker.hooks import Hooks
-from eigenstream.worker.layers import Place, find, named_modules, tensor_in, with_tensor
-from eigenstream.worker.masks import Masks
+from eigenstream.worker.capture.hooks import Hooks
+from eigenstream.worker.capture.layers import (
+    ActivationSite,
+    find,
+    named_modules,
+    tensor_in,
+    with_tensor,
+)
+from eigenstream.worker.capture.masks import Masks
 
 
 @contextmanager
@@ -26,14 +32,14 @@ def apply(
     """
     modules, groups = (
         named_modules(model),
-        dict[tuple[str, str, int], list[tuple[Place, Projection]]](),
+        dict[tuple[str, str, int], list[tuple[ActivationSite, Projection]]](),
     )
     for name in result:
         if name not in result.layers:
             raise InputError(
                 f"{name!r} was not learned from a model; use Projection(result[{name!r}])"
             )
-        place, subspace = Place(**result.layers[name]), result.subspace(name)
+        place, subspace = ActivationSite(**result.layers[name]), result.subspace(name)
         layer = Projection(subspace if rank is None else subspace.truncated(rank), "reconstruct")
         groups.setdefault((find(place.module, modules), place.on, place.index), []).append(
             (place, layer)
@@ -52,7 +58,7 @@ def apply(
 
 
 def _reconstruct(
-    module: str, parts: Sequence[tuple[Place, Projection]], masks: Masks | None, value: Any
+    module: str, parts: Sequence[tuple[ActivationSite, Projection]], masks: Masks | None, value: Any
 ) -> Any:
     first = parts[0][0]
     first.check(tensor := tensor_in(value, first.index, module))

@@ -13,12 +13,12 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from eigenstream.arrays import blank, like, match_features, rows_of
-from eigenstream.core.condenser import Condenser
 from eigenstream.core.errors import InputError
-from eigenstream.core.fit import fit, new_condenser
-from eigenstream.core.numerics import precise, refuse_non_finite, working_type
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.subspace import Subspace, solve
+from eigenstream.core.linalg.precision import precise, refuse_non_finite, working_type
+from eigenstream.core.subspace.accumulator import Condenser
+from eigenstream.core.subspace.in_memory import fit, new_condenser
+from eigenstream.core.subspace.result import Subspace, solve
+from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.store.results import ROWS_STREAM, Result
 
 

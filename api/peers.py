@@ -16,7 +16,7 @@ Given = TypeVar("Given")
 Made = TypeVar("Made")
 
 
-class Peers:
+class RankGroup:
     """The ranks that pool their rows. They talk on a gloo group of their own, with a timeout."""
 
     def __init__(self, pooled: bool, timeout: float) -> None:

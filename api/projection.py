@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eigenstream.core.decompose import descending_eigh
 from eigenstream.core.errors import InputError
-from eigenstream.core.numerics import precise, working_type
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.subspace import Subspace
-from eigenstream.core.tracker import LiveBasis
-from eigenstream.follower import Follower
-from eigenstream.peers import Peers
+from eigenstream.core.linalg.decompose import descending_eigh
+from eigenstream.core.linalg.precision import precise, working_type
+from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.tracking import LiveBasis
+from eigenstream.follower import BasisSync
+from eigenstream.peers import RankGroup
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.session import Session
-from eigenstream.worker.hooks import eagerly
-from eigenstream.worker.uplink import BRISK
+from eigenstream.worker.capture.hooks import eagerly
+from eigenstream.worker.client.uplink import BRISK
 
 # A layer in training moves quickly, so by default the basis forgets quickly and steps fully.
 HALF_LIFE = 16  # rows for each component
@@ -57,7 +57,7 @@ class Projection(nn.Module):
         if mode not in _MODES:
             raise InputError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
         self.mode = mode
-        self._follower: Follower | None = None
+        self._follower: BasisSync | None = None
         self._stored: Code | None = None
         self.register_buffer("basis", subspace.components.clone())
         self.register_buffer("mean", subspace.mean.clone())
@@ -104,8 +104,8 @@ class Projection(nn.Module):
         start = LiveBasis.start(settings)
         layer = cls(Subspace(start.basis, start.mean, start.gram.diagonal(), 0.0, 0), mode)
         session = Session(server, job, BRISK) if server else None
-        layer._follower = Follower(
-            StreamSpec(stream, settings), session, Peers(pool_ranks, timeout)
+        layer._follower = BasisSync(
+            StreamSpec(stream, settings), session, RankGroup(pool_ranks, timeout)
         )
         return layer
 

@@ -14,16 +14,16 @@ from collections.abc import Callable
 from torch import Tensor
 
 from eigenstream.core.errors import EigenstreamError, InputError
-from eigenstream.core.learner import LiveHead
-from eigenstream.core.memory import Targets
-from eigenstream.core.online import Student
-from eigenstream.core.settings import HeadSettings
+from eigenstream.core.heads.accumulator import Student
+from eigenstream.core.heads.memory import Targets
+from eigenstream.core.heads.method import LiveHead
+from eigenstream.core.subspace.settings import HeadSettings
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import StreamSpec, check_name
 from eigenstream.store.results import Result
-from eigenstream.worker.feed import Feed
-from eigenstream.worker.uplink import Pace, Uplink, retrying
+from eigenstream.worker.client.stream import Feed
+from eigenstream.worker.client.uplink import Pace, Uplink, retrying
 
 log = logging.getLogger("eigenstream")
 
@@ -32,7 +32,7 @@ class Session:
     """A live worker's link to a job. The address is checked now; the server may come up later."""
 
     def __init__(self, server: str, job: str | None, pace: Pace, worker: str | None = None) -> None:
-        from eigenstream.worker.remote import Remote
+        from eigenstream.worker.client.remote import Remote
 
         if job is None:  # a default name would pool this run with every earlier one
             raise InputError("server= needs job=, a name that this run's workers share")

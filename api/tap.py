@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from eigenstream.core.errors import IncompleteError, InputError
-from eigenstream.core.memory import Memory
-from eigenstream.core.numerics import precise
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.subspace import solve
-from eigenstream.core.summary import Summary, pool_within
-from eigenstream.peers import Peers
+from eigenstream.core.heads.memory import Memory
+from eigenstream.core.linalg.precision import precise
+from eigenstream.core.subspace.result import solve
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.summary import Summary, pool_within
+from eigenstream.peers import RankGroup
 from eigenstream.proto.caches import Cache
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.session import Session
 from eigenstream.store.results import Result
-from eigenstream.worker.feed import SubspaceFeed
-from eigenstream.worker.layers import Layer, Place, matches
-from eigenstream.worker.uplink import Pace
-from eigenstream.worker.watcher import Taker, Watcher
+from eigenstream.worker.capture.layers import ActivationSite, Layer, matches
+from eigenstream.worker.capture.watcher import RowSink, Watcher
+from eigenstream.worker.client.stream import SubspaceFeed
+from eigenstream.worker.client.uplink import Pace
 
 _PACE = Pace(0.05, 20)
 _CPU = torch.device("cpu")
@@ -76,7 +76,7 @@ class Tap:
         if rank is None and any(layer.rank is None for layer in chosen):
             raise InputError("attach needs rank=, or a rank in every Layer")
         self._rank, self._timeout = rank, timeout
-        self._peers = Peers(pool_ranks, timeout)
+        self._peers = RankGroup(pool_ranks, timeout)
         if half_life and server is None:  # the ranks' clocks run side by side
             half_life /= self._peers.place[1]
         self._template = SubspaceSettings(
@@ -125,7 +125,7 @@ class Tap:
             result = self._peers.agree(
                 lambda: flush(self._timeout), lambda _: export(self._timeout)
             )
-        self._watcher.check_all_ran(Place(**layer) for layer in result.layers.values())
+        self._watcher.check_all_ran(ActivationSite(**layer) for layer in result.layers.values())
         return result
 
     def state_dict(self) -> dict[str, Any]:
@@ -160,7 +160,7 @@ class Tap:
         for feed in feeds:
             self._add(feed)
 
-    def _open(self, name: str, place: Place, layer: Layer, dtype: torch.dtype) -> Taker:
+    def _open(self, name: str, place: ActivationSite, layer: Layer, dtype: torch.dtype) -> RowSink:
         width, float64 = place.stop - place.start, dtype == torch.float64
         try:
             settings = replace(
@@ -180,7 +180,7 @@ class Tap:
             self._session.add(feed)
         self._feeds[feed.spec.name] = feed
 
-    def _rank_of(self, place: Place, layer: Layer) -> int:
+    def _rank_of(self, place: ActivationSite, layer: Layer) -> int:
         rank = self._rank if layer.rank is None else layer.rank
         if isinstance(rank, Mapping):
             fitting = (
@@ -201,7 +201,7 @@ class Tap:
 attach = Tap
 
 
-def _rank(peers: Peers) -> int:
+def _rank(peers: RankGroup) -> int:
     return peers.place[0] or int(os.environ.get("RANK", 0))
 
 

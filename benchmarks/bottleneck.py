@@ -23,12 +23,12 @@ from torch import nn
 from benchmarks import data
 from benchmarks.serving import processes
 from benchmarks.timing import FIGURES, keep, table
-from eigenstream.core import polar
 from eigenstream.core.ages import age_weight
-from eigenstream.core.fit import new_condenser
-from eigenstream.core.memory import Memory
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.tracker import Tracker
+from eigenstream.core.heads.memory import Memory
+from eigenstream.core.linalg import polar
+from eigenstream.core.subspace.in_memory import new_condenser
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.tracking import Tracker
 from eigenstream.projection import GAIN, HALF_LIFE
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.caches import Cache, write_cache
@@ -79,7 +79,7 @@ class Oja(Fixed):
 
 
 class Covariance(Fixed):
-    """Exact PCA of a running covariance, turned to lie nearest the basis before it."""
+    """Covariance PCA of a running covariance, turned to lie nearest the basis before it."""
 
     covariance = 0
 

@@ -13,9 +13,9 @@ from triton.testing import do_bench
 import eigenstream as es
 from benchmarks import data
 from benchmarks.timing import duration, table
-from eigenstream.core import gram_schmidt, polar
 from eigenstream.core.kernels import scan, update
-from eigenstream.core.settings import SubspaceSettings
+from eigenstream.core.linalg import gram_schmidt, polar
+from eigenstream.core.subspace.settings import SubspaceSettings
 
 ROWS, WIDTH, RANK, CACHES, FEATURES = 65_536, 4096, 64, 8, 1024
 SIZE = SubspaceSettings(WIDTH, RANK).size

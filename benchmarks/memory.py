@@ -19,9 +19,9 @@ import eigenstream as es
 from benchmarks import data
 from benchmarks.serving import processes
 from benchmarks.timing import FIGURES, table
-from eigenstream.core.learner import Learner
-from eigenstream.core.memory import Recorder
-from eigenstream.core.settings import HeadSettings
+from eigenstream.core.heads.memory import Recorder
+from eigenstream.core.heads.method import Learner
+from eigenstream.core.subspace.settings import HeadSettings
 
 WIDTH, BATCH, SEEDS, NOISE = 512, 128, 8, 0.2
 KEPT = 544  # float32 samples that take as many bytes as the condensed memory's float64 triangle

@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_info
 import eigenstream as es
 from benchmarks import data
 from benchmarks.timing import FIGURES, duration, hardware, keep, race, table
-from eigenstream.core import probe
-from eigenstream.core.numerics import fast_bfloat16
-from eigenstream.core.products import matmul
-from eigenstream.core.settings import SHORT, SubspaceSettings
+from eigenstream.core.linalg.precision import fast_bfloat16
+from eigenstream.core.linalg.products import matmul
+from eigenstream.core.subspace import nystrom
+from eigenstream.core.subspace.settings import SHORT, SubspaceSettings
 
 # faiss has an OpenBLAS too old to know new processors, so it is told which kernels NumPy chose.
 _KERNELS = next(pool["architecture"] for pool in threadpool_info() if pool.get("architecture"))
@@ -46,7 +46,7 @@ GOOD = 1e-3  # an excess residual that is as good as exact for any practical pur
 
 
 def in_float32(rows, rank):
-    with mock.patch.object(probe, "fast_bfloat16", return_value=False):
+    with mock.patch.object(nystrom, "fast_bfloat16", return_value=False):
         return es.PCA(rank).fit(rows).components_
 
 

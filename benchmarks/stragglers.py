@@ -15,7 +15,7 @@ import eigenstream as es
 from benchmarks import data
 from benchmarks.serving import join_group, processes, server
 from benchmarks.timing import hardware, table
-from eigenstream.worker.remote import Remote
+from eigenstream.worker.client.remote import Remote
 from tests.messages import exported
 from tests.processes import free_port
 

@@ -13,11 +13,11 @@ import torch
 
 from benchmarks.serving import server
 from benchmarks.timing import duration, hardware, table
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.summary import Summary
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.summary import Summary
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.worker.remote import Remote
+from eigenstream.worker.client.remote import Remote
 from tests.messages import exported, opening, pushing
 from tests.processes import until
 

@@ -87,7 +87,7 @@ def fit(
     access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
     wish = fitting.Wish(rank, max_rank, method.value, center, rule.value, step, half_life, max_age)
     if model or text or layers:
-        reading = fitting.Reading(dtype.value, seq_len, max_tokens, skip_first, field)
+        reading = fitting.TextOptions(dtype.value, seq_len, max_tokens, skip_first, field)
         fitting.fit_model(rows, model, text, layers, on.value, reading, wish, launch, access)
     else:
         fitting.fit_rows(rows, column, wish, launch, access)
@@ -130,7 +130,7 @@ def fit_head(
     launch = Launch(out, workers, server, job, site, expect, patience, wait)
     access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
     subspace = results.open_subspace(basis, stream) if basis else None
-    wish = fitting.HeadWish(loss.value, task.value, ridge, memory.value, passes, subspace)
+    wish = fitting.HeadOptions(loss.value, task.value, ridge, memory.value, passes, subspace)
     fitting.fit_head(rows, column, targets, target_column, wish, launch, access)
 
 
@@ -154,7 +154,7 @@ def transform(
     """Write the rows' codes in a subspace, or a head's predictions for them."""
     from eigenstream.launch import results
 
-    recipe = results.Recipe(whiten, normalize, rank, dtype and dtype.value, scores)
+    recipe = results.TransformOptions(whiten, normalize, rank, dtype and dtype.value, scores)
     results.transform(result, stream, rows, column, recipe, out)
 
 

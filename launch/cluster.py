@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from eigenstream.core.errors import IncompleteError, InputError, UnavailableError
-from eigenstream.core.head import Head
+from eigenstream.core.heads.result import Head
 from eigenstream.launch.console import say, size
 from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
 from eigenstream.launch.options import Launch
@@ -24,8 +24,8 @@ from eigenstream.proto.access import Access, split_address
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.store.atomic import check_writable
 from eigenstream.store.results import Result
-from eigenstream.worker.shards import Task, Terms, device_for, work
-from eigenstream.worker.uplink import retrying
+from eigenstream.worker.client.uplink import retrying
+from eigenstream.worker.tasks.shards import JobConfig, Task, device_for, work
 
 
 @dataclass(frozen=True)
@@ -93,15 +93,15 @@ def fastest_workers(nbytes: int, *, seekable: bool) -> int:
     return max(1, min(cores, nbytes >> (31 if seekable else 29)))
 
 
-def _terms(plan: Plan, launch: Launch) -> Terms:
+def _terms(plan: Plan, launch: Launch) -> JobConfig:
     shared = launch.expect > 1 or launch.site
     if shared and not (launch.server and launch.job and launch.site):
         raise InputError("a job with several sites needs --server, --job, --site and --expect")
     if launch.job and not launch.server:
         raise InputError("--job names a job on a server, so it needs --server")
     digest = hashlib.sha256(f"{plan.settings}{plan.data}".encode()).hexdigest()[:16]
-    job, site = launch.job or f"fit-{digest}", launch.site or Terms.site
-    return Terms(job, plan.data, site, launch.expect, launch.patience, launch.wait)
+    job, site = launch.job or f"fit-{digest}", launch.site or JobConfig.site
+    return JobConfig(job, plan.data, site, launch.expect, launch.patience, launch.wait)
 
 
 def _finished_result(link: Link, job: str) -> Result:
@@ -112,7 +112,7 @@ def _finished_result(link: Link, job: str) -> Result:
 
 
 def _connect(stack: ExitStack, address: str, access: Access) -> Link:
-    from eigenstream.worker.remote import Remote
+    from eigenstream.worker.client.remote import Remote
 
     return stack.enter_context(closing(Remote(address, access)))
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.head import Head
-from eigenstream.core.settings import HeadSettings, SubspaceSettings
-from eigenstream.core.subspace import Subspace
+from eigenstream.core.heads.result import Head
+from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.subspace.settings import HeadSettings, SubspaceSettings
 from eigenstream.launch.cluster import Plan, fastest_workers, run
 from eigenstream.launch.options import Launch
 from eigenstream.proto.access import Access
@@ -21,12 +21,12 @@ from eigenstream.store import text as text_files
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.dataset import Dataset, find_files, fingerprint
 from eigenstream.store.results import ROWS_STREAM, Result
-from eigenstream.worker.head_task import HeadTask
-from eigenstream.worker.layers import Layer
-from eigenstream.worker.model_task import ModelTask, Reading
-from eigenstream.worker.subspace_task import SubspaceTask
+from eigenstream.worker.capture.layers import Layer
+from eigenstream.worker.tasks.head import HeadTask
+from eigenstream.worker.tasks.model import ModelTask, TextOptions
+from eigenstream.worker.tasks.subspace import SubspaceTask
 
-__all__ = ["HeadWish", "Reading", "Wish", "fit_head", "fit_model", "fit_rows"]
+__all__ = ["HeadOptions", "TextOptions", "Wish", "fit_head", "fit_model", "fit_rows"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class HeadWish:
+class HeadOptions:
     loss: str
     task: str
     ridge: float | None
@@ -78,7 +78,7 @@ def fit_head(
     column: str | None,
     target_patterns: Sequence[str],
     target_column: str | None,
-    wish: HeadWish,
+    wish: HeadOptions,
     launch: Launch,
     access: Access,
 ) -> None:
@@ -112,7 +112,7 @@ def fit_model(
     patterns: Sequence[str] | None,
     layers: Sequence[str] | None,
     side: str,
-    reading: Reading,
+    reading: TextOptions,
     wish: Wish,
     launch: Launch,
     access: Access,

@@ -19,7 +19,7 @@ from eigenstream.proto.access import Access
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
-from eigenstream.worker.shards import device_for
+from eigenstream.worker.tasks.shards import device_for
 
 log = logging.getLogger("eigenstream.server")
 

@@ -8,7 +8,7 @@ from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.store.atomic import check_writable, replacing
-from eigenstream.worker.remote import Remote
+from eigenstream.worker.client.remote import Remote
 
 
 def export_job(address: str, access: Access, job: str, out: Path, partial: bool) -> None:

@@ -17,11 +17,11 @@ from eigenstream.core.errors import EigenstreamError, IncompleteError, InputErro
 from eigenstream.launch.console import cause_of, show_logs
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.proto.access import Access
-from eigenstream.worker.remote import Remote
-from eigenstream.worker.shards import Task, Terms, device_for, work
+from eigenstream.worker.client.remote import Remote
+from eigenstream.worker.tasks.shards import JobConfig, Task, device_for, work
 
 
-def run_workers(count: int, address: str, access: Access, task: Task, terms: Terms) -> None:
+def run_workers(count: int, address: str, access: Access, task: Task, terms: JobConfig) -> None:
     """Return when all have finished. If one fails, stop the rest and raise its error."""
     # A fork server imports torch once for all the workers, and has never started gRPC or CUDA.
     context = multiprocessing.get_context("forkserver")

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.head import Head
-from eigenstream.core.numerics import all_finite, refuse_non_finite
-from eigenstream.core.subspace import Subspace
+from eigenstream.core.heads.result import Head
+from eigenstream.core.linalg.precision import all_finite, refuse_non_finite
+from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch.console import say
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.launch.progress import showing_progress
@@ -23,11 +23,11 @@ from eigenstream.store.atomic import check_not_among, check_writable
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.outputs import write_mapped
 from eigenstream.store.results import Result, load
-from eigenstream.worker.shards import device_for
+from eigenstream.worker.tasks.shards import device_for
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TransformOptions:
     whiten: bool
     normalize: bool
     rank: int | None
@@ -53,7 +53,7 @@ def transform(
     stream: str | None,
     patterns: Sequence[str],
     column: str | None,
-    recipe: Recipe,
+    recipe: TransformOptions,
     out: Path,
 ) -> None:
     began, result, dataset = time.monotonic(), load(path), Dataset.open(patterns, column)
@@ -76,7 +76,7 @@ def transform(
     say(f"{dataset.count:,} rows in {time.monotonic() - began:.1f} s; wrote {out}")
 
 
-def _mapped(model: Subspace | Head, rows: Tensor, recipe: Recipe) -> NDArray[Any]:
+def _mapped(model: Subspace | Head, rows: Tensor, recipe: TransformOptions) -> NDArray[Any]:
     if isinstance(model, Subspace):
         values = model.transform(rows, whiten=recipe.whiten)
     else:

@@ -7,8 +7,8 @@ import torch
 from rich.console import Console
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.head import Head
-from eigenstream.core.subspace import Subspace
+from eigenstream.core.heads.result import Head
+from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch.results import stream_name
 from eigenstream.launch.tables import line, table
 from eigenstream.store.atomic import check_writable, replacing

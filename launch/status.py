@@ -18,7 +18,7 @@ from eigenstream.launch.tables import line, table
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
 from eigenstream.proto.link import PROTOCOL
-from eigenstream.worker.remote import Remote
+from eigenstream.worker.client.remote import Remote
 
 _SHOWN = 24  # rows of each table; --json has them all
 

@@ -15,13 +15,13 @@ import torch.distributed as dist
 
 from eigenstream.core.errors import UnavailableError
 from eigenstream.proto.access import Access
-from eigenstream.worker.shards import Terms
+from eigenstream.worker.tasks.shards import JobConfig
 
 
 @dataclass(frozen=True)
 class Invitation:
     address: str
-    terms: Terms
+    terms: JobConfig
     shape: str  # of rank 0's input, which every rank must see too
     access: Access | None  # an embedded server's; for another, each rank has its own
 
@@ -33,7 +33,7 @@ class Invitation:
         found = json.loads(text)
         if access := found["access"]:
             access = Access(**access | {"ca": access["ca"] and access["ca"].encode()})
-        return cls(found["address"], Terms(**found["terms"]), found["shape"], access)
+        return cls(found["address"], JobConfig(**found["terms"]), found["shape"], access)
 
 
 def under_torchrun() -> bool:

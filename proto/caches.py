@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.head import Label
-from eigenstream.core.memory import Memory
-from eigenstream.core.plain import Gradient
-from eigenstream.core.settings import MAX_OUTPUTS, HeadSettings, Settings, at_most
-from eigenstream.core.softmax import HeadGradient
-from eigenstream.core.summary import Summary
+from eigenstream.core.heads.cross_entropy import HeadGradient
+from eigenstream.core.heads.memory import Memory
+from eigenstream.core.heads.result import Label
+from eigenstream.core.subspace.gradient import Gradient
+from eigenstream.core.subspace.settings import MAX_OUTPUTS, HeadSettings, Settings, at_most
+from eigenstream.core.subspace.summary import Summary
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto import tensors
 

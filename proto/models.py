@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from eigenstream.core.head import Head
-from eigenstream.core.learner import LiveHead
-from eigenstream.core.ridge import Excitation
-from eigenstream.core.settings import HeadSettings, Settings
-from eigenstream.core.tracker import LiveBasis
+from eigenstream.core.heads.method import LiveHead
+from eigenstream.core.heads.result import Head
+from eigenstream.core.heads.ridge import Excitation
+from eigenstream.core.subspace.settings import HeadSettings, Settings
+from eigenstream.core.subspace.tracking import LiveBasis
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto import tensors
 from eigenstream.proto.caches import read_labels, write_labels

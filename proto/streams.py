@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.settings import HeadSettings, Settings, SubspaceSettings, at_most
+from eigenstream.core.subspace.settings import HeadSettings, Settings, SubspaceSettings, at_most
 from eigenstream.proto import service_pb2 as pb
 
 MAX_NAME = 200

@@ -25,8 +25,8 @@ from eigenstream.core.errors import (
     LimitError,
     NotFoundError,
 )
-from eigenstream.core.numerics import precise
-from eigenstream.core.settings import at_most
+from eigenstream.core.linalg.precision import precise
+from eigenstream.core.subspace.settings import at_most
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.caches import Cache, read_cache
 from eigenstream.proto.link import PROTOCOL

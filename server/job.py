@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 from eigenstream.core.errors import ConflictError, InputError, NotFoundError
-from eigenstream.core.settings import at_most
+from eigenstream.core.subspace.settings import at_most
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.caches import Cache
 from eigenstream.proto.streams import (

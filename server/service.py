@@ -20,7 +20,7 @@ from eigenstream.core.errors import (
     NotFoundError,
     UnavailableError,
 )
-from eigenstream.core.settings import at_most
+from eigenstream.core.subspace.settings import at_most
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, is_loopback, split_address
 from eigenstream.proto.link import KEEPALIVE, MAX_MESSAGE_BYTES, SERVICE, STATUSES

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eigenstream.core.errors import IncompleteError
-from eigenstream.core.head import Head
-from eigenstream.core.numerics import precise
-from eigenstream.core.subspace import Subspace, refine
-from eigenstream.core.summary import pool
+from eigenstream.core.heads.result import Head
+from eigenstream.core.linalg.precision import precise
+from eigenstream.core.subspace.result import Subspace, refine
+from eigenstream.core.subspace.summary import pool
 from eigenstream.server.streams import Caches, Stream, SubspaceStream
 from eigenstream.store.results import Result
 

@@ -8,20 +8,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 
-from eigenstream.core import polar
 from eigenstream.core.ages import FADED, age_weight
-from eigenstream.core.decompose import descending_eigh
 from eigenstream.core.errors import IncompleteError
-from eigenstream.core.head import Head, Label, united
-from eigenstream.core.learner import Learner, LiveHead
-from eigenstream.core.memory import Memory
-from eigenstream.core.numerics import all_finite
-from eigenstream.core.plain import Gradient
-from eigenstream.core.settings import MAX_OUTPUTS, HeadSettings, SubspaceSettings, at_most
-from eigenstream.core.softmax import HeadGradient
-from eigenstream.core.subspace import Subspace, assemble, solve
-from eigenstream.core.summary import pool_means, pool_within
-from eigenstream.core.tracker import LiveBasis, Tracker
+from eigenstream.core.heads.cross_entropy import HeadGradient
+from eigenstream.core.heads.memory import Memory
+from eigenstream.core.heads.method import Learner, LiveHead
+from eigenstream.core.heads.result import Head, Label, united
+from eigenstream.core.linalg import polar
+from eigenstream.core.linalg.decompose import descending_eigh
+from eigenstream.core.linalg.precision import all_finite
+from eigenstream.core.subspace.gradient import Gradient
+from eigenstream.core.subspace.result import Subspace, assemble, solve
+from eigenstream.core.subspace.settings import MAX_OUTPUTS, HeadSettings, SubspaceSettings, at_most
+from eigenstream.core.subspace.summary import pool_means, pool_within
+from eigenstream.core.subspace.tracking import LiveBasis, Tracker
 from eigenstream.proto.caches import Cache
 from eigenstream.proto.models import Live
 from eigenstream.proto.streams import StreamSpec

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError, NonFiniteRowError
-from eigenstream.core.fit import golden_order
-from eigenstream.core.numerics import working_type
+from eigenstream.core.linalg.precision import working_type
+from eigenstream.core.subspace.in_memory import golden_order
 from eigenstream.store.arrays import MappedFile, RawFile, Run, open_npy, open_safetensors
 
 CHUNK = 16  # rows that are read together in a shuffled pass, and the unit of a shard's position

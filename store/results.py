@@ -16,8 +16,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from eigenstream.core.errors import DamagedError, InputError
-from eigenstream.core.head import Head
-from eigenstream.core.subspace import Subspace
+from eigenstream.core.heads.result import Head
+from eigenstream.core.subspace.result import Subspace
 from eigenstream.store.arrays import safetensors_header
 from eigenstream.store.atomic import replacing
 

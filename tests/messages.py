@@ -1,8 +1,8 @@
 """Requests for the tests that talk to a server directly."""
 
-from eigenstream.core.memory import Memory
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.summary import Summary
+from eigenstream.core.heads.memory import Memory
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.summary import Summary
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.caches import Cache, write_cache
 from eigenstream.proto.link import PROTOCOL

@@ -19,7 +19,7 @@ from eigenstream.proto.link import PROTOCOL
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
 from eigenstream.server.service import listening
-from eigenstream.worker.remote import Remote
+from eigenstream.worker.client.remote import Remote
 
 COMMAND = [sys.executable, "-m", "eigenstream"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]

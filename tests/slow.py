@@ -11,7 +11,7 @@ from pathlib import Path
 from eigenstream.launch import cli
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.store.dataset import Dataset
-from eigenstream.worker.shards import Shard
+from eigenstream.worker.tasks.shards import Shard
 
 PIECE = 128
 _pieces = Dataset.pieces

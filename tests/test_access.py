@@ -10,7 +10,7 @@ from eigenstream.launch.hosting import self_signed
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
 from eigenstream.proto.link import SERVICE
-from eigenstream.worker.remote import Remote
+from eigenstream.worker.client.remote import Remote
 from tests.processes import ServerProcess, call, hosted, status_of
 
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import eigenstream as es
-from eigenstream.core import probe
-from eigenstream.core.fit import new_condenser
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.subspace import solve
-from eigenstream.core.summary import Summary, pool_within
+from eigenstream.core.subspace import nystrom
+from eigenstream.core.subspace.in_memory import new_condenser
+from eigenstream.core.subspace.result import solve
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.summary import Summary, pool_within
 from tests import truth
 
 pytestmark = pytest.mark.parametrize("method", ["sketch", "exact", "auto"])
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize("method", ["sketch", "exact", "auto"])
 @pytest.fixture(params=[False, True], ids=["float32", "bfloat16"], autouse=True)
 def _products(request, monkeypatch):
     """Both kinds of product, whichever this processor is faster with."""
-    monkeypatch.setattr(probe, "fast_bfloat16", lambda _: request.param)
+    monkeypatch.setattr(nystrom, "fast_bfloat16", lambda _: request.param)
 
 
 def streamed(rows, rank, method, batch=1024, **options):

@@ -19,7 +19,7 @@ from eigenstream.server import records
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.store import results
-from eigenstream.worker.remote import Remote
+from eigenstream.worker.client.remote import Remote
 from tests import truth
 from tests.messages import claiming, exported, opening, pushing
 from tests.processes import call, status_of

@@ -5,10 +5,10 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.utils.estimator_checks import check_estimator
 
 import eigenstream as es
-from eigenstream.core.gram_schmidt import correct, orthogonalise
-from eigenstream.core.learner import Learner
-from eigenstream.core.memory import Classes, Recorder
-from eigenstream.core.settings import HeadSettings
+from eigenstream.core.heads.memory import Classes, Recorder
+from eigenstream.core.heads.method import Learner
+from eigenstream.core.linalg.gram_schmidt import correct, orthogonalise
+from eigenstream.core.subspace.settings import HeadSettings
 from tests import truth
 
 

@@ -8,8 +8,8 @@ import torch
 from google.protobuf.message import DecodeError
 
 from eigenstream.core.errors import EigenstreamError
-from eigenstream.core.memory import Classes, Recorder
-from eigenstream.core.settings import HeadSettings
+from eigenstream.core.heads.memory import Classes, Recorder
+from eigenstream.core.subspace.settings import HeadSettings
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.caches import Cache, write_cache
 from eigenstream.server.hub import Hub

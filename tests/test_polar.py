@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from eigenstream.core import polar
 from eigenstream.core.ages import age_weight
-from eigenstream.core.plain import Plain
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.summary import Summary
-from eigenstream.core.tracker import LiveBasis, Tracker
+from eigenstream.core.linalg import polar
+from eigenstream.core.subspace.gradient import Plain
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.subspace.tracking import LiveBasis, Tracker
 from tests import truth
 
 

@@ -8,9 +8,9 @@ import torch
 from threadpoolctl import threadpool_info
 
 import eigenstream as es
-from eigenstream.core.decompose import descending_eigh, straightened
-from eigenstream.core.scatter import scatter
-from eigenstream.core.threads import THREADED
+from eigenstream.core.linalg.decompose import cholesky_qr, descending_eigh
+from eigenstream.core.linalg.moments import moment_sums
+from eigenstream.core.linalg.threads import THREADED
 from tests import truth
 
 
@@ -40,7 +40,7 @@ def normal(*shape):
 def test_scatter(count, width, large, by_column, given, products, tolerance, monkeypatch):
     monkeypatch.setitem(THREADED, products, 0 if large else np.inf)
     rows, shift = (normal(count, width + 1) + 50).to(given)[:, 1:], torch.full((width,), 49.5)
-    total, found = scatter(rows.T.contiguous().T if by_column else rows, shift.to(products))
+    total, found = moment_sums(rows.T.contiguous().T if by_column else rows, shift.to(products))
     true = truth.wide(rows) - 49.5
     np.testing.assert_allclose(total, true.sum(0), atol=count * tolerance, rtol=0)
     np.testing.assert_allclose(found, true.T @ true, atol=count * tolerance, rtol=0)
@@ -81,7 +81,7 @@ def test_a_partial_eigensolve(values):
 def test_straightened_rows_keep_their_order(overlap):
     rows = normal(6, 200).double() * torch.logspace(0, -10, 6)[:, None]
     rows[1] += overlap * rows[0] * 1e-2
-    found, true = straightened(rows), np.linalg.qr(rows.numpy().T).Q.T
+    found, true = cholesky_qr(rows), np.linalg.qr(rows.numpy().T).Q.T
     np.testing.assert_allclose(np.abs(found.numpy() @ true.T), np.eye(6), atol=1e-8)
     assert (found @ found.T - torch.eye(6)).norm() < 1e-14
 

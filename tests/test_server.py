@@ -13,15 +13,15 @@ import pytest
 import torch
 
 from eigenstream.core import errors
-from eigenstream.core.settings import SubspaceSettings
-from eigenstream.core.summary import Summary
-from eigenstream.core.tracker import Tracker
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.subspace.tracking import Tracker
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import MAX_MESSAGE_BYTES, PROTOCOL, SERVICE
 from eigenstream.proto.models import read_model
 from eigenstream.proto.streams import MAX_SLOTS
 from eigenstream.server.hub import Hub
-from eigenstream.worker.remote import Remote
+from eigenstream.worker.client.remote import Remote
 from tests import truth
 from tests.messages import SETTINGS, claiming, exported, opening, pushing
 from tests.processes import hosted, status_of, until

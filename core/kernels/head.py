@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eigenstream.core.gram_schmidt import DECAY, PANEL
 from eigenstream.core.kernels.tiles import load_tile, store_tile
+from eigenstream.core.linalg.gram_schmidt import DECAY, PANEL
 
 TILE = 32
 LAUNCH = {"num_warps": 8, "num_stages": 1}

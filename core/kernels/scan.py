@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eigenstream.core.scan import Sums, most_unseen
+from eigenstream.core.subspace.scan import Sums, most_unseen
 
 # Tiles, by whether the products are bfloat16. float32 ones take three passes and more registers.
 CODES = {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from eigenstream.core.kernels.scan import weighted_products
 from eigenstream.core.kernels.tiles import load_tile, store_tile
-from eigenstream.core.polar import FLOOR
+from eigenstream.core.linalg.polar import FLOOR
 
 TILE = 64  # a 128×128 Newton-Schulz in one block needs more shared memory than an H100 has
 LAUNCH = {"num_warps": 8, "num_stages": 1}

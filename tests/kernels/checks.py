@@ -7,10 +7,10 @@ in a process of their own. The interpreter cannot multiply bfloat16, and hides T
 import pytest
 import torch
 
-from eigenstream.core import gram_schmidt, polar
 from eigenstream.core.kernels import head, update
 from eigenstream.core.kernels.scan import fused_scan
-from eigenstream.core.scan import blocked_scan
+from eigenstream.core.linalg import gram_schmidt, polar
+from eigenstream.core.subspace.scan import blocked_scan
 from tests.truth import spectrum_rows
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

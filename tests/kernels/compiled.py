@@ -9,8 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from eigenstream.core.gram_schmidt import DECAY, PANEL
 from eigenstream.core.kernels import head, scan, update
+from eigenstream.core.linalg.gram_schmidt import DECAY, PANEL
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # the smallest of the sm_8x cards, and an H100
 FLOATS = {"floor": "fp32", "keep": "fp32", "add": "fp32"}

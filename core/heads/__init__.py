@@ -1,0 +1,1 @@
+"""Linear heads: memories of features and targets, and the regression on them."""

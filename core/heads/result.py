@@ -1,0 +1,91 @@
+"""A linear head, finished or live."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from eigenstream.core.errors import InputError
+from eigenstream.core.linalg.precision import precise, working_type
+from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.subspace.scan import centred_codes
+
+Label = int | str
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """outputs = features·weightᵀ + bias. A classifier has one output for each of its `labels`."""
+
+    weight: Tensor  # outputs×d, float64
+    bias: Tensor
+    mean: Tensor  # of the features
+    labels: tuple[Label, ...] = ()
+    count: int = 0
+    excited_rank: int = 0
+    smallest_singular_value: float = 0.0  # the features' spread in the weakest excited direction
+    ridge: float = 0.0  # on ‖weight‖², against the summed squared error or twice the cross-entropy
+    loss: float = 0.0  # on the rows so far: the mean squared error, or the recent cross-entropy
+    subspace: Subspace | None = None  # if set, the features are its codes of the rows
+
+    @property
+    def width(self) -> int:
+        return self.subspace.width if self.subspace else self.weight.shape[1]
+
+    def to_cpu(self) -> Head:
+        return replace(self, weight=self.weight.cpu(), bias=self.bias.cpu(), mean=self.mean.cpu())
+
+    def affine(self) -> Tensor:
+        """[weight | bias]."""
+        return torch.cat([self.weight, self.bias[:, None]], 1)
+
+    def scores(self, rows: Tensor) -> Tensor:
+        """The head's outputs for rows with any leading axes, on the rows' device."""
+        if rows.shape[-1] != self.width:
+            raise InputError(f"the rows have width {rows.shape[-1]}, not {self.width} as fitted")
+        features = self.subspace.transform(rows) if self.subspace else rows
+        with precise():
+            dtype = working_type(features.dtype)
+            mean = self.mean.to(rows.device, dtype)
+            at_mean = (self.bias + self.weight @ mean.to(self.weight)).to(mean)
+            weight, flat = self.weight.to(mean), features.reshape(-1, len(mean))
+            scores = centred_codes(flat, mean, weight)
+            return scores.add_(at_mean).view(*rows.shape[:-1], len(weight))
+
+    def labels_of(self, scores: Tensor) -> NDArray[Any]:
+        labels: NDArray[Any] = np.asarray(self.labels)[scores.argmax(-1).cpu().numpy()]
+        return labels
+
+    def predict(self, rows: Tensor | NDArray[Any]) -> Tensor | NDArray[Any]:
+        """Labels or targets: a tensor for a tensor, and an array for an array or string labels."""
+        scores = self.scores(rows if isinstance(rows, Tensor) else torch.tensor(rows))
+        found = self.labels_of(scores) if self.labels else scores.cpu().numpy()
+        as_tensor = isinstance(rows, Tensor) and found.dtype.kind != "U"
+        return torch.as_tensor(found, device=scores.device) if as_tensor else found
+
+
+def united(*label_sets: Sequence[Label]) -> tuple[Label, ...]:
+    """Every label once, sorted."""
+    labels = set().union(*label_sets)
+    if len({isinstance(label, str) for label in labels}) > 1:
+        raise InputError("the labels mix strings and numbers")
+    return tuple(sorted(labels))
+
+
+def relabelled(
+    values: Tensor, old: Sequence[Label], new: Sequence[Label], *, start: int = 0, dim: int = 0
+) -> Tensor:
+    """Move the entries from `start` on, one for each old label, to their places among the new."""
+    if old == new:
+        return values
+    place = {label: start + index for index, label in enumerate(new)}
+    index = torch.tensor([*range(start), *map(place.get, old)], dtype=torch.long)
+    shape = list(values.shape)
+    shape[dim] = start + len(new)
+    return values.new_zeros(shape).index_copy_(dim, index.to(values.device), values)

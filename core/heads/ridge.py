@@ -1,0 +1,113 @@
+"""From pooled memories to the orthonormal system that the correction solves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.heads.cross_entropy import CURVATURE, LOGIT_SCALE
+from eigenstream.core.heads.memory import unit_samples
+from eigenstream.core.linalg.decompose import descending_eigh
+from eigenstream.core.linalg.gram_schmidt import EPSILON, orthogonalise
+from eigenstream.core.linalg.products import gram
+from eigenstream.core.subspace.settings import HeadSettings
+from eigenstream.core.subspace.summary import Summary
+
+
+@dataclass(frozen=True)
+class Excitation:
+    """The directions that the features have excited, and their spread along each."""
+
+    basis: Tensor
+    spread: Tensor
+
+
+@dataclass(frozen=True)
+class System:
+    """basis·weightᵀ = targets, and a head whose output at `mean` is `target_mean`."""
+
+    excitation: Excitation
+    targets: Tensor
+    mean: Tensor
+    target_mean: Tensor
+    ridge: float = 0.0
+    # Turns any features × targets covariance into `targets`. Only cross-entropy needs it.
+    operator: Tensor | None = None
+
+
+def condensed_system(pooled: Summary, settings: HeadSettings) -> System:
+    """The system whose solution is the ridge regression of all the pooled rows.
+
+    MGS gets d rows that stand for every sample and the ridge: given the stacked slots themselves,
+    it would pick d of their rows and interpolate them. The rank is taken before the ridge.
+    """
+    width = settings.width
+    pooled = pooled if settings.intercept else pooled.uncentred()
+    values, vectors, cross, total = _moments(pooled, width)
+    ridge, softmax = settings.ridge, settings.loss == "cross-entropy"
+    if ridge is None:
+        free = pooled.weight - settings.intercept
+        ridge = pooled.weight * _cross_validate(values, vectors @ cross, total, free, pooled.weight)
+        ridge /= LOGIT_SCALE if softmax else 1  # the same shrinkage, on the scale of logits
+    lengths = (values + ridge / pooled.weight / (CURVATURE if softmax else 1)).sqrt()[:, None]
+    operator = vectors / lengths
+    carried = operator if softmax else operator @ cross
+    done = orthogonalise(vectors * lengths, carried, epsilon=0)
+    excitation = Excitation(done.basis, values[done.picked].sqrt())
+    means = pooled.mean[:width], pooled.mean[width:]
+    if softmax:
+        return System(excitation, done.targets @ cross, *means, ridge, done.targets)
+    return System(excitation, done.targets, *means, ridge)
+
+
+def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, float]:
+    """The excited variances and directions, the covariance with the targets, and their variance.
+
+    A few rows of wide features need only their own small eigensolve.
+    """
+    if pooled.dense:
+        features, cross = pooled.matrix[:width, :width], pooled.matrix[:width, width:]
+        values, vectors = descending_eigh(features)
+        total = pooled.matrix[width:, width:].trace()
+    else:
+        features, targets = pooled.matrix.double().tensor_split([width], 1)
+        values, mixing = descending_eigh(gram(features))
+        vectors = (mixing * values[:, None].rsqrt()) @ features
+        cross, total = features.T @ targets, targets.square().sum()
+    excited = values > EPSILON**2 * values[0].clamp_min(0)
+    return values[excited], vectors[excited], cross, float(total)
+
+
+def _cross_validate(values: Tensor, cross: Tensor, total: float, free: float, rows: float) -> float:
+    """The ridge, per row, with the least generalised cross-validation error."""
+    if not len(values):
+        return 0.0
+    ridges = values[0] * torch.logspace(-14, 2, 129).to(values)[:, None]
+    kept = values / (values + ridges)
+    explained = cross.square().sum(1) / values
+    unexplained = max(total - float(explained.sum()), 0.0)
+    error = unexplained + (explained * (1 - kept).square()).sum(1)
+    # With under one degree of freedom left, the score is 0/0 and says nothing.
+    left = free - kept.sum(1)
+    score = torch.where(left >= min(1.0, free / 2), error / (left / rows).square(), torch.inf)
+    return float(ridges[score.nan_to_num(nan=torch.inf).argmin()])
+
+
+def selected_system(samples: Tensor, settings: HeadSettings) -> System:
+    """The system that the selected samples satisfy exactly."""
+    width = settings.width
+    if settings.intercept:
+        # Choose the samples with the intercept's column, then fit their differences.
+        unit = unit_samples(samples, settings)[0]
+        samples = samples[orthogonalise(unit, unit[:, :0]).picked]
+        centre = samples.mean(0)
+        rows, targets = (samples - centre).split([width, len(centre) - width], 1)
+    else:
+        centre = samples.new_zeros(samples.shape[1])
+        rows, targets = unit_samples(samples, settings)
+    done = orthogonalise(rows, targets)
+    centred = samples[:, :width] - centre[:width]
+    spread = torch.linalg.svdvals(centred)[: len(done.basis)] / max(len(samples), 1) ** 0.5
+    return System(Excitation(done.basis, spread), done.targets, centre[:width], centre[width:])

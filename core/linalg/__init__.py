@@ -1,0 +1,1 @@
+"""Products, factorisations and the precision that they run in."""

@@ -1,0 +1,118 @@
+"""The worker's step: one read of some rows against a probe, giving sums that add up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.linalg.precision import finite_rows, has_kernels, working_type
+from eigenstream.core.linalg.products import block_size, matmul, padding_multiple
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Sums over shifted rows X and their codes Y = X·Vᵀ. All but `cross` are float64."""
+
+    count: int
+    dropped: int  # rows left out because they were not finite
+    weight: float
+    energy: float  # ‖X‖²
+    total: Tensor  # the sum of X's rows
+    code_total: Tensor  # the sum of Y's rows
+    code_gram: Tensor  # YᵀY, of the very Y that went into `cross`
+    cross: Tensor  # YᵀX
+    unseen: float = 0.0  # the most energy that one row has outside the probe; not carried in sums
+
+    def __add__(self, other: Sums) -> Sums:
+        *pairs, _ = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Sums(*(a + b for a, b in pairs))
+
+    def faded(self, factor: float) -> Sums:
+        _, _, *sums = vars(self).values()
+        return Sums(self.count, self.dropped, *(value * factor for value in sums))
+
+
+def most_unseen(energies: Tensor, codes: Tensor) -> Tensor:
+    """`Sums.unseen`, from each row's energy and codes, with room for bfloat16's rounding."""
+    outside = energies - 1.03 * torch.linalg.vector_norm(codes, dim=1).square()
+    return torch.cat([outside, outside.new_zeros(1)]).max()
+
+
+def shifted_blocks(rows: Tensor, shift: Tensor, size: int) -> Iterator[Tensor]:
+    """rows − shift, `size` at a time in one buffer. Zero rows pad the last to a usual length."""
+
+    def padded(count: int) -> int:
+        return min(count + -count % padding_multiple(count), size)
+
+    shape = padded(len(rows)), len(shift)
+    by_column = rows.stride(0) == 1 < rows.stride(1)
+    buffer = shift.new_empty(shape[::-1]).T if by_column else shift.new_empty(shape)
+    for part in rows.split(size):
+        block, own = buffer[: padded(count := len(part))], buffer[:count]
+        torch.sub(part if part.dtype == own.dtype else own.copy_(part), shift, out=own)
+        if count < len(block):
+            block[count:].zero_()
+        yield block
+
+
+def centred_codes(rows: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
+    """(rows − mean)·basisᵀ, in the mean's type, with no copy of all the rows."""
+    blocks = shifted_blocks(rows, mean, block_size(rows))
+    return torch.cat([matmul(block, basis.T) for block in blocks])[: len(rows)]
+
+
+def scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
+    """Sum the finite rows that `keep` marks. The products run in the probe's type.
+
+    `shift` must be exact in the rows' working type, and should lie near their mean.
+    """
+    if has_kernels(rows.device) and torch.float64 not in (working_type(rows.dtype), probe.dtype):
+        from eigenstream.core.kernels.scan import fused_scan
+
+        return fused_scan(rows, keep, shift, probe)
+    return blocked_scan(rows if keep is None else rows[keep], shift, probe)
+
+
+def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -> Sums:
+    """`scan` in plain torch."""
+    wide = torch.promote_types(probe.dtype, torch.float32)
+    shift = shift.to(torch.promote_types(working_type(rows.dtype), wide))
+    size = block_size(rows)
+    longest = min(size, len(rows) + padding_multiple(len(rows)))
+    narrow = None if probe.dtype == shift.dtype else probe.new_empty(longest, len(shift))
+    # A thread that sums the very rows it has just centred finds them in its own cache.
+    most = max(1, min(torch.get_num_threads(), longest // 512))
+    cross = probe.new_zeros(most if probe.dtype == torch.bfloat16 else 1, *probe.shape, dtype=wide)
+    codes, totals, norms = [], [], []
+    for block in shifted_blocks(rows, shift, size):
+        lanes = math.gcd(len(block), most)
+        split = lanes, len(block) // lanes
+        totals.append(block.unflatten(0, split).sum(1))
+        norms.append(torch.linalg.vector_norm(block, dim=1))
+        if narrow is not None:
+            block = narrow[: len(block)].copy_(block)
+        codes.append(matmul(block, probe.T))
+        if probe.dtype == torch.bfloat16:
+            cross[:lanes].add_(codes[-1].unflatten(0, split).mT @ block.unflatten(0, split))
+        else:
+            cross += matmul(codes[-1].T, block)
+    energies = torch.cat(norms).double().square()
+    if not (energy := energies.sum()).isfinite() and not (finite := finite_rows(rows)).all():
+        return blocked_scan(rows[finite], shift, probe, int((~finite).sum()))
+    code = torch.cat(codes).to(wide)
+    return Sums(
+        count=len(rows),
+        dropped=dropped,
+        weight=float(len(rows)),
+        energy=float(energy),
+        total=torch.cat(totals).sum(0, dtype=torch.float64),
+        code_total=code.sum(0).double(),
+        code_gram=matmul(code.T, code).double(),
+        cross=reduce(Tensor.add_, cross),
+        unseen=float(most_unseen(energies, code)),
+    )

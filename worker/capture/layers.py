@@ -1,0 +1,231 @@
+"""Choosing a model's modules, and finding the channels in what they take or give."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eigenstream.core.errors import InputError
+
+# Names that wrappers put in front of a module's own: compile, FSDP and activation checkpointing.
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_CHANNELS_FIRST = (
+    nn.modules.conv._ConvNd,
+    nn.modules.batchnorm._NormBase,
+    nn.modules.pooling._MaxPoolNd,
+    nn.modules.pooling._AvgPoolNd,
+    nn.modules.pooling._AdaptiveAvgPoolNd,
+    nn.GroupNorm,
+)
+_CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Modules to watch, and how to cut their activations into streams.
+
+    In `pattern`, `*` matches within one part of a dotted name and `**` across parts.
+    `parts` splits a fused output: into equal parts by name, with None for one to skip, or into
+    named (start, stop) ranges. `head_width` then gives each head a stream of its own.
+    """
+
+    pattern: str
+    on: str = "output"
+    rank: int | None = None
+    parts: Sequence[str | None] | Mapping[str, tuple[int, int]] | None = None
+    head_width: int | None = None
+    axis: int | None = None  # of the channels, where the model does not make it plain
+    index: int = 0  # which tensor, of several that the module takes or gives
+
+    def __post_init__(self) -> None:
+        if self.on not in ("output", "input"):
+            raise InputError(f"on must be 'output' or 'input', not {self.on!r}")
+
+    def cut(self, module: str, axis: int, width: int) -> Iterator[tuple[str, ActivationSite]]:
+        """Each stream's name and place."""
+        stem = (module or "model") + (":input" if self.on == "input" else "")
+        stem += f":{self.index}" if self.index else ""
+        for part, (start, stop) in self._ranges(module, width).items():
+            step = self.head_width or stop - start
+            if not 0 <= start < stop <= width or step < 1 or (stop - start) % step:
+                raise InputError(
+                    f"{module!r}: channels {start}–{stop} of {width} do not split as asked"
+                )
+            for head, first in enumerate(range(start, stop, step)):
+                name = stem + (f".{part}" if part else "") + (f".{head}" if self.head_width else "")
+                yield (
+                    name,
+                    ActivationSite(module, self.on, self.index, axis, first, first + step, width),
+                )
+
+    def _ranges(self, module: str, width: int) -> Mapping[str, tuple[int, int]]:
+        if isinstance(self.parts, Mapping):
+            return self.parts
+        names = self.parts or [""]
+        each, left = divmod(width, len(names))
+        if left:
+            raise InputError(
+                f"{module!r} has {width} channels, which is not {len(names)} equal parts"
+            )
+        return {
+            name: (i * each, (i + 1) * each) for i, name in enumerate(names) if name is not None
+        }
+
+
+@dataclass(frozen=True)
+class ActivationSite:
+    """Where one stream's rows are: channels `start` to `stop`, of `width`, along `axis`."""
+
+    module: str
+    on: str
+    index: int
+    axis: int
+    start: int
+    stop: int
+    width: int
+
+    def check(self, tensor: Tensor) -> None:
+        if (width := tensor.shape[self.axis]) != self.width:
+            raise InputError(f"{self.module!r} has {width} channels, where it had {self.width}")
+
+    def describe(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Modules by the names that they have without DDP, FSDP, compile or checkpoint wrappers."""
+    found = {}
+
+    def visit(name: str, module: nn.Module) -> None:
+        wraps = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        for key in ("module",) if wraps else _WRAPPERS:
+            if (inner := module._modules.get(key)) is not None:
+                return visit(name, inner)
+        found[name] = module
+        for key, child in module.named_children():
+            visit(f"{name}.{key}" if name else key, child)
+        return None
+
+    visit("", model)
+    return found
+
+
+def _spellings(name: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    """A Hugging Face model with a head names its layers `transformer.h.0`; without, `h.0`."""
+    prefix = f"{getattr(modules[''], 'base_model_prefix', '')}."
+    return [name, name.removeprefix(prefix), prefix + name] if prefix != "." else [name]
+
+
+def matches(pattern: str, name: str, modules: Mapping[str, nn.Module]) -> bool:
+    wild = {"**": ".*", "*": "[^.]*", "?": "[^.]"}
+    parts = re.split(r"(\*\*|\*|\?|\[[0-9A-Za-z_-]+\])", pattern)
+    expression = "".join(wild.get(p, p) if i % 2 else re.escape(p) for i, p in enumerate(parts))
+    try:
+        return any(re.fullmatch(expression, spelling) for spelling in _spellings(name, modules))
+    except re.error as error:
+        raise InputError(f"{pattern!r} is not a valid pattern: {error}") from error
+
+
+def select(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    if found := [
+        name for name in modules if (name or not pattern) and matches(pattern, name, modules)
+    ]:
+        return found
+    raise _no_such(pattern, modules)
+
+
+def find(name: str, modules: Mapping[str, nn.Module]) -> str:
+    """The name, in this model, of a module that a result names."""
+    for spelling in _spellings(name, modules):
+        if spelling in modules:
+            return spelling
+    raise _no_such(name, modules)
+
+
+def _no_such(pattern: str, modules: Mapping[str, nn.Module]) -> InputError:
+    nearest = difflib.get_close_matches(pattern, [name for name in modules if name], 5, 0)
+    return InputError(f"no module matches {pattern!r}; the nearest are {', '.join(nearest)}")
+
+
+def tensor_in(value: Any, index: int, module: str) -> Tensor:
+    """The index-th tensor in a module's output, or in its (args, kwargs)."""
+    if isinstance(value, Tensor) and not index:
+        return value
+    leaves = torch.utils._pytree.tree_leaves(value)
+    found = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if not 0 <= index < len(found):
+        raise InputError(f"{module!r} has {len(found)} tensors there, so none has index {index}")
+    return found[index]
+
+
+def with_tensor(value: Any, old: Tensor, new: Tensor) -> Any:
+    return torch.utils._pytree.tree_map(lambda leaf: new if leaf is old else leaf, value)
+
+
+def channel_axis(name: str, tensor: Tensor, modules: Mapping[str, nn.Module]) -> int:
+    """−1 or 1, by the module's own kind or else by the widths of the model's other layers."""
+    module, shape = modules[name], tensor.shape
+    if tensor.ndim <= 2 or isinstance(module, _CHANNELS_LAST):
+        return -1
+    if isinstance(module, _CHANNELS_FIRST):
+        return 1
+    convolutions = [m for m in modules.values() if isinstance(m, nn.modules.conv._ConvNd)]
+    first = {
+        n
+        for m in convolutions
+        if len(m.kernel_size) == tensor.ndim - 2
+        for n in (m.in_channels, m.out_channels)
+    }
+    if tensor.ndim == 3 and not first:
+        return -1
+    last = {n for m in modules.values() if isinstance(m, _CHANNELS_LAST) for n in _widths(m)}
+    if (shape[1] in first) == (shape[-1] in last):
+        raise InputError(
+            f"{name!r} has shape {tuple(shape)}, and either axis could be its channels; "
+            f"say which with Layer({name!r}, axis=...)"
+        )
+    return 1 if shape[1] in first else -1
+
+
+def _widths(module: nn.Module) -> list[int]:
+    names = ("in_features", "out_features", "embedding_dim")
+    return [*getattr(module, "normalized_shape", ())[-1:], *(getattr(module, n, -1) for n in names)]
+
+
+def refuse_shards(
+    name: str, on: str, tensor: Tensor, width: int, modules: Mapping[str, nn.Module]
+) -> None:
+    """Under tensor parallelism each rank sees other channels, which must never be pooled."""
+    module = modules[name]
+    attributes = (
+        ("out_features", "output_size") if on == "output" else ("in_features", "input_size")
+    )
+    linear = getattr(getattr(module, "weight", None), "ndim", 0) == 2
+    sharded = linear and any(getattr(module, attribute, width) != width for attribute in attributes)
+    if distributed := sys.modules.get("torch.distributed.tensor"):
+        sharded |= isinstance(tensor, distributed.DTensor)
+        if (
+            next(module.parameters(), None) is None
+        ):  # an activation, between a layer's two sharded halves
+            siblings = modules[name.rpartition(".")[0]].parameters()
+            sizes = [
+                (weight.to_local().shape[placement.dim], weight.shape[placement.dim])
+                for weight in siblings
+                if isinstance(weight, distributed.DTensor) and weight.ndim == 2
+                for placement in weight.placements
+                if isinstance(placement, distributed.Shard)
+            ]
+            sharded |= any(width == part for part, _ in sizes) and all(
+                width != whole for _, whole in sizes
+            )
+    if sharded:
+        raise InputError(
+            f"{name!r} is a tensor-parallel shard; watch a layer whose channels are whole"
+        )

@@ -1,0 +1,131 @@
+"""Which positions of an activation are rows: not padding, and not a sequence's first tokens."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eigenstream.core.errors import InputError
+from eigenstream.worker.capture.hooks import Hooks, eagerly
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the enclosing model was called with."""
+
+    mask: Any = None
+    tokens: tuple[int, ...] | None = None  # the shape of its token ids
+    cached: int = 0  # earlier positions, which its key-value cache holds
+
+    @classmethod
+    def of(
+        cls,
+        parameters: Sequence[str],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        name: str | None,
+    ) -> Call:
+        """From the names of the model's parameters, its arguments, and the name of its mask."""
+        given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
+        if len(args) == 1 and isinstance(args[0], Mapping):  # model(batch)
+            given |= args[0]
+        # An encoder-decoder's own layers, such as its output layer, follow the decoder.
+        name = f"decoder_{name}" if f"decoder_{name}" in parameters else name
+        ids = given.get("input_ids")
+        tokens = tuple(ids.shape) if isinstance(ids, Tensor) else None
+        caches = (value for value in given.values() if hasattr(value, "get_seq_length"))
+        cached = next((int(cache.get_seq_length()) for cache in caches), 0)
+        return cls(given.get(name or ""), tokens, cached)
+
+
+_BARE = Call()
+
+
+class Masks:
+    """Follows the calls of the models around some modules, to tell which positions count."""
+
+    def __init__(
+        self,
+        hooks: Hooks,
+        modules: Mapping[str, nn.Module],
+        names: Sequence[str],
+        skip_first: int,
+        mask_name: str | None = "attention_mask",
+    ) -> None:
+        self.own: Tensor | None = None  # takes the place of the model's mask
+        self._hooks, self._skip_first, self._mask_name = hooks, skip_first, mask_name
+        self._owners = {name: modules[_owner_of(name, modules)] for name in names}
+        self._calls: dict[nn.Module, Call] = {}
+        for owner in set(self._owners.values()):
+            parameters = list(inspect.signature(owner.forward).parameters)
+            hooks.add(owner, "input", eagerly(partial(self._enter, owner, parameters)))
+
+    def forget_after_each_call(self) -> None:
+        """So that a module run on its own gets no earlier mask. Call it after adding hooks."""
+        for owner in set(self._owners.values()):
+            self._hooks.add(owner, "output", eagerly(partial(self._leave, owner)))
+
+    def keep(self, name: str, tensor: Tensor) -> Tensor | None:
+        """A flat mask over the positions of a tensor with its channels last, or None for all."""
+        call = self._calls.get(self._owners[name], _BARE)
+        if self.own is not None:
+            call = replace(call, mask=self.own)
+        elif call.mask is None and not self._skip_first:
+            return None
+        return _rows_to_keep(name, tensor.shape[:-1], call, self._skip_first).to(tensor.device)
+
+    def _enter(self, owner: nn.Module, parameters: Sequence[str], given: Any) -> None:
+        args, kwargs = given
+        alone = not kwargs and len(args) == 1 and type(args[0]) is Tensor
+        bare = alone and not self._skip_first and self._mask_name not in parameters[:1]
+        self._calls[owner] = _BARE if bare else Call.of(parameters, args, kwargs, self._mask_name)
+
+    def _leave(self, owner: nn.Module, _: Any) -> None:
+        self._calls.pop(owner, None)
+
+
+def _owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:
+    """The model whose mask fits this module: the nearest Hugging Face model around it, or the root.
+
+    An encoder and its decoder each get their own mask that way.
+    """
+    while name and not hasattr(modules[name], "main_input_name"):
+        name = name.rpartition(".")[0]
+    return name
+
+
+def _rows_to_keep(name: str, shape: torch.Size, call: Call, skip_first: int) -> Tensor:
+    mask = call.mask
+    if mask is None:
+        batch = tuple(shape) if len(shape) == 2 else call.tokens
+        if batch is None or len(batch) != 2:
+            raise InputError(
+                f"{name!r} has positions {tuple(shape)}, so it has no first tokens to skip"
+            )
+        mask = torch.ones(batch[0], call.cached + batch[1], dtype=torch.bool)
+    if not isinstance(mask, Tensor) or (mask.is_floating_point() and bool((mask < 0).any())):
+        raise InputError(
+            f"the mask for {name!r} is not a tensor of ones for rows and zeros for padding"
+        )
+    keep = mask != 0
+    if keep.ndim == 2:
+        if shape == keep.shape[:1]:  # one row for each sequence, as after pooling
+            return keep.any(1)
+        if skip_first:
+            keep &= keep.cumsum(1) > skip_first
+        if call.cached and shape != keep.shape:
+            keep = keep[:, call.cached :]
+        if shape == (keep.numel(),):
+            return keep.flatten()
+    if keep.shape == shape[: keep.ndim] and keep.ndim in (1, len(shape)):
+        return keep.view(*keep.shape, *[1] * (len(shape) - keep.ndim)).expand(shape).flatten()
+    raise InputError(
+        f"a mask of shape {tuple(mask.shape)} does not fit {name!r}, whose positions are "
+        f"{tuple(shape)}; pass one that does with tap.masked(...)"
+    )

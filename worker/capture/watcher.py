@@ -1,0 +1,116 @@
+"""Handing a model's activations to feeds."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eigenstream.core.errors import IncompleteError, InputError
+from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
+from eigenstream.worker.capture.layers import (
+    ActivationSite,
+    Layer,
+    channel_axis,
+    named_modules,
+    refuse_shards,
+    select,
+    tensor_in,
+)
+from eigenstream.worker.capture.masks import Masks
+
+RowSink = Callable[[Tensor, Tensor | None], None]  # of rows, and the mask of those that count
+# Given a stream's name, its place, its layer and its rows' type, returns what takes the rows.
+SinkFactory = Callable[[str, ActivationSite, Layer, torch.dtype], RowSink]
+
+
+class Watcher:
+    """Reads the chosen activations in each forward, and keeps none of them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[Layer],
+        opener: SinkFactory,
+        skip_first: int = 0,
+        mask_name: str | None = "attention_mask",
+    ) -> None:
+        self.modules = named_modules(model)
+        if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+            raise InputError(
+                "nn.DataParallel copies its model at each call; use DistributedDataParallel"
+            )
+        self._opener = opener
+        self._names: set[str] = set()
+        self._lock = threading.Lock()
+        self._hooks = Hooks()
+        self._watches = [
+            _Watch(name, layer) for layer in layers for name in select(layer.pattern, self.modules)
+        ]
+        if not self._watches:
+            raise InputError("no layers were given")
+        names = [watch.name for watch in self._watches]
+        self.masks = Masks(self._hooks, self.modules, names, skip_first, mask_name)
+        for watch in self._watches:
+            observe = eagerly(partial(self._observe, watch))
+            self._hooks.add(self.modules[watch.name], watch.layer.on, observe)
+        self.masks.forget_after_each_call()
+        self._hooks.commit()
+
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def check_all_ran(self, places: Iterable[ActivationSite]) -> None:
+        """Name the watched modules that none of these streams came from."""
+        ran = {(place.module, place.on) for place in places}
+        idle = [watch.name for watch in self._watches if (watch.name, watch.layer.on) not in ran]
+        if idle:
+            more = f" and {len(idle) - 5} more" if len(idle) > 5 else ""
+            raise IncompleteError(f"{', '.join(map(repr, idle[:5]))}{more} never ran")
+
+    def _observe(self, watch: _Watch, value: Any) -> None:
+        if recomputing():
+            return
+        tensor = tensor_in(value, watch.layer.index, watch.name).detach()
+        with self._lock:
+            watch.outlets = watch.outlets or self._open(watch, tensor)
+            first = watch.outlets[0][0]
+            first.check(tensor)
+            tensor = tensor if first.axis == -1 else tensor.movedim(first.axis, -1)
+            rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, first.width)
+            keep = self.masks.keep(watch.name, tensor)
+            if keep is not None and keep.is_cpu:  # once for all the streams, and only if needed
+                rows, keep = rows if keep.all() else rows[keep], None
+            for place, take in watch.outlets:
+                whole = place.stop - place.start == place.width
+                take(rows if whole else rows[:, place.start : place.stop], keep)
+
+    def _open(self, watch: _Watch, tensor: Tensor) -> list[tuple[ActivationSite, RowSink]]:
+        name, layer = watch.name, watch.layer
+        if not tensor.is_floating_point() or tensor.is_nested or tensor.ndim == 0:
+            raise InputError(f"{name!r} has no dense floating-point activations at its {layer.on}")
+        axis = channel_axis(name, tensor, self.modules) if layer.axis is None else layer.axis
+        if not -tensor.ndim <= axis < tensor.ndim:
+            raise InputError(f"{name!r} has shape {tuple(tensor.shape)}, which has no axis {axis}")
+        refuse_shards(name, layer.on, tensor, tensor.shape[axis], self.modules)
+        streams = dict(layer.cut(name, axis, tensor.shape[axis]))
+        if twice := self._names.intersection(streams):
+            raise InputError(f"two of the layers given both match {min(twice)!r}")
+        outlets = [
+            (place, self._opener(stream, place, layer, tensor.dtype))
+            for stream, place in streams.items()
+        ]
+        self._names.update(streams)
+        return outlets
+
+
+@dataclass
+class _Watch:
+    name: str
+    layer: Layer
+    outlets: list[tuple[ActivationSite, RowSink]] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""A worker's streams, and their way to a server."""

@@ -1,0 +1,1 @@
+"""What a worker does with its shards in `fit` and `fit-head`."""

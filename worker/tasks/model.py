@@ -1,0 +1,157 @@
+"""Fitting subspaces to a Hugging Face model's layers, over text files."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.errors import InputError
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.proto.streams import StreamSpec
+from eigenstream.store.text import documents
+from eigenstream.worker.capture.layers import ActivationSite, Layer
+from eigenstream.worker.capture.watcher import RowSink, SinkFactory, Watcher
+from eigenstream.worker.client.stream import SubspaceFeed
+from eigenstream.worker.tasks.shards import Shard
+
+_BATCH_TOKENS = 2048
+_SORTED_TOGETHER = 256  # sequences; batching those of like length saves padding
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    dtype: str
+    seq_len: int
+    max_tokens: int | None
+    skip_first: int
+    field: str
+
+
+@dataclass
+class ModelTask:
+    name: str
+    paths: Sequence[Path]
+    layers: Sequence[Layer]
+    reading: TextOptions
+    settings: Callable[[int, torch.dtype], SubspaceSettings]
+    _model: Any = None
+    _tokenizer: Any = None
+
+    def prepare(
+        self, device: torch.device, shards: int, sites: int
+    ) -> tuple[list[StreamSpec], bool]:
+        """Load the model, and run it on a few tokens to learn its layers' widths."""
+        self._load(device)
+        specs, places = [], []
+
+        def note(name: str, place: ActivationSite, _: Layer, dtype: torch.dtype) -> RowSink:
+            specs.append(
+                StreamSpec(name, self.settings(place.stop - place.start, dtype), place.describe())
+            )
+            places.append(place)
+            return lambda rows, keep: None
+
+        if (first := next(self._sequences(), None)) is None:
+            raise InputError(f"{self.paths[0]} holds no text")
+        with self._watching(note) as watcher:
+            self._forward([first[:8]], device)
+            watcher.check_all_ran(places)
+        return specs, False
+
+    def new_feed(self, spec: StreamSpec) -> SubspaceFeed:
+        return SubspaceFeed(spec)
+
+    def collect(self, shard: Shard) -> None:
+        def taker(name: str, *_: object) -> RowSink:
+            feed = shard.uplink.feeds[name]
+            assert isinstance(feed, SubspaceFeed)
+            return feed.absorb
+
+        done = shard.uplink.progress.position
+        batches = itertools.islice(
+            self._batches(), shard.index + done * shard.count, None, shard.count
+        )
+        with self._watching(taker):
+            for position, batch in enumerate(batches, done + 1):
+                self._forward(batch, shard.device)
+                shard.place(position)
+
+    def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
+        """There is no second pass: it would double the forward passes."""
+        return iter(())
+
+    def _load(self, device: torch.device) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            dtype = getattr(torch, self.reading.dtype)
+            model = transformers.AutoModel.from_pretrained(
+                self.name, dtype=dtype, trust_remote_code=False
+            )
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.name, trust_remote_code=False
+            )
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"cannot load the model {self.name!r}: {cause}") from error
+        limit = min(
+            getattr(model.config, "max_position_embeddings", math.inf),
+            self._tokenizer.model_max_length,
+        )
+        if self.reading.seq_len > limit:
+            raise InputError(f"{self.name!r} takes at most {limit} tokens; lower --seq-len")
+        self._model = model.to(device).eval()
+
+    def _watching(self, opener: SinkFactory) -> closing[Watcher]:
+        return closing(Watcher(self._model, self.layers, opener, self.reading.skip_first))
+
+    def _sequences(self) -> Iterator[list[int]]:
+        """The same on every worker, so that the token budget does not depend on their number."""
+        left, size = self.reading.max_tokens or math.inf, self.reading.seq_len
+        for text in (text for path in self.paths for text in documents(path, self.reading.field)):
+            encoded = self._tokenizer(text, return_special_tokens_mask=True, verbose=False)
+            ids, special = encoded.input_ids, encoded.special_tokens_mask
+            if 0 not in special:
+                continue
+            start, stop = special.index(0), len(ids) - special[::-1].index(0)
+            room = max(size - start - (len(ids) - stop), 1)
+            for first in range(start, stop, room):  # each sequence gets the model's own markers
+                sequence = ids[:start] + ids[first : min(first + room, stop)] + ids[stop:]
+                yield sequence[: int(min(left, len(sequence)))]
+                if (left := left - len(sequence)) <= 0:
+                    return
+
+    def _batches(self) -> Iterator[list[list[int]]]:
+        sequences = self._sequences()
+        while window := sorted(
+            itertools.islice(sequences, _SORTED_TOGETHER), key=len, reverse=True
+        ):
+            while window:
+                size = max(1, _BATCH_TOKENS // len(window[0]))
+                yield window[:size]
+                window = window[size:]
+
+    @torch.inference_mode()
+    def _forward(self, batch: list[list[int]], device: torch.device) -> None:
+        def padded(rows: list[Tensor]) -> Tensor:
+            return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
+
+        ids = [torch.tensor(sequence) for sequence in batch]
+        inputs = {
+            "input_ids": padded(ids),
+            "attention_mask": padded([torch.ones_like(row) for row in ids]),
+        }
+        # With text alone, only an encoder-decoder's encoder has anything to read.
+        (self._model.get_encoder() if self._model.config.is_encoder_decoder else self._model)(
+            **inputs
+        )
