@@ -27,12 +27,9 @@ def rows_of(given: Any, *, least: int = 1) -> Tensor:
         if least and not given.numel():
             raise InputError("there are no rows")
         return given.detach()
-    plain = (
-        type(given) is np.ndarray and given.dtype.kind in "fiu" and given.ndim > 1 and given.size
+    return tensor_of(
+        check_array(given, ensure_all_finite=False, allow_nd=True, ensure_min_samples=least)
     )
-    if not plain:  # scikit-learn's checks cost more than a small batch does
-        given = check_array(given, ensure_all_finite=False, allow_nd=True, ensure_min_samples=least)
-    return tensor_of(given)
 
 
 def like(given: Any, values: Tensor) -> Any:
@@ -47,10 +44,6 @@ def blank(given: Any) -> Tensor | None:
 
 def match_features(estimator: BaseEstimator, given: Any, rows: Tensor, *, reset: bool) -> None:
     """Record, or check, the number of features and their names."""
-    unnamed = isinstance(given, Tensor | np.ndarray)
-    usual = unnamed and not hasattr(estimator, "feature_names_in_")
-    if usual and reset:  # scikit-learn's way costs a tenth of a small fit
-        estimator.n_features_in_ = rows.shape[-1]
-    elif not usual or rows.shape[-1] != estimator.n_features_in_:
-        described = np.empty((1, rows.shape[-1])) if unnamed or rows.ndim > 2 else given
-        validate_data(estimator, described, reset=reset, skip_check_array=True)
+    unnamed = isinstance(given, Tensor) or getattr(given, "ndim", rows.ndim) > 2
+    described = np.empty((1, rows.shape[-1])) if unnamed else given
+    validate_data(estimator, described, reset=reset, skip_check_array=True)

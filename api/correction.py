@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from eigenstream.core.errors import IncompleteError, InputError
-from eigenstream.core.heads.accumulator import LocalHead
+from eigenstream.core.heads.accumulator import SelectedMemory
 from eigenstream.core.heads.adapter import best_adapter, corrected_layer
-from eigenstream.core.heads.memory import Classes, Targets
-from eigenstream.core.heads.method import LiveHead
 from eigenstream.core.heads.ridge import Excitation
+from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.solver import LiveHead
+from eigenstream.core.heads.targets import Classes, Targets, check_batch
 from eigenstream.core.linalg.gram_schmidt import correct
-from eigenstream.core.linalg.precision import precise
-from eigenstream.core.subspace.settings import HeadSettings
-from eigenstream.peers import RankGroup
-from eigenstream.session import RemoteHead, Session
+from eigenstream.core.linalg.precision import isolated
+from eigenstream.head_worker import HeadWorker
+from eigenstream.runtime.local import LocalCoordinator
+from eigenstream.runtime.ranks import ALONE, RankGroup
+from eigenstream.runtime.server import ServerCoordinator
 from eigenstream.store.results import Result
 from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
 from eigenstream.worker.capture.layers import tensor_in
@@ -42,6 +44,7 @@ class MemoryCorrection:
         loss: "cross-entropy" or "squared". By default, the first for integer targets.
         gain: The share of the error that a step removes, between 0 and 2.
         ridge, memory, half_life: As for `MemoryClassifier`.
+        max_age: With a server, the rows after which a silent worker stops counting.
         backbone: The module that makes the features. Its weights identify them.
         refresh: With the selected memory, pass its samples through `backbone` every so many steps.
         server, job, stream: Pool with other workers, through a server.
@@ -59,6 +62,7 @@ class MemoryCorrection:
         ridge: float | None = None,
         memory: str = "condensed",
         half_life: float | None = None,
+        max_age: float | None = None,
         backbone: nn.Module | None = None,
         refresh: int | None = None,
         server: str | None = None,
@@ -70,31 +74,34 @@ class MemoryCorrection:
             raise InputError(
                 "refresh is a number of steps, and needs memory='selected' and backbone="
             )
+        if not 0 < gain < 2:
+            raise InputError(f"the gain must lie between 0 and 2, not {gain}")
         if server is None and RankGroup(pool_ranks, 0).place[1] > 1:
             raise InputError("each rank would learn its own head; pass server= or pool_ranks=False")
         self._head, self._adapter, self._scale, self._loss = head, adapter, scale, loss
         self._backbone, self._refresh, self._stream = backbone, refresh, stream
-        self._tracking = bool(half_life or refresh)
+        self._gain, self._tracking = gain, bool(half_life or refresh)
         self._settings = HeadSettings(
             width=head.in_features,
             loss=loss or "squared",
             memory=memory,
             ridge=ridge,
-            gain=gain,
             intercept=head.bias is not None,
             source="" if self._tracking or backbone is None else _fingerprint(backbone),
             half_life=half_life,
+            max_age=max_age,
         )
         self._versions = _versions(backbone)
-        self._session = Session(server, job, BRISK) if server else None
-        self._source: LocalHead | RemoteHead | None = None
+        self._coordinator = (
+            ServerCoordinator(ALONE, server, job, BRISK) if server else LocalCoordinator()
+        )
+        self._worker: HeadWorker | None = None
         self._features: Tensor | None = None
         self._inputs: Tensor | None = None  # of the selected samples
         self._moving, self._steps = False, 0
         self._best: tuple[LiveHead, Tensor, Tensor] | None = None
         self._hooks = Hooks()
         self._hooks.add(head, "input", eagerly(self._see))
-        self._hooks.commit()
 
     def __enter__(self) -> Self:
         return self
@@ -104,9 +111,9 @@ class MemoryCorrection:
 
     def close(self) -> None:
         self._hooks.remove()
-        if isinstance(self._source, RemoteHead):
-            self._source.offer_memory()
-            self._source.session.close()
+        if self._worker:
+            self._worker.stream.publish()
+        self._coordinator.close()
 
     def step(self, targets: Tensor, inputs: Tensor | None = None) -> None:
         """`inputs`, the batch that went into the backbone, is needed only with `refresh`."""
@@ -118,24 +125,23 @@ class MemoryCorrection:
         if self._refresh and (inputs is None or len(inputs) != len(features)):
             raise InputError("with refresh, step() needs inputs=, one for each row of features")
         features, wanted, inputs = self._examples(features, targets.detach(), inputs)
-        source = self._source or self._open(wanted)
-        source.observe(features, wanted)
-        self._source, self._features, self._steps = source, None, self._steps + 1
-        if self._refresh and inputs is not None:
-            self._keep_inputs(source, inputs.detach())
-        self._correct(source.live(fresh=False), self._settings.gain)
+        worker = self._worker = self._worker or self._open(features, wanted)
+        worker.observe(features, wanted)
+        self._features, self._steps = None, self._steps + 1
+        if self._refresh and inputs is not None and isinstance(worker.memory, SelectedMemory):
+            self._keep_inputs(worker, worker.memory, inputs.detach())
+        self._correct(worker.live(fresh=False), self._gain)
 
     def flush(self, timeout: float = 180.0) -> None:
         """Correct the layer for every row so far: a step may leave the newest for later."""
-        if isinstance(self._source, RemoteHead):
-            self._source.catch_up(timeout)
-        if self._source:
-            self._correct(self._source.live(fresh=True), 1.0)
+        self._coordinator.timeout = timeout
+        if self._worker and self._worker.memory.count:
+            self._correct(self._worker.live(fresh=True), 1.0)
 
     def result(self, timeout: float = 180.0) -> Result:
         """The learned head, after a `flush`."""
         self.flush(timeout)
-        if not self._source or not (live := self._source.live(fresh=True)):
+        if not self._worker or not (live := self._worker.stream.live):
             raise IncompleteError("the memory has no rows yet")
         return Result({self._stream: live.head.to_cpu()})
 
@@ -179,35 +185,32 @@ class MemoryCorrection:
             raise InputError(f"integer targets must be classes of a head with {outputs} outputs")
         return features, Classes(tuple(range(outputs)), index), inputs
 
-    def _open(self, targets: Targets) -> LocalHead | RemoteHead:
+    def _open(self, features: Tensor, targets: Targets) -> HeadWorker:
+        """The first batch settles whether this is a classifier, unless it is refused."""
         labelled = isinstance(targets, Classes)
         softmax = labelled and self._settings.memory == "condensed"
         settings = replace(
             self._settings,
             outputs=0 if labelled else self._head.out_features,
             loss=self._loss or ("cross-entropy" if softmax else "squared"),
-            gain=1.0,  # the gain is applied here, to the layer
         )
-        return (
-            RemoteHead(self._stream, settings, self._session)
-            if self._session
-            else LocalHead(settings)
-        )
+        check_batch(features, targets, settings)
+        return HeadWorker(self._coordinator, self._stream, settings)
 
-    def _keep_inputs(self, source: LocalHead | RemoteHead, inputs: Tensor) -> None:
-        recorder = source.student.recorder
-        known = inputs if self._inputs is None else torch.cat([self._inputs, inputs])
-        self._inputs = known[recorder.picked.to(known.device)]
+    def _keep_inputs(self, worker: HeadWorker, memory: SelectedMemory, inputs: Tensor) -> None:
+        known = inputs if self._inputs is None else torch.cat([self._inputs.to(inputs), inputs])
+        self._inputs = known[memory.picked.to(known.device)]
         if self._backbone and self._refresh and self._steps % self._refresh == 0:
             modes = [(module, module.training) for module in self._backbone.modules()]
             try:
                 with torch.no_grad():
-                    source.refresh(self._backbone.eval()(self._inputs))
+                    memory.refresh(self._backbone.eval()(self._inputs))
+                worker.stream.publish()
             finally:
                 for module, training in modes:
                     module.training = training
 
-    @precise()
+    @isolated()
     def _correct(self, live: LiveHead | None, gain: float) -> None:
         if live is None or live.excitation is None:
             return
@@ -233,7 +236,7 @@ class MemoryCorrection:
         gain: float,
     ) -> None:
         if self._best is None or self._best[0] is not live:
-            logits = self._source is not None and self._source.student.settings.loss != "squared"
+            logits = self._worker is not None and self._worker.settings.loss != "squared"
             best = best_adapter(
                 weight, bias, live.head, excitation, down.out_features, logits=logits
             )

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
@@ -16,18 +17,21 @@ from torch import Tensor
 
 from eigenstream.arrays import blank, like, match_features, rows_of
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.accumulator import LocalHead
-from eigenstream.core.heads.memory import Classes, Targets
 from eigenstream.core.heads.result import Head
-from eigenstream.core.linalg.precision import refuse_non_finite, working_type
+from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.targets import Classes, Targets
+from eigenstream.core.linalg.precision import refuse_non_finite
 from eigenstream.core.subspace.result import Subspace
-from eigenstream.core.subspace.settings import HeadSettings
+from eigenstream.head_worker import HeadWorker
+from eigenstream.runtime.local import LocalCoordinator
 from eigenstream.store.arrays import tensor_of
 from eigenstream.store.results import ROWS_STREAM, Result
 from eigenstream.store.targets import classes_of
 
 
 class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
+    """What the classifier and the regressor share: a head's stream, in this process."""
+
     ridge: float | None
     memory: str
     fit_intercept: bool
@@ -44,25 +48,20 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
         if first:
             outputs = targets.shape[1] if isinstance(targets, Tensor) else 0
             more |= {"ridge": self.ridge, "memory": self.memory, "half_life": self.half_life}
-            settings = HeadSettings(
-                features.shape[1],
-                outputs,
-                intercept=self.fit_intercept,
-                source=source,
-                **more,
-            )
-            local = LocalHead(settings)
-        elif source != (local := self._local).settings.source:
+            more |= {"intercept": self.fit_intercept, "source": source}
+            settings = HeadSettings(features.shape[1], outputs, **more)
+            worker = HeadWorker(LocalCoordinator(), ROWS_STREAM, settings)
+        elif source != (worker := self._worker).settings.source:
             raise InputError(
                 "the memory holds features from another subspace; set half_life to track"
             )
         if afresh:
-            local.fit(features, targets, passes)
+            worker.fit(features, targets, passes)
         else:
-            local.observe(features, targets)
+            worker.observe(features, targets)
         if first:
             match_features(self, X, rows, reset=True)
-        self._local: LocalHead = local
+        self._worker: HeadWorker = worker
         self._kind, self._subspace = blank(X), self.subspace
 
     def _scores(self, X: Any) -> Tensor:
@@ -71,19 +70,26 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
         refuse_non_finite(rows, scores := head.scores(rows))
         return scores
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy, or R². Rows, targets and weights may be tensors on any device."""
+        rows = rows_of(X)
+        given = self.predict(X), y, sample_weight
+        found, true, weights = (None if part is None else _flat(part, rows) for part in given)
+        metric = accuracy_score if is_classifier(self) else r2_score
+        return float(metric(true, found, sample_weight=weights))
+
     def result(self) -> Result:
         """What `eigenstream fit-head` would have written. Save it with `.save(path)`."""
         return Result({ROWS_STREAM: self.head_.to_cpu()})
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "_local" in vars(self)
+        return "_worker" in vars(self)
 
     @property
     def head_(self) -> Head:
-        if not self.__sklearn_is_fitted__():
+        if not (live := self.__sklearn_is_fitted__() and self._worker.live(fresh=True)):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit first.")
-        head = self._local.live(fresh=True).head
-        return replace(head, subspace=self._subspace) if self._subspace else head
+        return replace(live.head, subspace=self._subspace)
 
     @property
     def coef_(self) -> Any:
@@ -105,12 +111,17 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
         return values
 
 
+def _on_host(values: Any) -> Any:
+    if not isinstance(values, Tensor):
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
 def _flat(y: Any, rows: Tensor) -> Any:
     """Targets lose the same leading axes as their rows."""
     if y is None:
         raise InputError("this estimator requires y to be passed, but the target y is None")
-    if isinstance(y, Tensor):
-        y = (y.float() if y.dtype == torch.bfloat16 else y).numpy(force=True)
+    y = _on_host(y)
     return np.reshape(y, (-1, *np.shape(y)[rows.ndim - 1 :])) if rows.ndim > 2 else y
 
 
@@ -155,23 +166,21 @@ class MemoryClassifier(ClassifierMixin, _MemoryEstimator):  # type: ignore[misc]
 
     def _take(self, X: Any, y: Any, classes: Any, *, afresh: bool) -> Self:
         rows = rows_of(X)
-        labels = _flat(y, rows)
-        if not (
-            isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iubU"
-        ):
-            labels = check_array(
-                column_or_1d(labels, warn=True), ensure_2d=False, dtype=None, input_name="y"
-            )
+        labels = column_or_1d(_flat(y, rows), warn=True)
+        if labels.dtype.kind not in "iubU":  # floats or objects, which may be no labels at all
+            labels = check_array(labels, ensure_2d=False, dtype=None, input_name="y")
             check_classification_targets(labels)
         targets = classes_of(labels)
         if classes is not None:
-            every = tuple(sorted({*targets.labels, *np.asarray(classes).tolist()}))
+            every = tuple(sorted({*targets.labels, *np.asarray(_on_host(classes)).tolist()}))
             targets = Classes(every, targets.among(every))
         self._learn(
             X, rows.flatten(0, -2), targets, afresh=afresh, loss=self.loss, passes=self.passes
         )
-        self.classes_ = np.asarray(self._local.student.recorder.labels)
+        self.classes_ = np.asarray(self._worker.memory.labels)
         return self
+
+    score = _MemoryEstimator.score
 
     def decision_function(self, X: Any) -> Any:
         scores = self._scores(X)
@@ -220,15 +229,14 @@ class MemoryRegressor(RegressorMixin, _MemoryEstimator):  # type: ignore[misc]
 
     def _take(self, X: Any, y: Any, *, afresh: bool) -> Self:
         rows = rows_of(X)
-        values = _flat(y, rows)
-        if not (
-            isinstance(values, np.ndarray) and values.ndim in (1, 2) and values.dtype.kind == "f"
-        ):
-            values = check_array(values, ensure_2d=False, ensure_all_finite=False, dtype=np.float64)
+        floats = [np.float64, np.float32]
+        values = check_array(_flat(y, rows), ensure_2d=False, ensure_all_finite=False, dtype=floats)
         targets = tensor_of(values if values.ndim == 2 else values[:, None])
-        self._learn(X, rows.flatten(0, -2), targets.to(working_type(targets.dtype)), afresh=afresh)
+        self._learn(X, rows.flatten(0, -2), targets, afresh=afresh)
         self._one_axis = values.ndim == 1
         return self
+
+    score = _MemoryEstimator.score
 
     def predict(self, X: Any) -> Any:
         scores = self._scores(X)

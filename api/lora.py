@@ -23,17 +23,17 @@ def export_lora(result: Result, model: nn.Module, folder: str | os.PathLike[str]
     """
     modules, tensors, ranks, transposed = named_modules(model), {}, {}, False
     for stream in result:
-        place = ActivationSite(**result.layers[stream]) if stream in result.layers else None
-        if place is None or place.on != "input" or place.stop - place.start != place.width:
+        site = ActivationSite(**result.layers[stream]) if stream in result.layers else None
+        if site is None or site.on != "input" or site.stop - site.start != site.width:
             raise InputError(f"{stream!r} is not a layer's whole input; learn it with on='input'")
-        name, basis = find(place.module, modules), result.subspace(stream).components
+        name, basis = find(site.module, modules), result.subspace(stream).components
         module = modules[name]
         transposed |= (conv1d := hasattr(module, "nf"))  # GPT-2's linear layers
         if not (conv1d or isinstance(module, nn.Linear)):
             raise InputError(f"{name!r} is a {type(module).__name__}, not a linear layer")
         inputs, outputs = module.get_parameter("weight").shape[:: 1 if conv1d else -1]
-        if inputs != place.width:
-            raise InputError(f"{name!r} takes {inputs} channels, not {place.width} as fitted")
+        if inputs != site.width:
+            raise InputError(f"{name!r} takes {inputs} channels, not {site.width} as fitted")
         tensors[f"base_model.model.{name}.lora_A.weight"] = basis.contiguous()
         tensors[f"base_model.model.{name}.lora_B.weight"] = torch.zeros(
             outputs, len(basis), dtype=basis.dtype

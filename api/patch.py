@@ -39,10 +39,10 @@ def apply(
             raise InputError(
                 f"{name!r} was not learned from a model; use Projection(result[{name!r}])"
             )
-        place, subspace = ActivationSite(**result.layers[name]), result.subspace(name)
+        site, subspace = ActivationSite(**result.layers[name]), result.subspace(name)
         layer = Projection(subspace if rank is None else subspace.truncated(rank), "reconstruct")
-        groups.setdefault((find(place.module, modules), place.on, place.index), []).append(
-            (place, layer)
+        groups.setdefault((find(site.module, modules), site.on, site.index), []).append(
+            (site, layer)
         )
     hooks = Hooks()
     try:
@@ -51,7 +51,6 @@ def apply(
         )
         for (module, on, _), parts in groups.items():
             hooks.add(modules[module], on, partial(_reconstruct, module, parts, masks))
-        hooks.commit()
         yield
     finally:
         hooks.remove()
@@ -65,11 +64,11 @@ def _reconstruct(
     changed = tensor.clone()
     source, target = tensor.movedim(first.axis, -1), changed.movedim(first.axis, -1)
     keep = masks.keep(module, source) if masks else None
-    for place, layer in parts:
+    for site, layer in parts:
         if layer.basis.device != tensor.device:
             layer.to(tensor.device)
-        rebuilt = layer(own := source[..., place.start : place.stop])
+        rebuilt = layer(own := source[..., site.start : site.stop])
         if keep is not None:
             rebuilt = rebuilt.where(keep.view(*own.shape[:-1], 1), own)
-        target[..., place.start : place.stop] = rebuilt
+        target[..., site.start : site.stop] = rebuilt
     return with_tensor(value, tensor, changed)

@@ -2,39 +2,46 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Self
 
-import torch
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from eigenstream.arrays import blank, like, match_features, rows_of
+from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.errors import InputError
-from eigenstream.core.linalg.precision import precise, refuse_non_finite, working_type
-from eigenstream.core.subspace.accumulator import Condenser
-from eigenstream.core.subspace.in_memory import fit, new_condenser
-from eigenstream.core.subspace.result import Subspace, solve
-from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.linalg.precision import refuse_non_finite, working_type
+from eigenstream.core.method import Contribution, StreamState
+from eigenstream.core.subspace.in_memory import fit
+from eigenstream.core.subspace.methods import SummaryRule
+from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.subspace.settings import SubspaceOptions, SubspaceSettings
+from eigenstream.core.subspace.summary import Summary
 from eigenstream.store.results import ROWS_STREAM, Result
 
 
 @dataclass
 class _Fitted:
-    settings: SubspaceSettings
-    condenser: Condenser
+    """All that a fitted estimator holds. Each fit or batch makes a new one."""
+
+    method: SummaryRule
+    accumulator: Accumulator[Summary]
+    measured: Subspace | None  # the subspace, if `fit` has made it
     kind: Tensor | None  # attributes are tensors on this one's device, or else arrays
-    measured: Subspace | None = None
 
     @cached_property
     def subspace(self) -> Subspace:
         """Solved only when first needed, so that a stream of small batches pays for it once."""
-        with precise():
-            found = self.measured or solve(self.condenser.summary(), self.settings)
-            return found.covering(self.settings.share)
+        if self.measured:
+            return self.measured
+        held = {"": Contribution(self.accumulator.snapshot())}
+        found: Subspace = StreamState(ROWS_STREAM, self.method, held).solve()
+        return found
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -72,27 +79,24 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Start afresh from these rows. If they are refused, an earlier fit stays."""
         rows = rows_of(X).flatten(0, -2)
-        settings = self._settings(rows, min(rows.shape))
         if self.half_life is None:
-            settings, subspace, condenser = fit(rows, settings)
+            fitted = _Fitted(*fit(rows, self._settings(rows, min(rows.shape), len(rows))), blank(X))
         else:
-            subspace, condenser = None, new_condenser(settings).extended(rows)
+            fitted = self._extended(None, X, rows, min(rows.shape))
         match_features(self, X, rows, reset=True)
-        self._fitted = _Fitted(settings, condenser, blank(X), subspace)
+        self._fitted = fitted
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Take in a batch of any size. If it is refused, nothing changes."""
         rows, before = rows_of(X, least=0).flatten(0, -2), vars(self).get("_fitted")
-        if before is None:
-            settings = self._settings(rows, rows.shape[1])
-            condenser = new_condenser(settings).extended(rows)
-            match_features(self, X, rows, reset=True)
-        else:
+        if before:
             match_features(self, X, rows, reset=False)
-            settings, condenser = before.settings, before.condenser.extended(rows)
+        fitted = self._extended(before, X, rows, rows.shape[1])
+        if not before:
+            match_features(self, X, rows, reset=True)
         if len(rows):
-            self._fitted = _Fitted(settings, condenser, blank(X))
+            self._fitted = fitted
         return self
 
     def transform(self, X: Any) -> Any:
@@ -109,18 +113,24 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         """What `eigenstream fit` would have written. Save it with `.save(path)`."""
         return Result({ROWS_STREAM: self.subspace_})
 
-    def _settings(self, rows: Tensor, everything: int) -> SubspaceSettings:
-        wanted, width = self.n_components, rows.shape[1]
+    def _extended(self, before: _Fitted | None, X: Any, rows: Tensor, everything: int) -> _Fitted:
+        method = before.method if before else SummaryRule(self._settings(rows, everything))
+        accumulator = copy.copy(before.accumulator) if before else method.accumulator()
+        accumulator.add(Batch(rows))
+        return _Fitted(method, accumulator, None, blank(X))
+
+    def _settings(
+        self, rows: Tensor, everything: int, count: int | None = None
+    ) -> SubspaceSettings:
+        wanted = self.n_components
         if wanted is None or isinstance(wanted, Integral):
             rank, share = everything if wanted is None else int(wanted), None
         elif isinstance(wanted, Real):
-            rank, share = min(self.max_components, width), float(wanted)
+            rank, share = self.max_components, float(wanted)
         else:
             raise InputError(f"n_components must be a number or None, not {wanted!r}")
-        float64 = working_type(rows.dtype) == torch.float64
-        return SubspaceSettings(
-            width, rank, share, self.method, self.center, float64, half_life=self.half_life
-        )
+        options = SubspaceOptions(rank, share, self.method, self.center, half_life=self.half_life)
+        return options.resolve(rows.shape[1], working_type(rows.dtype), count)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_fitted" in vars(self)
@@ -159,7 +169,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     def singular_values_(self) -> Any:
         variances = self.subspace_.explained_variance
         return self._attribute(
-            (variances * (self.n_samples_ - self._fitted.settings.center)).sqrt()
+            (variances * (self.n_samples_ - self._fitted.method.settings.center)).sqrt()
         )
 
     @property
@@ -182,6 +192,6 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     @property
     def n_samples_(self) -> int:
-        return self._fitted.condenser.count
+        return self._fitted.accumulator.count
 
     n_samples_seen_ = n_samples_

@@ -40,23 +40,20 @@ def demo(
 
 
 @app.command()
+@o.grouped
 def fit(
     rank: Annotated[float, option("How many components; or, below 1, a share of the variance.")],
     out: o.Out,
     rows: Annotated[list[str] | None, typer.Argument(help=_ROWS)] = None,
     max_rank: Annotated[int, option("The most components that a share may take.", min=1)] = 256,
-    method: Annotated[
-        o.Method, option("exact keeps d×d numbers, sketch about 2k×d.")
-    ] = o.Method.auto,
+    method: Annotated[o.Method, option("exact keeps d×d numbers, sketch about 2k×d.")] = "auto",
     center: Annotated[bool, option("Take the mean off the rows.")] = True,
     column: o.Column = None,
     model: Annotated[str | None, option("A Hugging Face model's name or folder.", MODEL)] = None,
     text: Annotated[list[str] | None, option("Plain text or JSON Lines files.", MODEL)] = None,
     layers: Annotated[list[str] | None, option("Module names or globs.", MODEL)] = None,
-    on: Annotated[o.Side, option("The side of each module to watch.", MODEL)] = o.Side.output,
-    dtype: Annotated[
-        o.ModelType, option("The type that the model runs in.", MODEL)
-    ] = o.ModelType.float32,
+    on: Annotated[o.Side, option("The side of each module to watch.", MODEL)] = "output",
+    dtype: Annotated[o.ModelType, option("The type that the model runs in.", MODEL)] = "float32",
     seq_len: Annotated[int, option("The most tokens in a sequence.", MODEL, min=2)] = 512,
     max_tokens: Annotated[int | None, option("Stop after this many tokens.", MODEL, min=1)] = None,
     skip_first: Annotated[int, option("Leave out each sequence's first tokens.", MODEL, min=0)] = 0,
@@ -65,45 +62,39 @@ def fit(
     max_age: Annotated[
         float | None, option("Rows after which a cache stops counting.", AGE)
     ] = None,
-    rule: Annotated[o.Rule, option("How the server moves the basis.", AGE)] = o.Rule.summary,
+    rule: Annotated[o.Rule, option("How the server moves the basis.", AGE)] = "summary",
     step: Annotated[float | None, option("The rule's step size.", AGE)] = None,
-    workers: o.Workers = None,
-    server: o.OtherServer = None,
-    job: o.OtherJob = None,
-    site: o.Site = None,
-    expect: o.Expect = 1,
-    patience: o.Patience = Launch.patience,
-    wait: o.Wait = Launch.wait,
-    token_file: o.TokenFile = None,
-    tls_ca: o.TlsCa = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
-    plaintext: o.Plaintext = False,
+    *,
+    launch: Launch,
+    access: Access,
 ) -> None:
     """Find the top-k subspace of row files, or of a model's layers."""
-    from eigenstream.launch import fitting
+    from eigenstream.core.subspace.settings import SubspaceOptions
+    from eigenstream.launch import cluster, fitting
+    from eigenstream.worker.tasks.model import TextOptions
 
-    launch = Launch(out, workers, server, job, site, expect, patience, wait)
-    access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
-    wish = fitting.Wish(rank, max_rank, method.value, center, rule.value, step, half_life, max_age)
+    most, share = fitting.rank_and_share(rank, max_rank)
+    options = SubspaceOptions(most, share, method, center, rule, step, half_life, max_age)
     if model or text or layers:
-        reading = fitting.TextOptions(dtype.value, seq_len, max_tokens, skip_first, field)
-        fitting.fit_model(rows, model, text, layers, on.value, reading, wish, launch, access)
+        text_options = TextOptions(dtype, seq_len, max_tokens, skip_first, field)
+        plan = fitting.plan_model(rows, model, text, layers, on, text_options, options, out)
     else:
-        fitting.fit_rows(rows, column, wish, launch, access)
+        plan = fitting.plan_rows(rows, column, options, out)
+    cluster.run(plan, launch, access)
 
 
 @app.command()
+@o.grouped
 def fit_head(
     rows: Rows,
     targets: Annotated[list[str], option("One target a row: .npy, Parquet or .txt files.")],
     out: o.Out,
-    loss: Annotated[o.Loss, option("squared gives ridge regression.")] = o.Loss.squared,
+    loss: Annotated[o.Loss, option("squared gives ridge regression.")] = "squared",
     task: Annotated[
         o.TaskKind, option("auto regresses on floats, and classifies the rest.")
-    ] = o.TaskKind.auto,
+    ] = "auto",
     ridge: Annotated[float | None, option("The penalty. By default it is cross-validated.")] = None,
-    memory: Annotated[o.MemoryKind, option("What a worker keeps.")] = o.MemoryKind.condensed,
+    memory: Annotated[o.MemoryKind, option("What a worker keeps.")] = "condensed",
     passes: Annotated[int | None, option("Passes over the rows, for cross-entropy.", min=1)] = None,
     basis: Annotated[
         Path | None, option("A result whose subspace goes in front of the head.")
@@ -111,27 +102,17 @@ def fit_head(
     stream: o.StreamName = None,
     column: o.Column = None,
     target_column: Annotated[str | None, option("The Parquet column of the targets.")] = None,
-    workers: o.Workers = None,
-    server: o.OtherServer = None,
-    job: o.OtherJob = None,
-    site: o.Site = None,
-    expect: o.Expect = 1,
-    patience: o.Patience = Launch.patience,
-    wait: o.Wait = Launch.wait,
-    token_file: o.TokenFile = None,
-    tls_ca: o.TlsCa = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
-    plaintext: o.Plaintext = False,
+    *,
+    launch: Launch,
+    access: Access,
 ) -> None:
     """Fit a linear classifier or regressor to row files."""
-    from eigenstream.launch import fitting, results
+    from eigenstream.launch import cluster, fitting, results
 
-    launch = Launch(out, workers, server, job, site, expect, patience, wait)
-    access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
     subspace = results.open_subspace(basis, stream) if basis else None
-    wish = fitting.HeadOptions(loss.value, task.value, ridge, memory.value, passes, subspace)
-    fitting.fit_head(rows, column, targets, target_column, wish, launch, access)
+    options = fitting.HeadOptions(loss, task, ridge, memory, passes, subspace)
+    plan = fitting.plan_head(rows, column, targets, target_column, options, out)
+    cluster.run(plan, launch, access)
 
 
 @app.command()
@@ -154,8 +135,8 @@ def transform(
     """Write the rows' codes in a subspace, or a head's predictions for them."""
     from eigenstream.launch import results
 
-    recipe = results.TransformOptions(whiten, normalize, rank, dtype and dtype.value, scores)
-    results.transform(result, stream, rows, column, recipe, out)
+    options = results.TransformOptions(whiten, normalize, rank, dtype, scores)
+    results.transform(result, stream, rows, column, options, out)
 
 
 @app.command()
@@ -171,6 +152,7 @@ def show(
 
 
 @app.command()
+@o.grouped
 def serve(
     listen: Annotated[str, option("HOST:PORT to serve gRPC on.")] = "127.0.0.1:7750",
     metrics: Annotated[
@@ -181,40 +163,34 @@ def serve(
         float | None, option("The budget in GB. By default, half the RAM.", min=1e-3)
     ] = None,
     checkpoint_seconds: Annotated[float, option("How often to save slots.", min=0.01)] = 5.0,
-    token_file: o.TokenFile = None,
-    tls_ca: o.TlsCa = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
-    plaintext: o.Plaintext = False,
+    *,
+    access: Access,
 ) -> None:
     """Run a parameter server until SIGTERM or Ctrl-C."""
     from eigenstream.launch.hosting import serve_until_stopped
 
     show_logs(timed=True)
-    access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
     serve_until_stopped(listen, metrics, state, memory, checkpoint_seconds, access)
 
 
 @app.command()
+@o.grouped
 def status(
     server: o.Server,
     job: Annotated[str, option("Show only this job.")] = "",
     watch: Annotated[bool, option("Refresh every second.", None, "--watch")] = False,
     json: Annotated[bool, option("Print JSON, one line each time.", None, "--json")] = False,
-    token_file: o.TokenFile = None,
-    tls_ca: o.TlsCa = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
-    plaintext: o.Plaintext = False,
+    *,
+    access: Access,
 ) -> None:
     """Show a server's jobs, streams and workers."""
     from eigenstream.launch.status import show_status
 
-    access = Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext)
     show_status(server, access, job, watch=watch, as_json=json)
 
 
 @app.command()
+@o.grouped
 def export(
     server: o.Server,
     job: o.JobName,
@@ -222,34 +198,26 @@ def export(
     partial: Annotated[
         bool, option("Take an unfinished fit's rows so far.", None, "--partial")
     ] = False,
-    token_file: o.TokenFile = None,
-    tls_ca: o.TlsCa = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
-    plaintext: o.Plaintext = False,
+    *,
+    access: Access,
 ) -> None:
     """Save a job's result."""
     from eigenstream.launch.jobs import export_job
 
-    export_job(
-        server, Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext), job, out, partial
-    )
+    export_job(server, access, job, out, partial)
 
 
 @app.command()
+@o.grouped
 def delete(
     server: o.Server,
     job: o.JobName,
-    token_file: o.TokenFile = None,
-    tls_ca: o.TlsCa = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
-    plaintext: o.Plaintext = False,
+    access: Access,
 ) -> None:
     """Remove a job and its checkpoints from a server."""
     from eigenstream.launch.jobs import delete_job
 
-    delete_job(server, Access.gather(token_file, tls_ca, tls_cert, tls_key, plaintext), job)
+    delete_job(server, access, job)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -18,7 +19,7 @@ from eigenstream.launch.console import say, size
 from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
 from eigenstream.launch.options import Launch
 from eigenstream.launch.progress import job_reading, job_status, showing_progress
-from eigenstream.launch.torchrun import Invitation, Ranks, under_torchrun
+from eigenstream.launch.torchrun import Invitation, Rendezvous, under_torchrun
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, split_address
 from eigenstream.proto.link import PROTOCOL, Link
@@ -30,7 +31,10 @@ from eigenstream.worker.tasks.shards import JobConfig, Task, device_for, work
 
 @dataclass(frozen=True)
 class Plan:
+    """A fit that is ready to run, wherever that will be."""
+
     task: Task
+    out: Path
     settings: str  # with `data`, this names a job that was given no name
     data: str  # a fingerprint of the input
     shape: str  # the part of that which is the same on every machine
@@ -40,23 +44,23 @@ class Plan:
 
 
 def run(plan: Plan, launch: Launch, access: Access) -> None:
-    began, terms = time.monotonic(), _terms(plan, launch)
+    began, config = time.monotonic(), _config(plan, launch)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # saves, and cleans up
     tune_malloc()
     if under_torchrun() and launch.workers:
         raise InputError("under torchrun each rank is a worker; leave --workers out")
-    ranks = Ranks(launch.patience) if under_torchrun() else None
+    ranks = Rendezvous(launch.patience) if under_torchrun() else None
     if ranks and ranks.rank:
         _follow(ranks, plan, access)
         return
-    check_writable(launch.out)
+    check_writable(plan.out)
     with ExitStack() as stack:
         processes = launch.workers or (plan.workers if plan.workers > 1 else 0)
         link: Link
         if launch.server:
             link, address, shared = _connect(stack, launch.server, access), launch.server, None
         else:
-            link = hub = stack.enter_context(embedded_hub(launch.out, terms.job))
+            link = hub = stack.enter_context(embedded_hub(plan.out, config.job))
             if ranks or processes:
                 from eigenstream.server.service import listening
 
@@ -66,26 +70,26 @@ def run(plan: Plan, launch: Launch, access: Access) -> None:
                     listening(hub, "[::]:0" if far else "127.0.0.1:0", own)
                 )
                 address = f"{far.first_host}:{split_address(address)[1]}" if far else address
-        total = plan.rows if terms.sites == 1 else None
-        with showing_progress(lambda: job_reading(link, terms.job), total):
+        total = plan.rows if config.sites == 1 else None
+        with showing_progress(lambda: job_reading(link, config.job), total):
             if ranks:
-                ranks.invite(Invitation(address, terms, plan.shape, shared))
-                work(link, plan.task, terms, 0, ranks.world, device_for(ranks.local_rank))
+                ranks.invite(Invitation(address, config, plan.shape, shared))
+                work(link, plan.task, config, 0, ranks.world, device_for(ranks.local_rank))
                 ranks.part()
             elif processes:
                 from eigenstream.launch.local import run_workers
 
-                run_workers(processes, address, shared or access, plan.task, terms)
+                run_workers(processes, address, shared or access, plan.task, config)
             else:
-                work(link, plan.task, terms, 0, 1, device_for(0))
-        result = retrying(lambda: _finished_result(link, terms.job), terms.patience)
-        plan.finish(result).save(launch.out)
-        sent = retrying(lambda: job_status(link, terms.job), terms.patience).pushed_bytes
-    say(f"{_outcome(result, time.monotonic() - began, sent)}; wrote {launch.out}")
+                work(link, plan.task, config, 0, 1, device_for(0))
+        result = retrying(lambda: _finished_result(link, config.job), config.patience)
+        plan.finish(result).save(plan.out)
+        sent = retrying(lambda: job_status(link, config.job), config.patience).pushed_bytes
+    say(f"{_outcome(result, time.monotonic() - began, sent)}; wrote {plan.out}")
 
 
 def fastest_workers(nbytes: int, *, seekable: bool) -> int:
-    """Processes cost seconds to start, so they pay only for large input and idle hardware."""
+    """A process costs seconds to start, so each must have gigabytes to read, and idle hardware."""
     if gpus := torch.cuda.device_count():
         return max(1, min(gpus, nbytes >> 32))
     # Matrix products use about eight cores well. Parquet is decoded on one.
@@ -93,14 +97,14 @@ def fastest_workers(nbytes: int, *, seekable: bool) -> int:
     return max(1, min(cores, nbytes >> (31 if seekable else 29)))
 
 
-def _terms(plan: Plan, launch: Launch) -> JobConfig:
+def _config(plan: Plan, launch: Launch) -> JobConfig:
     shared = launch.expect > 1 or launch.site
     if shared and not (launch.server and launch.job and launch.site):
         raise InputError("a job with several sites needs --server, --job, --site and --expect")
     if launch.job and not launch.server:
         raise InputError("--job names a job on a server, so it needs --server")
     digest = hashlib.sha256(f"{plan.settings}{plan.data}".encode()).hexdigest()[:16]
-    job, site = launch.job or f"fit-{digest}", launch.site or JobConfig.site
+    job, site = launch.job or f"fit-{digest}", launch.site or "main"
     return JobConfig(job, plan.data, site, launch.expect, launch.patience, launch.wait)
 
 
@@ -117,15 +121,14 @@ def _connect(stack: ExitStack, address: str, access: Access) -> Link:
     return stack.enter_context(closing(Remote(address, access)))
 
 
-def _follow(ranks: Ranks, plan: Plan, access: Access) -> None:
+def _follow(ranks: Rendezvous, plan: Plan, access: Access) -> None:
     invitation = ranks.await_invitation()
     if invitation.shape != plan.shape:
         raise InputError(f"rank {ranks.rank} sees {plan.shape}, but rank 0 sees {invitation.shape}")
     with ExitStack() as stack:
         link = _connect(stack, invitation.address, invitation.access or access)
-        work(
-            link, plan.task, invitation.terms, ranks.rank, ranks.world, device_for(ranks.local_rank)
-        )
+        device = device_for(ranks.local_rank)
+        work(link, plan.task, invitation.config, ranks.rank, ranks.world, device)
     ranks.part()
 
 

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from rich.console import Console
 from sklearn.datasets import load_digits
 
+from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.correction import MemoryCorrection
+from eigenstream.launch.cluster import run
 from eigenstream.launch.console import say
-from eigenstream.launch.fitting import Wish, fit_rows
+from eigenstream.launch.fitting import plan_rows
 from eigenstream.launch.options import Launch
 from eigenstream.launch.tables import table
 from eigenstream.proto.access import Access
@@ -42,7 +44,8 @@ def run_demo(workers: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         path, out = Path(name, "digits.npy"), Path(name, "digits.safetensors")
         np.save(path, rows)
-        fit_rows([str(path)], None, Wish(RANK, method="sketch"), Launch(out, workers), Access())
+        plan = plan_rows([str(path)], None, SubspaceOptions(RANK, method="sketch"), out)
+        run(plan, Launch(workers), Access())
         subspace = load(out).subspace(ROWS_STREAM)
     covariance = np.cov(rows.T, dtype=np.float64)
     exact, total = np.linalg.eigvalsh(covariance)[::-1][:RANK], np.trace(covariance)

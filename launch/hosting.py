@@ -53,7 +53,7 @@ def serve_until_stopped(
     with closing(Checkpoints(state)) as checkpoints:
         hub = Hub(checkpoints, int(gigabytes * 1e9) if gigabytes else None, device_for(0))
         with running(hub, seconds), ExitStack() as stack:
-            address = stack.enter_context(listening(hub, listen, access))
+            address = stack.enter_context(listening(hub, listen, access, health=True))
             if metrics != "off":
                 log.info(
                     "metrics on http://%s/metrics", stack.enter_context(exporting(hub, metrics))

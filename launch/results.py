@@ -28,6 +28,8 @@ from eigenstream.worker.tasks.shards import device_for
 
 @dataclass(frozen=True)
 class TransformOptions:
+    """What `transform` writes for each row."""
+
     whiten: bool
     normalize: bool
     rank: int | None
@@ -53,7 +55,7 @@ def transform(
     stream: str | None,
     patterns: Sequence[str],
     column: str | None,
-    recipe: TransformOptions,
+    options: TransformOptions,
     out: Path,
 ) -> None:
     began, result, dataset = time.monotonic(), load(path), Dataset.open(patterns, column)
@@ -61,33 +63,33 @@ def transform(
     check_not_among(out, dataset.paths)
     tune_malloc()
     model, device, done = result[stream_name(result, stream)], device_for(0), 0
-    if isinstance(model, Head) and (recipe.whiten or recipe.rank is not None):
+    if isinstance(model, Head) and (options.whiten or options.rank is not None):
         raise InputError("--whiten and --rank are for a subspace, and this result is a head")
-    if isinstance(model, Subspace) and recipe.rank is not None:
-        model = model.truncated(recipe.rank)
+    if isinstance(model, Subspace) and options.rank is not None:
+        model = model.truncated(options.rank)
 
     def mapper(rows: Tensor) -> NDArray[Any]:
         nonlocal done
         done += len(rows)
-        return _mapped(model, rows.to(device), recipe)
+        return _mapped(model, rows.to(device), options)
 
     with showing_progress(lambda: ("transforming", done), dataset.count):
         write_mapped(dataset, mapper, out, "prediction" if isinstance(model, Head) else None)
     say(f"{dataset.count:,} rows in {time.monotonic() - began:.1f} s; wrote {out}")
 
 
-def _mapped(model: Subspace | Head, rows: Tensor, recipe: TransformOptions) -> NDArray[Any]:
+def _mapped(model: Subspace | Head, rows: Tensor, options: TransformOptions) -> NDArray[Any]:
     if isinstance(model, Subspace):
-        values = model.transform(rows, whiten=recipe.whiten)
+        values = model.transform(rows, whiten=options.whiten)
     else:
         values = model.scores(rows)
     refuse_non_finite(rows, values)
-    if isinstance(model, Head) and model.labels and not recipe.scores:
+    if isinstance(model, Head) and model.labels and not options.scores:
         return model.labels_of(values)
-    if recipe.normalize:
+    if options.normalize:
         lengths = torch.linalg.vector_norm(values, dim=1, keepdim=True, dtype=torch.float64)
         values = torch.where(lengths > 0, values / lengths, 0).to(values.dtype)
-    values = values.to(getattr(torch, recipe.dtype) if recipe.dtype else values.dtype)
+    values = values.to(getattr(torch, options.dtype) if options.dtype else values.dtype)
     if not all_finite(values):
         raise InputError(f"the output overflows {values.dtype}; use a wider --dtype, or --whiten")
     return values.numpy(force=True)

@@ -20,8 +20,10 @@ from eigenstream.worker.tasks.shards import JobConfig
 
 @dataclass(frozen=True)
 class Invitation:
+    """What rank 0 tells the others."""
+
     address: str
-    terms: JobConfig
+    config: JobConfig
     shape: str  # of rank 0's input, which every rank must see too
     access: Access | None  # an embedded server's; for another, each rank has its own
 
@@ -33,15 +35,18 @@ class Invitation:
         found = json.loads(text)
         if access := found["access"]:
             access = Access(**access | {"ca": access["ca"] and access["ca"].encode()})
-        return cls(found["address"], JobConfig(**found["terms"]), found["shape"], access)
+        return cls(found["address"], JobConfig(**found["config"]), found["shape"], access)
 
 
 def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-class Ranks:
-    """The store outlives a restart, so each process is known by a nonce that it alone has made."""
+class Rendezvous:
+    """One rank's meeting with the others, in torchrun's store.
+
+    The store outlives a restart, so each process is known by a nonce that it alone has made.
+    """
 
     def __init__(self, patience: float) -> None:
         self._patience = max(patience, 60.0)

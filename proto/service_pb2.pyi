@@ -48,7 +48,7 @@ class Labels(_message.Message):
     def __init__(self, numbers: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SubspaceSettings(_message.Message):
-    __slots__ = ("width", "rank", "share", "method", "center", "float64", "oversampling", "rule", "step", "half_life", "max_age")
+    __slots__ = ("width", "rank", "share", "method", "center", "float64", "oversampling", "rule", "step", "half_life", "max_age", "exact", "height")
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,8 @@ class SubspaceSettings(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     HALF_LIFE_FIELD_NUMBER: _ClassVar[int]
     MAX_AGE_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
     width: int
     rank: int
     share: float
@@ -71,7 +73,9 @@ class SubspaceSettings(_message.Message):
     step: float
     half_life: float
     max_age: float
-    def __init__(self, width: _Optional[int] = ..., rank: _Optional[int] = ..., share: _Optional[float] = ..., method: _Optional[str] = ..., center: bool = ..., float64: bool = ..., oversampling: _Optional[int] = ..., rule: _Optional[str] = ..., step: _Optional[float] = ..., half_life: _Optional[float] = ..., max_age: _Optional[float] = ...) -> None: ...
+    exact: bool
+    height: int
+    def __init__(self, width: _Optional[int] = ..., rank: _Optional[int] = ..., share: _Optional[float] = ..., method: _Optional[str] = ..., center: bool = ..., float64: bool = ..., oversampling: _Optional[int] = ..., rule: _Optional[str] = ..., step: _Optional[float] = ..., half_life: _Optional[float] = ..., max_age: _Optional[float] = ..., exact: bool = ..., height: _Optional[int] = ...) -> None: ...
 
 class HeadSettings(_message.Message):
     __slots__ = ("width", "outputs", "loss", "memory", "ridge", "gain", "intercept", "source", "half_life", "max_age")
@@ -97,17 +101,27 @@ class HeadSettings(_message.Message):
     max_age: float
     def __init__(self, width: _Optional[int] = ..., outputs: _Optional[int] = ..., loss: _Optional[str] = ..., memory: _Optional[str] = ..., ridge: _Optional[float] = ..., gain: _Optional[float] = ..., intercept: bool = ..., source: _Optional[str] = ..., half_life: _Optional[float] = ..., max_age: _Optional[float] = ...) -> None: ...
 
+class CustomSettings(_message.Message):
+    __slots__ = ("kind", "data")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    data: bytes
+    def __init__(self, kind: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
 class Stream(_message.Message):
-    __slots__ = ("name", "subspace", "head", "layer")
+    __slots__ = ("name", "subspace", "head", "custom", "layer")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SUBSPACE_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     name: str
     subspace: SubspaceSettings
     head: HeadSettings
+    custom: CustomSettings
     layer: str
-    def __init__(self, name: _Optional[str] = ..., subspace: _Optional[_Union[SubspaceSettings, _Mapping]] = ..., head: _Optional[_Union[HeadSettings, _Mapping]] = ..., layer: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., subspace: _Optional[_Union[SubspaceSettings, _Mapping]] = ..., head: _Optional[_Union[HeadSettings, _Mapping]] = ..., custom: _Optional[_Union[CustomSettings, _Mapping]] = ..., layer: _Optional[str] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass")
@@ -166,7 +180,7 @@ class Gradient(_message.Message):
     def __init__(self, count: _Optional[int] = ..., matrix: _Optional[_Union[Tensor, _Mapping]] = ..., anchor: _Optional[_Union[Tensor, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class Cache(_message.Message):
-    __slots__ = ("stream", "summary", "labels", "samples", "clock", "gradient", "codes")
+    __slots__ = ("stream", "summary", "labels", "samples", "clock", "gradient", "codes", "custom")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +188,7 @@ class Cache(_message.Message):
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
     CODES_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_FIELD_NUMBER: _ClassVar[int]
     stream: str
     summary: Summary
     labels: Labels
@@ -181,7 +196,8 @@ class Cache(_message.Message):
     clock: int
     gradient: Gradient
     codes: Summary
-    def __init__(self, stream: _Optional[str] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., samples: _Optional[_Union[Tensor, _Mapping]] = ..., clock: _Optional[int] = ..., gradient: _Optional[_Union[Gradient, _Mapping]] = ..., codes: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
+    custom: bytes
+    def __init__(self, stream: _Optional[str] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., samples: _Optional[_Union[Tensor, _Mapping]] = ..., clock: _Optional[int] = ..., gradient: _Optional[_Union[Gradient, _Mapping]] = ..., codes: _Optional[_Union[Summary, _Mapping]] = ..., custom: _Optional[bytes] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("dropped_rows", "compute_seconds", "network_seconds", "reconnects")
@@ -216,7 +232,7 @@ class Want(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., built: _Optional[int] = ...) -> None: ...
 
 class PushRequest(_message.Message):
-    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report")
+    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report", "wait")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +245,7 @@ class PushRequest(_message.Message):
     WANTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     slot: str
@@ -241,7 +258,8 @@ class PushRequest(_message.Message):
     wants: _containers.RepeatedCompositeFieldContainer[Want]
     draft_id: str
     report: Report
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+    wait: bool
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., wait: bool = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("total", "data")
@@ -292,16 +310,18 @@ class LiveHead(_message.Message):
     def __init__(self, labels: _Optional[_Union[Labels, _Mapping]] = ..., head: _Optional[_Union[Tensor, _Mapping]] = ..., iterate: _Optional[_Union[Tensor, _Mapping]] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., count: _Optional[int] = ..., excited_rank: _Optional[int] = ..., smallest_singular_value: _Optional[float] = ..., ridge: _Optional[float] = ..., loss: _Optional[float] = ..., built: _Optional[int] = ..., basis: _Optional[_Union[Tensor, _Mapping]] = ..., spread: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("stream", "version", "basis", "head")
+    __slots__ = ("stream", "version", "basis", "head", "custom")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BASIS_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_FIELD_NUMBER: _ClassVar[int]
     stream: str
     version: int
     basis: LiveBasis
     head: LiveHead
-    def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., basis: _Optional[_Union[LiveBasis, _Mapping]] = ..., head: _Optional[_Union[LiveHead, _Mapping]] = ...) -> None: ...
+    custom: bytes
+    def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., basis: _Optional[_Union[LiveBasis, _Mapping]] = ..., head: _Optional[_Union[LiveHead, _Mapping]] = ..., custom: _Optional[bytes] = ...) -> None: ...
 
 class PushReply(_message.Message):
     __slots__ = ("outcome", "phase", "clocks", "models", "draft_id", "draft", "trouble")

@@ -1,12 +1,18 @@
-"""A stream's description on the wire, and the limits that client and server both keep."""
+"""A stream's description, the table of encodings, and the limits that both ends keep."""
+
+from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
+from eigenstream.core.checks import at_most
 from eigenstream.core.errors import InputError
-from eigenstream.core.subspace.settings import HeadSettings, Settings, SubspaceSettings, at_most
+from eigenstream.core.method import Contribution, Method
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.encoding import MAX_COUNT, Encoding
+from eigenstream.proto.heads import HeadEncoding
+from eigenstream.proto.subspaces import SubspaceEncoding
 
 MAX_NAME = 200
 MAX_JOBS = 256
@@ -14,63 +20,56 @@ MAX_STREAMS = 8_192
 MAX_SLOTS = 4_096
 MAX_SLOT_BYTES = 2_000_000_000  # protobuf stops at 2 GiB
 
+# By `Method.kind`. An entry here is all that the workers and the server need of a new method.
+ENCODINGS: dict[str, Encoding[Any, Any]] = {"subspace": SubspaceEncoding(), "head": HeadEncoding()}
+
 
 @dataclass(frozen=True)
 class StreamSpec:
+    """A named stream's method, and where in a model its rows come from."""
+
     name: str
-    settings: Settings
+    method: Method[Any, Any, Any]
     layer: dict[str, Any] | None = None
 
+    @property
+    def encoding(self) -> Encoding[Any, Any]:
+        return ENCODINGS[self.method.kind]
+
     def to_message(self) -> pb.Stream:
-        kind = "subspace" if isinstance(self.settings, SubspaceSettings) else "head"
-        settings: dict[str, Any] = {kind: asdict(self.settings)}
-        layer = json.dumps(self.layer) if self.layer else ""
-        return pb.Stream(name=self.name, layer=layer, **settings)
+        message = pb.Stream(name=self.name, layer=json.dumps(self.layer) if self.layer else "")
+        self.encoding.write_settings(message, self.method.settings)
+        return message
 
     @classmethod
-    def from_message(cls, message: pb.Stream) -> "StreamSpec":
+    def from_message(cls, message: pb.Stream) -> StreamSpec:
         check_name("stream", message.name)
-        if (kind := message.WhichOneof("settings")) is None:
-            raise InputError(f"stream {message.name!r} has no settings")
-        given, make = (
-            getattr(message, kind),
-            SubspaceSettings if kind == "subspace" else HeadSettings,
-        )
-        described = given.DESCRIPTOR.fields_by_name
-        values: dict[str, Any] = {
-            name: None
-            if described[name].has_presence and not given.HasField(name)
-            else getattr(given, name)
-            for name in (field.name for field in fields(make))
-        }
+        if (kind := message.custom.kind or message.WhichOneof("settings")) not in ENCODINGS:
+            raise InputError(f"stream {message.name!r} has no settings of a known kind")
         at_most("the length of a layer's description", len(message.layer), 4 * MAX_NAME)
         try:
             layer = json.loads(message.layer) if message.layer else None
         except ValueError as error:
             raise InputError(f"stream {message.name!r} has a layer that is not JSON") from error
-        return cls(message.name, make(**values), layer)
+        return cls(message.name, ENCODINGS[kind].read_method(message), layer)
 
-    @property
-    def subspace_settings(self) -> SubspaceSettings:
-        if not isinstance(self.settings, SubspaceSettings):
-            raise InputError(f"stream {self.name!r} is a head, not a subspace")
-        return self.settings
+    def write_contribution(self, message: pb.Cache, contribution: Contribution) -> None:
+        message.stream, message.clock = self.name, contribution.clock
+        self.encoding.write_contribution(message, contribution)
 
-    @property
-    def cache_bytes(self) -> int:
-        """About how much of the server's memory one slot's cache takes."""
-        settings = self.settings
-        if isinstance(settings, HeadSettings):
-            return 8 * (settings.width + settings.outputs + 1) ** 2
-        if settings.exact:
-            return 8 * settings.width * (settings.width + 1)
-        rows = settings.rank if settings.rule == "plain" else settings.size
-        return settings.width * (8 + rows * settings.dtype.itemsize)
+    def read_contribution(self, message: pb.Cache) -> Contribution:
+        try:
+            at_most("a cache's clock", message.clock, MAX_COUNT * MAX_SLOTS)
+            return self.encoding.read_contribution(message, self.method.settings)
+        except InputError as error:
+            raise type(error)(f"stream {self.name!r}: {error}") from None
 
-    @property
-    def wire_bytes(self) -> int:
-        packed = isinstance(self.settings, HeadSettings) or self.settings.exact
-        return self.cache_bytes // 2 if packed else self.cache_bytes
+    def write_model(self, message: pb.Model, live: Any, want: pb.Want) -> None:
+        message.stream, message.version = self.name, live.version
+        self.encoding.write_model(message, live, want)
+
+    def read_model(self, message: pb.Model, earlier: Any = None) -> Any:
+        return self.encoding.read_model(message, self.method.settings, earlier)
 
 
 def check_name(kind: str, name: str) -> None:

@@ -15,29 +15,44 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 
 from eigenstream.core.errors import ConflictError, DamagedError, UnavailableError
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.caches import read_cache
-from eigenstream.proto.models import read_model, write_model
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.server import records
+from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
+from eigenstream.server.live_job import LiveJob
 from eigenstream.store.atomic import sync_folder
 
 log = logging.getLogger("eigenstream.server")
 
 
+@dataclass
+class _OnDisk:
+    """What a job's files hold, as of their last write."""
+
+    outline: object = None  # see `_outline`
+    versions: object = None  # of the live models
+    slots: dict[str, tuple[int, int]] = field(default_factory=dict)  # each one's epoch and sequence
+    deleted: bool = False
+
+
 class Checkpoints:
+    """Saves jobs, and loads them. It only reads a running job, under the lock that it is given."""
+
     def __init__(self, folder: Path, only: str | None = None) -> None:
         """With `only`, load that one job, and leave any others as they are."""
         self.folder = folder
         self._pattern = "job-" + (_file_name(only) if only else "[0-9a-f]" * 32)
         self.saved_at, self.error = time.time(), ""  # when everything was last on disk
         self._writing = threading.Lock()
+        self._on_disk: WeakKeyDictionary[Job, _OnDisk] = WeakKeyDictionary()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._claim = (folder / "lock").open("a")
         try:
@@ -56,7 +71,8 @@ class Checkpoints:
                 leftover.unlink()
             with suppress(FileNotFoundError):  # a crash came before the job's first checkpoint
                 job = _read_job(folder, device, now)
-                jobs[job.name] = job
+                slots = {name: (slot.epoch, slot.sequence) for name, slot in job.slots.items()}
+                jobs[job.name], self._on_disk[job] = job, _OnDisk(*_outline(job), slots)
                 log.info("restored job %r", job.name)
         return jobs
 
@@ -72,8 +88,8 @@ class Checkpoints:
             for job in jobs:
                 with self._writing:
                     self._save_job(job, lock, models=True)
-                with lock:
-                    names, job.evicted = [*job.evicted, *job.slots], []
+                    with lock:  # those on disk too, since the job may have dropped some
+                        names = {*job.slots, *self._on_disk[job].slots}
                 for name in names:
                     with self._writing:
                         self._save_slot(job, lock, name)
@@ -86,7 +102,7 @@ class Checkpoints:
                 shutil.rmtree(self.folder / "deleted", ignore_errors=True)
                 shutil.rmtree(folder.replace(self.folder / "deleted"))
                 sync_folder(self.folder)
-            job.deleted = True
+            self._on_disk[job] = _OnDisk(deleted=True)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -103,15 +119,17 @@ class Checkpoints:
         return self.folder / f"job-{_file_name(job)}"
 
     def _save_job(self, job: Job, lock: threading.Lock, *, models: bool) -> None:
+        saved = self._on_disk.setdefault(job, _OnDisk())
         with lock:
-            changes = job.changes, job.model_changes
-            stale = job.changes != job.saved_changes[0] or (models and changes != job.saved_changes)
-            if job.deleted or not stale:
+            outline, versions = _outline(job)
+            stale = outline != saved.outline or (models and versions != saved.versions)
+            if saved.deleted or not stale:
                 return
-            record, lives = _job_record(job), {name: s.live for name, s in job.streams.items()}
-        for name, live in lives.items():
+            record, lives = job.record(), [(s.spec, s.live) for s in job.streams.values()]
+        for spec, live in lives:
+            record.sites[0].streams.append(spec.to_message())
             if live is not None:
-                write_model(record.models.add(), name, live)
+                spec.write_model(record.models.add(), live, pb.Want())
         if not (folder := self._folder_of(job.name)).exists():
             folder.mkdir()
             sync_folder(self.folder)
@@ -121,23 +139,26 @@ class Checkpoints:
             records.write(folder / "job.checkpoint", record)
             for path in folder.glob("slot-*"):
                 path.unlink()
-        job.saved_changes = changes
+            saved.slots = {}
+        saved.outline, saved.versions = outline, versions
 
     def _save_slot(self, job: Job, lock: threading.Lock, name: str) -> None:
         path = self._folder_of(job.name) / f"slot-{_file_name(name)}.checkpoint"
         with lock:
-            slot = job.slots.get(name)
-            taken, done = copy.copy(slot), job.phase == pb.PHASE_DONE
-        if job.deleted:
+            slot, done = copy.copy(job.slots.get(name)), job.phase == pb.PHASE_DONE
+        if (saved := self._on_disk[job]).deleted:
             return
         if done:  # the job finished meanwhile, so its result now stands for the slot
             self._save_job(job, lock, models=False)
-        elif slot is None or taken is None:
+        elif slot is None:
             records.previous(path).unlink(missing_ok=True)
             path.unlink(missing_ok=True)
-        elif taken.changes != taken.saved_changes:
-            records.write(path, taken.record())
-            slot.saved_changes = taken.changes
+            saved.slots.pop(name, None)
+        elif (slot.epoch, slot.sequence) != saved.slots.get(name, (0, 0)):
+            push = pb.PushRequest(slot=name, epoch=slot.epoch, sequence=slot.sequence)
+            slot.write(push, job.streams)  # the one push that would rebuild the slot
+            records.write(path, push)
+            saved.slots[name] = slot.epoch, slot.sequence
 
 
 def _file_name(name: str) -> str:
@@ -145,31 +166,26 @@ def _file_name(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
-def _job_record(job: Job) -> pb.JobRecord:
-    record = pb.JobRecord(draft=job.draft, draft_id=job.draft_id, result=job.result)
-    record.sites.extend(job.sites.values() or [pb.OpenRequest()])
-    first = record.sites[0]
-    first.streams.extend(stream.spec.to_message() for stream in job.streams.values())
-    for site in record.sites:
-        site.job, site.sites, site.second_pass = job.name, job.expected_sites, job.second_pass
-    return record
+def _outline(job: Job) -> tuple[object, object]:
+    """Values that change with a job's record: one with its shape, and one with its models."""
+    sites = len(job.sites) if isinstance(job, FitJob) else 0
+    versions = [stream.live and stream.live.version for stream in job.streams.values()]
+    return (job.phase, sites, len(job.streams)), versions
 
 
 def _read_job(folder: Path, device: torch.device, now: float) -> Job:
     record = pb.JobRecord.FromString(records.read(folder / "job.checkpoint"))
-    specs = [StreamSpec.from_message(stream) for stream in record.sites[0].streams]
-    job = Job(record.sites[0], now)
+    first = record.sites[0]
+    specs = [StreamSpec.from_message(stream) for stream in first.streams]
+    job = FitJob(first) if first.sites else LiveJob(first.job)
     for site in record.sites:
         job.join(site, specs, now)
-    job.saved_changes = job.changes, job.model_changes
-    if record.result:
-        job.finish(record.result)
+    if isinstance(job, FitJob):
+        job.resume(record)
+    if job.over:
         return job
-    if record.draft:
-        job.phase, job.draft, job.draft_id = pb.PHASE_REFINE, record.draft, record.draft_id
     for model in record.models:
-        stream = job.streams[model.stream]
-        stream.live = read_model(model, stream.spec.settings)
+        job.streams[model.stream].live = job.streams[model.stream].spec.read_model(model)
     for path in sorted({path.with_suffix(".checkpoint") for path in folder.glob("slot-*")}):
         try:
             push = pb.PushRequest.FromString(records.read(path))
@@ -183,16 +199,8 @@ def _read_job(folder: Path, device: torch.device, now: float) -> Job:
         # A slot may be newer than the job's record. Its worker will then open the job again.
         known = push.slot in job.slots or not job.expected_sites
         if known and all(cache.stream in job.streams for cache in push.caches):
-            settings = [job.streams[cache.stream].spec.settings for cache in push.caches]
-            caches = {
-                c.stream: read_cache(c, s).to(device)
-                for c, s in zip(push.caches, settings, strict=True)
-            }
-            slot = job.slot(push.slot)
-            job.accept(slot, push, caches, now)
-            slot.saved_changes = slot.changes
-    for name, stream in job.streams.items():
-        caches = job.caches_of(name)
-        latest = max((cache.clock for cache in caches.values()), default=0)
-        stream.clock = max(latest, sum(cache.count for cache in caches.values()))
+            job.accept(push, job.decode(push, device), now)
+    for stream in job.streams.values():
+        held = job.state(stream).contributions.values()
+        stream.clock = max([sum(part.count for part in held), *(part.clock for part in held)])
     return job

@@ -1,7 +1,7 @@
 """The server's state machine: many jobs under one lock and one memory budget.
 
 It has no threads and no sockets. A call holds the lock only to look at or swap references, so a
-push never waits for an update, or for another worker's decoding.
+push waits for no other worker's decoding, and for no update unless it asks to.
 """
 
 from __future__ import annotations
@@ -17,26 +17,25 @@ from collections.abc import Callable
 
 import torch
 
+from eigenstream.core.checks import at_most
+from eigenstream.core.devices import CPU
 from eigenstream.core.errors import (
     ConflictError,
     EigenstreamError,
-    IncompleteError,
     InputError,
     LimitError,
     NotFoundError,
 )
-from eigenstream.core.linalg.precision import precise
-from eigenstream.core.subspace.settings import at_most
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.caches import Cache, read_cache
 from eigenstream.proto.link import PROTOCOL
-from eigenstream.proto.models import write_model
 from eigenstream.proto.streams import MAX_JOBS, MAX_STREAMS, StreamSpec, check_name
 from eigenstream.server import status
 from eigenstream.server.checkpoints import Checkpoints
+from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
+from eigenstream.server.live_job import LiveJob
 from eigenstream.server.slot import LIVE_SECONDS
-from eigenstream.server.streams import Stream
+from eigenstream.server.stream import Stream
 
 log = logging.getLogger("eigenstream.server")
 _OUTCOMES = {
@@ -47,17 +46,18 @@ _OUTCOMES = {
 
 
 class Hub:
+    """Answers the protocol's calls. Someone else calls `update` and `save` now and then."""
+
     def __init__(
         self,
         checkpoints: Checkpoints | None = None,
         memory: int | None = None,
-        device: torch.device | None = None,
+        device: torch.device = CPU,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         self.changed = threading.Event()  # wakes the update loop
-        self._checkpoints, self._now = checkpoints, clock
-        self._device = device or torch.device("cpu")
+        self._checkpoints, self._device, self._now = checkpoints, device, clock
         self._lock = threading.Lock()
         self._pushes = Counter(dict.fromkeys([*_OUTCOMES.values(), "refused"], 0))
         self._in_flight = 0
@@ -72,15 +72,13 @@ class Hub:
         if not specs or len({spec.name for spec in specs}) < len(specs):
             raise InputError("a job needs one or more streams, with distinct names")
         with self._lock:
-            job = self._jobs.get(request.job) or Job(request, self._now())
+            job = self._jobs.get(request.job) or (
+                FitJob(request) if request.sites else LiveJob(request.job)
+            )
             if new := job.name not in self._jobs:
                 at_most("the number of jobs", len(self._jobs) + 1, MAX_JOBS)
-            model, reserved = job.joining(request, specs)
-            if not job.over:
-                self._admit(model + max(reserved, job.slot_bytes) - job.nbytes())
-            job.join(request, specs, self._now())
+            shards = job.join(request, specs, self._now(), self._admit)
             self._jobs[job.name] = job
-            shards = job.sites[request.site].shards if job.expected_sites else 0
             streams = [job.streams[spec.name].spec.to_message() for spec in specs]
         if new:
             log.info("opened job %r", job.name)
@@ -94,12 +92,13 @@ class Hub:
             slot = job.slots[request.slot] = job.slot(request.slot)
             # Epochs follow the wall clock, so they still grow after a server has lost its disk.
             slot.epoch, slot.sequence = max(slot.epoch + 1, int(now * 1e6)), 0
-            slot.seen_at, slot.changes = now, slot.changes + 1
+            slot.seen_at = now
             slot, reply = copy.copy(slot), pb.ClaimReply(epoch=slot.epoch)
             for name, stream in job.streams.items():
-                reply.others[name] = max(stream.clock - slot.caches.get(name, Cache()).count, 0)
-        if job.expected_sites:
-            slot.write_caches(reply)
+                own = slot.contributions[name].count if name in slot.contributions else 0
+                reply.others[name] = max(stream.clock - own, 0)
+        if isinstance(job, FitJob):
+            slot.write(reply, job.streams)
         return reply
 
     def push(self, request: pb.PushRequest, size: int = 0) -> pb.PushReply:
@@ -108,54 +107,42 @@ class Hub:
             job = self._job(request.protocol, request.job)
             outcome = self._judge(job, request)
             wanted = {job.stream(want.stream): want for want in request.wants}
-            if outcome == pb.PushReply.OUTCOME_ACCEPTED:
-                streams = [job.stream(message.stream) for message in request.caches]
-                held = job.slot(request.slot).caches
-                growth = sum(s.spec.cache_bytes for s in streams if s.spec.name not in held)
+            if accepting := outcome == pb.PushReply.OUTCOME_ACCEPTED:
+                held = job.slot(request.slot).contributions
+                specs = [job.stream(cache.stream).spec for cache in request.caches]
+                growth = sum(spec.method.nbytes for spec in specs if spec.name not in held)
                 self._admit(job.nbytes(growth) - job.nbytes())
-        caches = self._decode(request, streams) if outcome == pb.PushReply.OUTCOME_ACCEPTED else {}
+        pushed = job.decode(request, self._device) if accepting else {}
         with self._lock:
             now = self._now()
             # Judged again, since a repeat or a successor may have come in meanwhile.
-            if outcome == pb.PushReply.OUTCOME_ACCEPTED:
-                outcome = self._judge(job, request)
-            if outcome == pb.PushReply.OUTCOME_ACCEPTED:
-                slot = job.slot(request.slot)
-                caches = slot.after(request, caches)
-                growth = sum(cache.nbytes for cache in caches.values()) - slot.nbytes
-                self._admit(job.nbytes(growth) - job.nbytes())
-                job.accept(slot, request, caches, now)
+            outcome = self._judge(job, request) if accepting else outcome
+            if accepting := outcome == pb.PushReply.OUTCOME_ACCEPTED:
+                job.accept(request, pushed, now, self._admit)
             if seen := job.slots.get(request.slot):
                 seen.seen_at, seen.report = now, copy.copy(request.report)
-            if request.caches:
-                self._pushes[_OUTCOMES[outcome]] += 1
+            self._pushes[_OUTCOMES[outcome]] += bool(request.caches)
             job.pushed_bytes += size
             for stream in wanted:
                 stream.wanted_at = now
-            reply = self._reply(job, request, outcome, now)
-            urgent = request.progress.collected and outcome == pb.PushReply.OUTCOME_ACCEPTED
-            if urgent or any(stream.due_at(now) <= now for stream in wanted):
+            job.inform(reply := pb.PushReply(outcome=outcome), request, now)
+            due = not request.wait and any(stream.due_at(now) <= now for stream in wanted)
+            if due or (accepting and request.progress.collected):
                 self.changed.set()
         if request.durable and self._checkpoints and outcome != pb.PushReply.OUTCOME_BEHIND:
             self._checkpoints.save(job, self._lock, request.slot)
         for stream, want in wanted.items():
+            if request.wait:
+                self._update(job, stream, settling=False)
             if (live := stream.live) is not None and live.version != want.version:
-                rebuilt = want.HasField("built") and want.built != getattr(live, "built", 0)
-                write_model(reply.models.add(), want.stream, live, with_basis=rebuilt)
+                stream.spec.write_model(reply.models.add(), live, want)
         return reply
 
     def export(self, request: pb.ExportRequest) -> pb.ExportReply:
         with self._lock:
-            job = self._job(request.protocol, request.job)
-            if job.phase == pb.PHASE_DONE:
-                return pb.ExportReply(result=job.result)
-            if job.phase == pb.PHASE_FAILED:
-                raise IncompleteError(job.failure)
-            snapshot = job.snapshot()
-        if job.expected_sites and not request.partial:
-            lacking = snapshot.lacking or "its last step"
-            raise IncompleteError(f"job {job.name!r} is not done: it waits for {lacking}")
-        return pb.ExportReply(result=snapshot.solve())
+            if isinstance(job := self._job(request.protocol, request.job), FitJob):
+                job.check_exportable(partial=request.partial)
+        return pb.ExportReply(result=self._solve(job))
 
     def status(self, request: pb.StatusRequest) -> pb.StatusReply:
         _check_protocol(request.protocol)
@@ -202,15 +189,15 @@ class Hub:
         soonest = math.inf
         for job in jobs:
             with self._lock:
-                job.evict(self._now())
-                snapshot = job.snapshot() if job.ready() else None
-                streams = list(job.streams.values())
-            if snapshot is not None:
-                self._advance(job, snapshot.solve)
-            for stream in streams:
+                if isinstance(job, LiveJob):
+                    job.evict(self._now())
+                ready = job if isinstance(job, FitJob) and job.ready() else None
+            if ready:
+                self._advance(ready)
+            for stream in job.streams.values():
                 now = self._now()
                 if not job.over and stream.due_at(now) <= now:
-                    self._update(job, stream)
+                    self._update(job, stream, settling=True)
                 soonest = min(soonest, math.inf if job.over else stream.due_at(now))
         return max(soonest - self._now(), 0)
 
@@ -221,36 +208,52 @@ class Hub:
                 jobs = list(self._jobs.values())
             self._checkpoints.save_all(jobs, self._lock)
 
-    def _advance(self, job: Job, solve: Callable[[], bytes]) -> None:
+    def _solve(self, job: Job) -> bytes:
+        for name, stream in job.streams.items():
+            if stream.spec.method.iterative and (
+                error := self._update(job, stream, settling=False)
+            ):
+                raise EigenstreamError(f"stream {name!r} failed to update: {error}")
+        with self._lock:
+            solve = job.solver()
+        return solve()
+
+    def _advance(self, job: FitJob) -> None:
         try:
-            result = solve()
+            result = self._solve(job)
         except Exception as error:  # one job's failure must not stop the others
             log.error("job %r failed: %r", job.name, error)
-            cause = error if isinstance(error, EigenstreamError) else repr(error)
             with self._lock:
-                job.phase, job.failure = pb.PHASE_FAILED, f"job {job.name!r} failed: {cause}"
+                job.fail(str(error) if isinstance(error, EigenstreamError) else repr(error))
             return
         with self._lock:
             job.advance(result)
         log.info("job %r is %s", job.name, "done" if job.over else "in its second pass")
 
-    def _update(self, job: Job, stream: Stream) -> None:
-        with self._lock:
-            caches, clock = job.caches_of(stream.spec.name), stream.clock
-            owed, stream.owed = stream.owed, 0
-        error, settled = "", True
-        with stream.lock, precise():
-            began = time.perf_counter()  # a wait behind an export must not lengthen the rest
+    def _update(self, job: Job, stream: Stream, *, settling: bool) -> str:
+        """Step a model that is behind or, if `settling`, has yet to settle. Returns any error.
+
+        Callers that arrive together share one step.
+        """
+        with stream.lock:
+            with self._lock:
+                if job.over or not (stream.owed if settling else stream.behind):
+                    return ""
+                state, owed, stream.owed = job.state(stream), stream.owed, 0
+            method, error, began = state.method, "", time.perf_counter()
             try:
-                settled = stream.update(caches, clock)
+                live = state.step()
+                figures, settled = method.figures(live), live is None or method.settled(live)
             except Exception as failure:  # one stream's failure must not stop the others
-                error = repr(failure)
-            seconds = time.perf_counter() - began
-        if error and error != stream.error:
-            log.error("stream %r of job %r failed to update: %s", stream.spec.name, job.name, error)
-        with self._lock:
-            stream.record_update(self._now(), seconds, error, 0 if settled else owed - 1)
-            job.model_changes += 1
+                live, figures, settled, error = state.live, stream.figures, True, repr(failure)
+            if error and error != stream.health.error:
+                log.error("stream %r of job %r failed to update: %s", state.name, job.name, error)
+            with self._lock:
+                if not job.over:
+                    stream.live, stream.figures = live, figures
+                    stream.owed = max(stream.owed, 0 if settled else owed - 1)
+                stream.record_update(self._now(), time.perf_counter() - began, error)
+        return error
 
     def _job(self, protocol: int, name: str) -> Job:
         _check_protocol(protocol)
@@ -267,29 +270,6 @@ class Hub:
         if not (0 <= report.compute_seconds < math.inf and 0 <= report.network_seconds < math.inf):
             raise InputError("a report's seconds must be finite, and not negative")
         return job.slot(request.slot).judge(request)
-
-    def _decode(self, request: pb.PushRequest, streams: list[Stream]) -> dict[str, Cache]:
-        caches = {}
-        for message, stream in zip(request.caches, streams, strict=True):
-            try:
-                cache = read_cache(message, stream.spec.settings)
-            except InputError as error:
-                raise type(error)(f"stream {message.stream!r}: {error}") from None
-            caches[message.stream] = cache if self._device.type == "cpu" else cache.to(self._device)
-        if len(caches) < len(streams):
-            raise InputError("a push names one stream twice")
-        return caches
-
-    def _reply(
-        self, job: Job, request: pb.PushRequest, outcome: pb.PushReply.Outcome, now: float
-    ) -> pb.PushReply:
-        reply = pb.PushReply(outcome=outcome, phase=job.phase, trouble=job.trouble(now))
-        for name, stream in job.streams.items():
-            reply.clocks[name] = stream.clock
-        if job.phase == pb.PHASE_REFINE:
-            reply.draft_id = job.draft_id
-            reply.draft = b"" if request.draft_id == job.draft_id else job.draft
-        return reply
 
     def _used(self) -> int:
         return self._in_flight + sum(job.nbytes() for job in self._jobs.values())

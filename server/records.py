@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from eigenstream.core.errors import DamagedError, InputError
 from eigenstream.store.atomic import replacing
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks a subspace's `exact` and `height`, which `store.migrations` supplies
 _MAGIC = b"eigenstream\n"
 log = logging.getLogger("eigenstream.server")
 

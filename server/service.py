@@ -6,13 +6,13 @@ import hmac
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 import grpc
 from google.protobuf.message import DecodeError, Message
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from eigenstream.core.checks import at_most
 from eigenstream.core.errors import (
     AccessError,
     EigenstreamError,
@@ -20,7 +20,6 @@ from eigenstream.core.errors import (
     NotFoundError,
     UnavailableError,
 )
-from eigenstream.core.subspace.settings import at_most
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, is_loopback, split_address
 from eigenstream.proto.link import KEEPALIVE, MAX_MESSAGE_BYTES, SERVICE, STATUSES
@@ -39,21 +38,30 @@ _OPTIONS = [
 
 
 @contextmanager
-def listening(hub: Hub, address: str, access: Access) -> Iterator[str]:
-    """Serve the hub, and yield the address with its port. On exit, calls in flight finish."""
+def listening(hub: Hub, address: str, access: Access, *, health: bool = False) -> Iterator[str]:
+    """Serve the hub, and yield the address with its port. On exit, calls in flight finish.
+
+    `health` adds gRPC's health service, which a fit's own server has no use for.
+    """
     check_exposure(address, access)
-    with ThreadPoolExecutor(_THREADS, "eigenstream-call") as pool:
+    with ThreadPoolExecutor(_THREADS, "eigenstream-call") as pool, ExitStack() as stack:
         server = grpc.server(pool, handlers=[_handlers(hub, access.token)], options=_OPTIONS)
-        healthy = health.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
-        healthy.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         port = _bind(server, address, access)
+        stack.callback(lambda: server.stop(_DRAIN_SECONDS).wait())
+        if health:
+            stack.callback(_add_health_service(server))
         server.start()
-        try:
-            yield f"{split_address(address)[0]}:{port}"
-        finally:
-            healthy.enter_graceful_shutdown()
-            server.stop(_DRAIN_SECONDS).wait()
+        yield f"{split_address(address)[0]}:{port}"
+
+
+def _add_health_service(server: grpc.Server) -> Callable[[], None]:
+    """Returns the call that announces the shutdown."""
+    from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+    servicer = health.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    servicer.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    return cast(Callable[[], None], servicer.enter_graceful_shutdown)
 
 
 def check_exposure(address: str, access: Access) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.server.job import Job
 from eigenstream.server.slot import LIVE_SECONDS, Slot
-from eigenstream.server.streams import Stream
+from eigenstream.server.stream import Stream
 
 
 def describe(job: Job, now: float) -> pb.JobStatus:
@@ -24,18 +24,15 @@ def describe(job: Job, now: float) -> pb.JobStatus:
 
 def _stream(stream: Stream) -> pb.StreamStatus:
     figures: dict[str, Any] = stream.figures
-    return pb.StreamStatus(
+    status = pb.StreamStatus(
         name=stream.spec.name,
-        width=stream.spec.settings.width,
+        width=stream.spec.method.settings.width,
         rows=stream.clock,
         version=stream.live.version if stream.live else 0,
-        updated_at=stream.updated_at,
-        update_seconds=stream.update_seconds,
-        updates=stream.updates,
-        failed_updates=stream.failed_updates,
-        error=stream.error,
         **figures,
     )
+    status.MergeFrom(stream.health)
+    return status
 
 
 def _worker(job: Job, slot: Slot, now: float) -> pb.WorkerStatus:
@@ -47,10 +44,10 @@ def _worker(job: Job, slot: Slot, now: float) -> pb.WorkerStatus:
         finished=job.finished(slot),
         report=slot.report,
     )
-    for name, cache in slot.caches.items():
-        if cache.memory:
+    for name, part in slot.contributions.items():
+        if part.statistics:
             stream = job.streams[name]
-            status.rows, status.age = cache.count, max(stream.clock - cache.clock, 0)
-            status.weight = cache.memory.summary.weight * stream.weight(cache, stream.clock)
+            status.rows, status.age = part.count, max(stream.clock - part.clock, 0)
+            status.weight = part.aged(stream.clock, stream.spec.method.settings).weight
             break
     return status

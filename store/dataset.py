@@ -23,7 +23,9 @@ from eigenstream.core.linalg.precision import working_type
 from eigenstream.core.subspace.in_memory import golden_order
 from eigenstream.store.arrays import MappedFile, RawFile, Run, open_npy, open_safetensors
 
-CHUNK = 16  # rows that are read together in a shuffled pass, and the unit of a shard's position
+# Rows that are read together in a shuffled pass. Checkpoints count a shard's position in these,
+# along `golden_order`, so neither can change without a new format.
+CHUNK = 16
 SUFFIXES = (".npy", ".safetensors", ".parquet")
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,31 @@ from eigenstream.store.atomic import replacing
 
 FORMAT = 1
 ROWS_STREAM = "data"  # the name of the one stream in a fit over files
-_KINDS: dict[str, type[Subspace] | type[Head]] = {"subspace": Subspace, "head": Head}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The fields that a result stores of one kind of answer, whatever others its class has."""
+
+    answer: type
+    tensors: tuple[str, ...]
+    values: tuple[str, ...]  # as JSON
+    parts: tuple[str, ...] = ()  # answers within it, or None
+
+
+LAYOUTS = {
+    "subspace": Layout(
+        Subspace,
+        ("components", "mean", "explained_variance"),
+        ("total_variance", "count", "lower_bounds"),
+    ),
+    "head": Layout(
+        Head,
+        ("weight", "bias", "mean"),
+        ("labels", "count", "excited_rank", "smallest_singular_value", "ridge", "loss"),
+        ("subspace",),
+    ),
+}
 
 
 class Result(Mapping[str, Subspace | Head]):
@@ -96,27 +120,28 @@ def load(path: str | os.PathLike[str]) -> Result:
     return Result.from_bytes(Path(path).read_bytes(), str(path))
 
 
-def _describe(value: Subspace | Head, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    entry: dict[str, Any] = {"kind": type(value).__name__.lower()}
-    for field in fields(value):
-        item, key = getattr(value, field.name), f"{prefix}/{field.name}"
-        if isinstance(item, Tensor):
-            tensors[key] = item.cpu().clone(memory_format=torch.contiguous_format)
-        else:
-            entry[field.name] = (
-                _describe(item, key, tensors) if isinstance(item, Subspace) else item
-            )
+def _describe(value: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    kind, layout = next(item for item in LAYOUTS.items() if isinstance(value, item[1].answer))
+    for name in layout.tensors:
+        tensor = getattr(value, name).cpu()
+        tensors[f"{prefix}/{name}"] = tensor.clone(memory_format=torch.contiguous_format)
+    entry = {"kind": kind} | {name: getattr(value, name) for name in layout.values}
+    for name in layout.parts:
+        entry[name] = (part := getattr(value, name)) and _describe(
+            part, f"{prefix}/{name}", tensors
+        )
     return entry
 
 
-def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> Subspace | Head:
-    kind, values = _KINDS[entry["kind"]], dict[str, Any]()
-    for field in fields(kind):
-        key = f"{prefix}/{field.name}"
-        item = entry[field.name] if field.name in entry else tensors[key]
-        item = tuple(item) if isinstance(item, list) else item
-        values[field.name] = _rebuild(item, key, tensors) if isinstance(item, dict) else item
-    return kind(**values)
+def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> Any:
+    if (layout := LAYOUTS.get(entry["kind"])) is None:
+        raise InputError(f"{prefix!r} is a {entry['kind']!r}, which needs a newer eigenstream")
+    values: dict[str, Any] = {name: tensors[f"{prefix}/{name}"] for name in layout.tensors}
+    for name in layout.values:
+        values[name] = tuple(entry[name]) if isinstance(entry[name], list) else entry[name]
+    for name in layout.parts:
+        values[name] = entry[name] and _rebuild(entry[name], f"{prefix}/{name}", tensors)
+    return layout.answer(**values)
 
 
 def _checksum(contents: str, tensors: Mapping[str, Tensor]) -> str:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.memory import Classes, Targets
+from eigenstream.core.heads.targets import Classes, Targets
 from eigenstream.store.arrays import load_npy, tensor_of
 from eigenstream.store.text import lines
 

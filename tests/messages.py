@@ -1,19 +1,24 @@
 """Requests for the tests that talk to a server directly."""
 
-from eigenstream.core.heads.memory import Memory
-from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.method import Contribution
+from eigenstream.core.subspace.methods import SummaryRule
+from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.caches import Cache, write_cache
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.results import Result
 
-SETTINGS = SubspaceSettings(12, 2)
+
+def summary_rule(width, rank, **options):
+    return SummaryRule(SubspaceOptions(rank, **options).resolve(width))
 
 
-def opening(job="job", settings=SETTINGS, streams=("data",), **fields):
-    specs = [StreamSpec(name, settings).to_message() for name in streams]
+METHOD = summary_rule(12, 2)
+
+
+def opening(job="job", method=METHOD, streams=("data",), **fields):
+    specs = [StreamSpec(name, method).to_message() for name in streams]
     return pb.OpenRequest(protocol=PROTOCOL, job=job, streams=specs, **fields)
 
 
@@ -27,7 +32,9 @@ def pushing(rows, slot="w", epoch=1, sequence=1, *, job="job", stream="data", cl
         protocol=PROTOCOL, job=job, slot=slot, epoch=epoch, sequence=sequence, **fields
     )
     summary = rows if isinstance(rows, Summary) else Summary.of(rows)
-    write_cache(request.caches.add(), stream, Cache(Memory(summary), clock))
+    StreamSpec(stream, METHOD).write_contribution(
+        request.caches.add(), Contribution(summary, clock)
+    )
     return request
 
 

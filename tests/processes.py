@@ -107,8 +107,11 @@ def status_of(link, job=""):
 
 
 @contextmanager
-def hosted(access=None, address="127.0.0.1:0", **options):
-    with running(Hub(**options)) as hub, listening(hub, address, access or Access()) as bound:
+def hosted(access=None, address="127.0.0.1:0", health=False, **options):
+    with (
+        running(Hub(**options)) as hub,
+        listening(hub, address, access or Access(), health=health) as bound,
+    ):
         yield hub, bound
 
 

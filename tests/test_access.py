@@ -20,7 +20,10 @@ def reach(address, **access):
 
 
 def test_every_call_but_the_health_check_needs_the_token():
-    with hosted(Access("secret")) as (_, address), grpc.insecure_channel(address) as channel:
+    with (
+        hosted(Access("secret"), health=True) as (_, address),
+        grpc.insecure_channel(address) as channel,
+    ):
         for method in pb.DESCRIPTOR.services_by_name["ParameterServer"].methods:
             with pytest.raises(grpc.RpcError) as caught:
                 channel.unary_unary(f"/{SERVICE}/{method.name}")(b"")

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import eigenstream as es
+from eigenstream.core.accumulator import Batch
+from eigenstream.core.method import Contribution
 from eigenstream.core.subspace import nystrom
-from eigenstream.core.subspace.in_memory import new_condenser
-from eigenstream.core.subspace.result import solve
-from eigenstream.core.subspace.settings import SubspaceSettings
-from eigenstream.core.subspace.summary import Summary, pool_within
+from eigenstream.core.subspace.summary import Summary
 from tests import truth
+from tests.messages import summary_rule
 
 pytestmark = pytest.mark.parametrize("method", ["sketch", "exact", "auto"])
 
@@ -33,6 +33,19 @@ def streamed(rows, rank, method, batch=1024, **options):
 
 def both_ways(rows, rank, method, **options):
     return es.PCA(rank, method=method, **options).fit(rows), streamed(rows, rank, method, **options)
+
+
+def summarised(rule, *batches, start=None, **how):
+    accumulator = rule.accumulator()
+    if start:
+        accumulator.restore(start)
+    for rows in batches:
+        accumulator.add(Batch(rows, **how))
+    return accumulator.snapshot()
+
+
+def solved(rule, *summaries):
+    return rule.solve({str(i): Contribution(part) for i, part in enumerate(summaries)}, None)
 
 
 def test_small_batches(method):
@@ -113,11 +126,9 @@ def test_a_non_finite_row_is_named_and_changes_nothing(method, count, value):
 
 
 def test_a_count_past_two_to_the_31(method):
-    rows, settings = truth.decaying_rows(20, 50), SubspaceSettings(50, 2, method=method)
-    condenser = new_condenser(settings)
-    condenser.restore(replace(Summary.of(rows), count=2**31, weight=2.0**31))
-    condenser.absorb(rows[:1])
-    found = solve(condenser.summary(), settings)
+    rows, rule = truth.decaying_rows(20, 50), summary_rule(50, 2, method=method)
+    start = replace(Summary.of(rows), count=2**31, weight=2.0**31)
+    found = solved(rule, summarised(rule, rows[:1], start=start))
     assert found.count == 2**31 + 1
     assert truth.distance(found.components, truth.pca(rows, 2)[1]) < 1e-5
 
@@ -209,21 +220,15 @@ def test_half_life_forgets(method):
 
 
 def test_many_workers_pool_in_bounded_space(method):
-    rows, settings = truth.decaying_rows(6400, 300), SubspaceSettings(300, 4, method=method)
-    parts = [new_condenser(settings).extended(part).summary() for part in rows.split(100)]
-    found = solve(pool_within(parts, 8 * settings.size), settings)
+    rows, rule = truth.decaying_rows(6400, 300), summary_rule(300, 4, method=method)
+    found = solved(rule, *(summarised(rule, part) for part in rows.split(100)))
     assert found.count == 6400
     assert truth.excess(found.components, rows) < 1e-4
 
 
 def test_a_resumed_shuffled_pass_is_as_accurate(method):
     rows = truth.spectrum_rows(65_536, 1 / np.arange(1, 301)).float()
-    settings, summary = SubspaceSettings(300, 24, method=method), None
+    rule, summary = summary_rule(300, 24, method=method), None
     for half in rows.chunk(2):
-        condenser = new_condenser(settings, shuffled=True)
-        if summary:
-            condenser.restore(summary)
-        for piece in half.split(1024):
-            condenser.absorb(piece)
-        summary = condenser.summary()
-    assert truth.excess(solve(summary, settings).components, rows) < 1e-4
+        summary = summarised(rule, *half.split(1024), start=summary, shuffled=True)
+    assert truth.excess(solved(rule, summary).components, rows) < 1e-4

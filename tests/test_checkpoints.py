@@ -148,9 +148,9 @@ def test_damaged_fixtures_are_named(tmp_path, spoil):
 
 def test_a_newer_format_asks_for_a_newer_release(tmp_path):
     result = es.PCA(2).fit(ROWS).result()
-    with mock.patch.object(results, "FORMAT", 2), mock.patch.object(records, "FORMAT", 2):
+    with mock.patch.object(results, "FORMAT", 9), mock.patch.object(records, "FORMAT", 9):
         result.save(tmp_path / "result")
         records.write(tmp_path / "record", pb.JobRecord())
     for read, name in ((es.load, "result"), (records.read, "record")):
-        with pytest.raises(InputError, match="format 2, which needs a newer"):
+        with pytest.raises(InputError, match="format 9, which needs a newer"):
             read(tmp_path / name)

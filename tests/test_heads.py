@@ -5,10 +5,12 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.utils.estimator_checks import check_estimator
 
 import eigenstream as es
-from eigenstream.core.heads.memory import Classes, Recorder
-from eigenstream.core.heads.method import Learner
+from eigenstream.core.accumulator import Batch
+from eigenstream.core.heads.method import HeadMethod
+from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.targets import Classes
 from eigenstream.core.linalg.gram_schmidt import correct, orthogonalise
-from eigenstream.core.subspace.settings import HeadSettings
+from eigenstream.core.method import Contribution
 from tests import truth
 
 
@@ -16,6 +18,20 @@ def noiseless(count, width, condition=1.0):
     features = truth.spectrum_rows(count, np.geomspace(1, condition**-2, width))
     weight = truth.spectrum_rows(3, np.ones(width), seed=1)
     return features, features @ weight.T, weight
+
+
+def corrected(width, **options):
+    """A layer at zero, and a call that gives it a batch and returns its weights after one step."""
+    layer = torch.nn.Linear(width, 3, bias=False, dtype=torch.float64)
+    torch.nn.init.zeros_(layer.weight)
+    correction = es.MemoryCorrection(layer, ridge=0, **options)
+
+    def step(features, targets):
+        layer(features)
+        correction.step(targets)
+        return layer.weight.detach().clone()
+
+    return step
 
 
 @pytest.mark.parametrize("condition", [1, 1e3, 1e6])
@@ -38,10 +54,8 @@ def test_gram_schmidt_finds_the_rank_at_any_scale(scale):
 @pytest.mark.parametrize("gain", [0.3, 1.6])
 def test_the_error_falls_at_the_rate_of_the_gain(memory, condition, gain):
     features, targets, weight = noiseless(2000, 12, condition)
-    settings = HeadSettings(12, 3, memory=memory, ridge=0, gain=gain, intercept=False)
-    learner = Learner(settings)
-    learner.remember({"": Recorder(settings).extended(features, targets).memory()})
-    errors = [float((learner.step({}).head.weight - weight).norm()) for _ in range(8)]
+    step = corrected(12, memory=memory, gain=gain)
+    errors = [float((step(features, targets) - weight).norm()) for _ in range(8)]
     slope = np.polyfit(range(8), np.log(errors), 1)[0]
     assert slope == pytest.approx(np.log(abs(1 - gain)), rel=0.01)
 
@@ -49,14 +63,12 @@ def test_the_error_falls_at_the_rate_of_the_gain(memory, condition, gain):
 @pytest.mark.parametrize("memory", ["selected", "condensed"])
 def test_only_excited_directions_move(memory):
     features, targets, weight = noiseless(8, 8)
-    settings = HeadSettings(8, 3, memory=memory, ridge=0, gain=0.5, intercept=False)
-    learner, recorder = Learner(settings), Recorder(settings)
     for seen in range(1, 9):
-        recorder = recorder.extended(features[seen - 1 : seen], targets[seen - 1 : seen])
-        learner.remember({"": recorder.memory()})
-        before, head = truth.wide(learner.live.head.weight - weight), learner.step({}).head
-        axes, after = np.linalg.svd(features[:seen].numpy()).Vh, truth.wide(head.weight - weight)
-        assert head.excited_rank == seen
+        found = corrected(8, memory=memory, gain=0.5)(features[:seen], targets[:seen])
+        before, after = truth.wide(-weight), truth.wide(found - weight)
+        axes = np.linalg.svd(features[:seen].numpy()).Vh
+        estimator = es.MemoryRegressor(memory=memory, fit_intercept=False)
+        assert estimator.fit(features[:seen], targets[:seen]).excited_rank_ == seen
         np.testing.assert_allclose(after @ axes[:seen].T, before @ axes[:seen].T / 2, atol=1e-9)
         np.testing.assert_allclose(after @ axes[seen:].T, before @ axes[seen:].T, atol=1e-9)
 
@@ -76,17 +88,16 @@ def test_the_correction_is_stable_below_a_gain_of_two(gain, converges):
 def test_any_split_gives_pooled_ridge(workers, shuffled):
     features, labels = truth.blobs(3200, 40, classes=16)
     order = np.random.default_rng(0).permutation(3200) if shuffled else np.arange(3200)
-    settings, memories = HeadSettings(40, ridge=7.0), {}
+    method, memories = HeadMethod(HeadSettings(40, ridge=7.0)), {}
     for worker, own in enumerate(np.array_split(order, workers)):
-        recorder = Recorder(settings)
+        accumulator = method.accumulator()
         for batch in np.array_split(own, 7):
             names, index = np.unique(labels[batch], return_inverse=True)
             classes = Classes(tuple(names.tolist()), torch.from_numpy(index))
-            recorder = recorder.extended(torch.from_numpy(features[batch]), classes)
-        memories[str(worker)] = recorder.memory()
-    learner = Learner(settings)
-    learner.remember(memories)
-    head, (weight, bias) = learner.step({}).head, truth.ridge(features, np.eye(16)[labels], 7.0)
+            accumulator.add(Batch(torch.from_numpy(features[batch]), classes))
+        memories[str(worker)] = Contribution(accumulator.snapshot())
+    head = method.step(memories, None).head
+    weight, bias = truth.ridge(features, np.eye(16)[labels], 7.0)
     np.testing.assert_allclose(head.weight, weight, atol=1e-10)
     np.testing.assert_allclose(head.bias, bias, atol=1e-10)
     errors = features @ weight.T + bias - np.eye(16)[labels]

@@ -1,24 +1,29 @@
 """Mutated messages and result files: never a crash, and no change unless one is accepted."""
 
 import random
+import re
 from collections import Counter
 from pathlib import Path
 
 import torch
 from google.protobuf.message import DecodeError
 
+from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import EigenstreamError
-from eigenstream.core.heads.memory import Classes, Recorder
-from eigenstream.core.subspace.settings import HeadSettings
+from eigenstream.core.heads.method import HeadMethod
+from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.targets import Classes
+from eigenstream.core.method import Contribution
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.caches import Cache, write_cache
+from eigenstream.proto.streams import StreamSpec
 from eigenstream.server.hub import Hub
 from eigenstream.store.results import Result
 from tests import truth
 from tests.messages import claiming, opening, pushing
+from tests.processes import status_of
 
 ROWS = truth.decaying_rows(2, 12)
-HEAD = HeadSettings(3, loss="cross-entropy")
+HEAD = HeadMethod(HeadSettings(3, loss="cross-entropy"))
 
 
 def mutated(content, chance):
@@ -47,20 +52,39 @@ def fresh_hub():
 
 
 def state(hub):
-    """Slots and caches are replaced, never changed, so equal parts mean an untouched state."""
+    """Slots and contributions are replaced, never changed, so equal parts mean an untouched state."""
     return [
-        (name, job.phase, [(key, s.clock, s.labels) for key, s in job.streams.items()],
-         [(key, s.epoch, s.sequence, id(s.caches), id(s.progress)) for key, s in job.slots.items()])
+        (name, job.phase, [(key, s.clock, s.shared) for key, s in job.streams.items()],
+         [(key, s.epoch, s.sequence, id(s.contributions), id(s.progress)) for key, s in job.slots.items()])
         for name, job in hub._jobs.items()
     ]  # fmt: skip
+
+
+def updated(hub):
+    """Update every stream that has rows, and say how each one fared."""
+    for job in hub._jobs.values():
+        for stream in job.streams.values():
+            stream.rest_until = 0
+    hub.update()
+    for job in status_of(hub).jobs:
+        for stream in (stream for stream in job.streams if stream.updates):
+            # A flipped exponent is a valid number, which may overflow. No other failure is excused.
+            assert re.match(r"$|ArithmeticError|_?LinAlgError", stream.error), stream.error
+            yield (
+                "overflowed"
+                if stream.error
+                else f"{job.name} {'moved' if stream.version else 'idle'}"
+            )
 
 
 def test_mutated_messages():
     chance, outcomes = random.Random(0), Counter()
     head_push = pushing(ROWS, job="head")
     del head_push.caches[:]
-    memory = Recorder(HEAD).extended(ROWS[:, :3], Classes(("a", "b"), torch.arange(2))).memory()
-    write_cache(head_push.caches.add(), "data", Cache(memory))
+    (memory := HEAD.accumulator()).add(Batch(ROWS[:, :3], Classes(("a", "b"), torch.arange(2))))
+    StreamSpec("data", HEAD).write_contribution(
+        head_push.caches.add(), Contribution(memory.snapshot())
+    )
     seeds = [
         ("push", pushing(ROWS, sequence=2, wants=[pb.Want(stream="data")])),
         ("push", head_push),
@@ -79,12 +103,11 @@ def test_mutated_messages():
         else:  # still a valid message
             outcomes["accepted"] += 1
             if outcomes["accepted"] % 8 == 0:
-                for job in hub._jobs.values():
-                    for stream in job.streams.values():
-                        stream.rest_until = 0
-                hub.update()
+                outcomes.update(updated(hub))
             hub = fresh_hub()
     assert min(outcomes[kind] for kind in ("accepted", "DecodeError", "InputError")) > 1000
+    assert min(outcomes["job moved"], outcomes["head moved"]) > 100
+    assert outcomes["overflowed"] < (outcomes["job moved"] + outcomes["head moved"]) / 20
 
 
 def test_mutated_result_files():

@@ -2,13 +2,21 @@ import numpy as np
 import pytest
 import torch
 
-from eigenstream.core.ages import age_weight
+from eigenstream.core.accumulator import Batch
 from eigenstream.core.linalg import polar
-from eigenstream.core.subspace.gradient import Plain
-from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.method import Contribution, age_weight
+from eigenstream.core.subspace.methods import PlainRule
+from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.core.subspace.summary import Summary
-from eigenstream.core.subspace.tracking import LiveBasis, Tracker
+from eigenstream.core.subspace.tracking import LiveBasis
 from tests import truth
+from tests.messages import summary_rule
+
+
+def followed(rule, summaries, steps, live=None):
+    for _ in range(steps):
+        live = rule.step({str(i): Contribution(part) for i, part in enumerate(summaries)}, live)
+    return live
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
@@ -34,14 +42,13 @@ def test_plain_rule_shrinks_the_tangent_by_the_known_ratio(step):
     rotation = polar.starting_basis(2, 6)
     signs = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]], dtype=torch.float64)
     rows = signs * torch.tensor([first, second], dtype=torch.float64).sqrt() @ rotation
-    settings = SubspaceSettings(6, 1, rule="plain", step=step, float64=True)
+    rule = PlainRule(SubspaceOptions(1, rule="plain", step=step).resolve(6, torch.float64))
     start = (0.6 * rotation[:1] + 0.8 * rotation[1:], torch.zeros(6, dtype=torch.float64))
-    worker, tracker = Plain(settings), Tracker(settings, LiveBasis(0, *start, torch.eye(1)))
+    worker, live = rule.accumulator(), LiveBasis(0, *start, torch.eye(1))
     for _ in range(4):
-        before = (tracker.live.basis @ rotation.T)[0]
-        worker.aim(tracker.live.basis, tracker.live.mean)
-        worker.absorb(rows)
-        live = tracker.follow_gradients([(4, worker.gradient.matrix)], [worker.summary()])
+        before = (live.basis @ rotation.T)[0]
+        worker.add(Batch(rows), live)
+        live = rule.step({"": Contribution(worker.snapshot(), gradient=worker.gradient)}, live)
         after = (live.basis @ rotation.T)[0]
         ratio = float(after[1] / after[0] / (before[1] / before[0]))
         assert ratio == pytest.approx((1 + 2 * step * second) / (1 + 2 * step * first), abs=1e-12)
@@ -53,9 +60,7 @@ def test_summary_rule_converges_at_any_scale(scale, center):
     rows = truth.decaying_rows(60, 80) * scale
     parts = [Summary.of(half) for half in (rows[:20] + scale, rows[20:])]
     parts = [Summary(**vars(part) | {"matrix": part.matrix.float()}) for part in parts]
-    tracker = Tracker(SubspaceSettings(80, 4, center=center))
-    for _ in range(150):
-        live = tracker.follow_summaries(parts)
+    live = followed(summary_rule(80, 4, center=center), parts, 150)
     assert truth.excess(live.basis, torch.cat([rows[:20] + scale, rows[20:]]), center) < 1e-5
     assert polar.defect(live.basis) < 1e-5
 
@@ -64,9 +69,8 @@ def test_live_basis_escapes_a_direction_at_right_angles():
     rows = torch.zeros(40, 9, dtype=torch.float64)
     rows[:20, :2], rows[20:, 8] = truth.spectrum_rows(20, [1, 1]), 7 * (-1) ** torch.arange(20)
     start = LiveBasis(0, torch.eye(9)[:1], torch.zeros(9), torch.eye(1))
-    tracker = Tracker(SubspaceSettings(9, 1, center=False), start)
-    for _ in range(16):
-        live = tracker.follow_summaries([Summary.of(rows[:20]), Summary.of(rows[20:])])
+    parts = [Summary.of(rows[:20]), Summary.of(rows[20:])]
+    live = followed(summary_rule(9, 1, center=False), parts, 16, start)
     assert abs(live.basis[0, 8]) > 0.999
 
 

@@ -13,17 +13,15 @@ import pytest
 import torch
 
 from eigenstream.core import errors
-from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.methods import SummaryRule
 from eigenstream.core.subspace.summary import Summary
-from eigenstream.core.subspace.tracking import Tracker
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import MAX_MESSAGE_BYTES, PROTOCOL, SERVICE
-from eigenstream.proto.models import read_model
-from eigenstream.proto.streams import MAX_SLOTS
+from eigenstream.proto.streams import MAX_SLOTS, StreamSpec
 from eigenstream.server.hub import Hub
 from eigenstream.worker.client.remote import Remote
 from tests import truth
-from tests.messages import SETTINGS, claiming, exported, opening, pushing
+from tests.messages import METHOD, claiming, exported, opening, pushing, summary_rule
 from tests.processes import hosted, status_of, until
 
 ROWS = truth.decaying_rows(12, 12)
@@ -58,15 +56,15 @@ def test_a_superseded_process_cannot_overwrite_its_successor(link):
 
 def test_pushes_never_wait_for_an_update_and_share_the_next(link, monkeypatch):
     entered, release, sizes = threading.Event(), threading.Event(), []
-    follow = Tracker.follow_summaries
+    follow = SummaryRule.step
 
-    def held_up(tracker, parts):
+    def held_up(method, parts, live):
         sizes.append(len(parts))
         entered.set()
         assert release.wait(60)
-        return follow(tracker, parts)
+        return follow(method, parts, live)
 
-    monkeypatch.setattr(Tracker, "follow_summaries", held_up)
+    monkeypatch.setattr(SummaryRule, "step", held_up)
     link.push(pushing(ROWS, "first", wants=[pb.Want(stream="data")]))
     assert entered.wait(60)
     with ThreadPoolExecutor(8) as pool:
@@ -81,16 +79,20 @@ def test_the_live_basis_converges_and_is_pulled(link):
 
     def error():
         models = link.push(request).models
-        return truth.excess(read_model(models[0], SETTINGS).basis, ROWS) if models else 1
+        return (
+            truth.excess(StreamSpec("data", METHOD).read_model(models[0]).basis, ROWS)
+            if models
+            else 1
+        )
 
     until(lambda: error() < 1e-4)
 
 
 def test_a_summary_longer_than_one_message_travels_both_ways(link):
-    settings = SubspaceSettings(20_000, 257)
-    rows = torch.randn(settings.size, settings.width, generator=torch.Generator().manual_seed(0))
+    method = summary_rule(20_000, 257)
+    rows = torch.randn(method.settings.height, 20_000, generator=torch.Generator().manual_seed(0))
     summary = Summary(1000, 1000.0, torch.zeros(20_000, dtype=torch.float64), 2e7, rows)
-    link.open(opening("wide", settings, sites=1, site="s", shards=1))
+    link.open(opening("wide", method, sites=1, site="s", shards=1))
     request = pushing(summary, "s/0", job="wide")
     assert request.ByteSize() > MAX_MESSAGE_BYTES
     link.push(request)
@@ -184,9 +186,9 @@ def test_one_streams_failure_does_not_stop_the_others(link):
 @pytest.mark.parametrize(
     "request_",
     [
-        opening(settings=SubspaceSettings(32_768, 1_024), sites=1, site="s", shards=2),
-        opening(settings=SubspaceSettings(4096, 64), sites=1, site="s", shards=1024),
-        opening(settings=SubspaceSettings(4096, 64), streams=[str(i) for i in range(500)]),
+        opening(method=summary_rule(32_768, 1_024), sites=1, site="s", shards=2),
+        opening(method=summary_rule(4096, 64), sites=1, site="s", shards=1024),
+        opening(method=summary_rule(4096, 64), streams=[str(i) for i in range(500)]),
     ],
 )
 def test_real_use_is_within_the_limits_but_not_past_the_budget(request_):
@@ -199,7 +201,7 @@ def test_real_use_is_within_the_limits_but_not_past_the_budget(request_):
 @pytest.mark.parametrize("half_life", [None, 24])
 def test_ever_new_workers_fade_or_are_refused(half_life):
     hub, refused = Hub(), 0
-    hub.open(opening(settings=replace(SETTINGS, half_life=half_life)))
+    hub.open(opening(method=summary_rule(12, 2, half_life=half_life)))
     request = pushing(ROWS)
     for number in range(10_000):
         request.slot, request.caches[0].clock = f"w{number}", 12 * number
@@ -215,7 +217,7 @@ def test_ever_new_workers_fade_or_are_refused(half_life):
 
 def test_a_silent_worker_fades_and_is_dropped_past_the_maximum_age():
     hub = Hub()
-    hub.open(opening(settings=replace(SETTINGS, half_life=12, max_age=30)))
+    hub.open(opening(method=summary_rule(12, 2, half_life=12, max_age=30)))
     hub.push(pushing(ROWS, "silent", clock=12))
     weights = []
     for sequence in (1, 2, 3):

@@ -1,138 +1,172 @@
-"""Learning a head from batches as they come: the worker's part, and both parts in one process."""
+"""A worker's side of a head: one accumulator for each kind of `Memory`."""
 
 from __future__ import annotations
 
 import copy
-from typing import Self
+from abc import abstractmethod
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from eigenstream.core.ages import age_weight
-from eigenstream.core.heads.cross_entropy import (
-    HeadGradient,
-    batch_rows,
-    head_gradient,
-    representative,
-    rounds_for,
-)
-from eigenstream.core.heads.memory import Classes, Recorder, Targets, check_batch
-from eigenstream.core.heads.method import Learner, LiveHead
-from eigenstream.core.heads.result import Head, Label
-from eigenstream.core.linalg.precision import precise
-from eigenstream.core.subspace.settings import HeadSettings
+from eigenstream.core.accumulator import Accumulator, Batch
+from eigenstream.core.heads.cross_entropy import batch_rows, head_gradient, representative
+from eigenstream.core.heads.memory import Memory, exciting
+from eigenstream.core.heads.result import Head
+from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.targets import Classes, Label, Targets, check_batch, united
+from eigenstream.core.linalg.precision import working_type
+from eigenstream.core.linalg.products import new_rows
+from eigenstream.core.method import age_weight
+from eigenstream.core.subspace.covariance import Covariance
+from eigenstream.core.subspace.summary import Summary
 
+if TYPE_CHECKING:
+    from eigenstream.core.heads.solver import LiveHead
+
+_PIECE_ROWS, _PIECE_VALUES = 8192, 1 << 24  # the joined rows are a copy, of 64 MB at a time
 _WARM_UP = 2  # rows for each feature before the memory can be trusted to whiten a gradient
 
 
-class Student:
-    """A worker's memory, and under cross-entropy its latest gradient. `copy.copy` snapshots it."""
+class HeadAccumulator(Accumulator[Memory]):
+    """Checks a batch, gives each new label a column, and joins the features to their targets."""
+
+    labels: tuple[Label, ...]
 
     def __init__(self, settings: HeadSettings) -> None:
         self.settings = settings
-        self.recorder = Recorder(settings)
-        self.gradient: HeadGradient | None = None
-        self._tally: dict[Label, float] = {}
-        self._batches: tuple[tuple[Tensor, Classes], ...] = ()
-
-    @precise()
-    def extended(self, features: Tensor, targets: Targets, iterate: Head | None) -> Self:
-        """A copy that has also seen this batch."""
-        after = copy.copy(self)
-        after.recorder = self.recorder.extended(features, targets)
-        if self.settings.loss == "cross-entropy" and isinstance(targets, Classes):
-            fade = age_weight(len(features), self.settings.half_life)
-            counts = targets.index.bincount(minlength=len(targets.labels)).tolist()
-            after._tally = {label: weight * fade for label, weight in self._tally.items()}
-            for label, count in zip(targets.labels, counts, strict=True):
-                after._tally[label] = after._tally.get(label, 0) + count
-            after._batches = (*self._batches, (features.clone(), targets))
-            after._take_gradient(iterate)
-        return after
+        self.restore(Memory(Summary.empty(settings.width + settings.outputs)))
 
     def outgrown(self, count: int) -> bool:
-        """Whether a basis built from `count` of its rows is worth rebuilding.
+        """Whether a solver that was built from `count` of its rows is worth building again.
 
-        While gradients keep the head current, the memory only whitens them, and can be older.
+        That takes 3% more rows, and half as many as there are features. While gradients keep the
+        head current, the memory only whitens them, and can wait for 25% more.
         """
-        settings, now = self.settings, self.recorder.count
-        span = min(count, settings.half_life or count)
-        guided = self.gradient and now - self.gradient.count < 2 * batch_rows(settings.width)
-        return now - count > (span / 4 if guided else max(span / 32, min(span, settings.width) / 2))
+        settings, span = self.settings, min(count, self.settings.half_life or count)
+        guided = self.gradient and self.count - self.gradient.count < 2 * batch_rows(settings.width)
+        wanted = span / 4 if guided else max(span / 32, min(span, settings.width) / 2)
+        return self.count - count > wanted
 
-    def _take_gradient(self, iterate: Head | None) -> None:
-        count, width = self.recorder.count, self.settings.width
-        share = min(count / max(iterate.count, 1), 1.0) if iterate else 1.0
-        if sum(len(features) for features, _ in self._batches) < batch_rows(width, share):
-            return
-        batches, self._batches, labels = self._batches, (), self.recorder.labels
-        if iterate is None or iterate.count < _WARM_UP * width or set(labels) - set(iterate.labels):
-            return
-        classes = Classes(labels, torch.cat([own.among(labels).cpu() for _, own in batches]))
-        shares = torch.tensor([self._tally.get(label, 0) for label in labels], dtype=torch.float64)
-        if representative(classes.index.bincount(minlength=len(labels)), shares / shares.sum()):
-            features = torch.cat([features for features, _ in batches])
-            self.gradient = head_gradient(iterate, features, classes, count)
+    def _add(self, batch: Batch, live: LiveHead | None) -> None:
+        features, targets = batch.rows, batch.targets
+        check_batch(features, targets, self.settings)
+        if isinstance(targets, Classes) and not set(targets.labels) <= set(self.labels):
+            self.restore(self.snapshot().relabelled(united(self.labels, targets.labels)))
+        self._take(features, targets)
+        self.count += len(features)
+
+    @abstractmethod
+    def _take(self, features: Tensor, targets: Targets) -> None:
+        """Remember a batch that has passed the checks."""
+
+    def _joined(self, features: Tensor, targets: Targets) -> Tensor:
+        dtype, width = working_type(features.dtype), self.settings.width
+        if isinstance(targets, Tensor):
+            dtype = torch.promote_types(dtype, working_type(targets.dtype))
+        columns = width + self.settings.outputs + len(self.labels)
+        rows = new_rows(features.new_empty(0, dtype=dtype), len(features), columns)
+        rows[:, :width] = features
+        if isinstance(targets, Tensor):
+            rows[:, width:] = targets
+            return rows
+        rows[:, width:] = 0
+        return rows.scatter_(1, width + targets.among(self.labels).to(rows.device)[:, None], 1)
 
 
-class LocalHead:
-    """A student and a learner with no server between them."""
+class CondensedMemory(HeadAccumulator):
+    """Keeps the exact covariance of [features | targets], which is all that ridge needs."""
+
+    _sums: Covariance
+
+    def fade(self, rows: int) -> None:
+        self._sums = copy.copy(self._sums)
+        self._sums.fade(rows)
+
+    def snapshot(self) -> Memory:
+        return Memory(self._sums.snapshot(), self.labels)
+
+    def restore(self, statistics: Memory) -> None:
+        self.labels, self.count = statistics.labels, statistics.count
+        self._sums = Covariance(statistics.summary.width, self.settings.half_life)
+        self._sums.restore(statistics.summary)
+
+    def _take(self, features: Tensor, targets: Targets) -> None:
+        self._sums, size = (
+            copy.copy(self._sums),
+            max(_PIECE_ROWS, _PIECE_VALUES // features.shape[1]),
+        )
+        for own in (slice(start, start + size) for start in range(0, len(features), size)):
+            self._sums.add(Batch(self._joined(features[own], targets[own])))
+
+
+class GradientMemory(CondensedMemory):
+    """For cross-entropy: also takes gradients of batches that are a fair sample of the classes."""
 
     def __init__(self, settings: HeadSettings) -> None:
-        self.settings = settings
-        self.student = Student(settings)
-        self._learner = Learner(settings)
-        self._built_from = self.student.recorder
-        self._stepped_with: HeadGradient | None = None
+        super().__init__(settings)
+        self._tally: dict[Label, float] = {}  # each class's weight so far
+        self._batches: tuple[tuple[Tensor, Classes], ...] = ()  # too few rows for a gradient
 
-    def observe(self, features: Tensor, targets: Targets) -> None:
-        """Take in a batch. If it is refused, nothing changes."""
-        if self.settings.loss == "squared":
-            self.student = self.student.extended(features, targets, None)
+    def _add(self, batch: Batch, live: LiveHead | None) -> None:
+        super()._add(batch, live)
+        features, classes, width = batch.rows, batch.targets, self.settings.width
+        fade = age_weight(len(features), self.settings.half_life)
+        counts = classes.index.bincount(minlength=len(classes.labels)).tolist()
+        self._tally = {label: weight * fade for label, weight in self._tally.items()}
+        for label, count in zip(classes.labels, counts, strict=True):
+            self._tally[label] = self._tally.get(label, 0) + count
+        share = min(self.count / max(live.iterate.count, 1), 1.0) if live else 1.0
+        if len(features) + sum(len(held) for held, _ in self._batches) < batch_rows(width, share):
+            self._batches = (*self._batches, (features.clone(), classes))
             return
-        check_batch(features, targets, self.settings)
-        size = batch_rows(self.settings.width)
-        for start in range(0, len(features), size):
-            batch = features[start : start + size], targets[start : start + size]
-            self.student = self.student.extended(*batch, self._learner.live.iterate)
-            # Until someone asks for the head, only gradients need the basis, and a rough one does.
-            self._advance(self.student.recorder.count > 1.25 * self._built_from.count)
+        batches, self._batches = (*self._batches, (features, classes)), ()
+        if live and live.iterate.count >= _WARM_UP * width:
+            self._take_gradient(batches, live.iterate)
 
-    def live(self, *, fresh: bool) -> LiveHead:
-        """The head of every row so far or, if not `fresh`, of nearly all of them."""
-        changed = self.student.recorder is not self._built_from
-        if changed and (fresh or self.student.outgrown(self._built_from.count)):
-            self._advance(rebuild=True)
-        return self._learner.live
+    def _take_gradient(self, batches: tuple[tuple[Tensor, Classes], ...], iterate: Head) -> None:
+        labels = self.labels
+        index = torch.cat([classes.among(labels).cpu() for _, classes in batches])
+        shares = torch.tensor([self._tally.get(label, 0) for label in labels], dtype=torch.float64)
+        fair = representative(index.bincount(minlength=len(labels)), shares / shares.sum())
+        if fair and set(labels) <= set(iterate.labels):
+            features = torch.cat([features for features, _ in batches])
+            self.gradient = head_gradient(iterate, features, Classes(labels, index), self.count)
+
+
+class SelectedMemory(HeadAccumulator):
+    """Keeps only the samples that excite new directions. When tracking, the newest come first."""
+
+    picked: Tensor  # the samples' places in [those kept before | the latest batch], on the CPU
+
+    def fade(self, rows: int) -> None:
+        """Samples are replaced, and not weighed."""
+
+    def snapshot(self) -> Memory:
+        return self._memory
+
+    def restore(self, statistics: Memory) -> None:
+        self._memory, self.labels, self.count = statistics, statistics.labels, statistics.count
 
     def refresh(self, features: Tensor) -> None:
-        """Give the selected samples new features."""
-        self.student.recorder = self.student.recorder.refreshed(features)
-        self._advance(rebuild=True)
+        """Give the samples these features, from a backbone that has moved."""
+        if (samples := self._memory.samples) is not None:
+            samples = torch.cat([features.to(samples), samples[:, self.settings.width :]], 1)
+            self._memory = replace(self._memory, samples=samples)
 
-    @precise()
-    def fit(self, features: Tensor, targets: Targets, passes: int | None = None) -> None:
-        """Take in rows that can be read again, in any order."""
-        self.student.recorder = self.student.recorder.extended(features, targets)
-        self._advance(rebuild=True)
-        if self.settings.loss == "cross-entropy" and isinstance(targets, Classes):
-            count, size = len(features), batch_rows(self.settings.width)
-            generator, batches = torch.Generator().manual_seed(0), list[Tensor]()
-            for _ in range(rounds_for(count, self.settings.width, passes)):
-                if not batches:
-                    order = torch.randperm(count, generator=generator, device="cpu")
-                    batches = list(order.tensor_split(max(count // size, 1)))
-                rows, iterate = batches.pop(), self._learner.live.iterate
-                batch = features.index_select(0, rows.to(features.device)), targets[rows]
-                self.student.gradient = head_gradient(iterate, *batch, count)
-                self._advance(rebuild=False)
-
-    @precise()
-    def _advance(self, rebuild: bool) -> None:
-        gradient = self.student.gradient
-        if rebuild:
-            self._built_from = self.student.recorder
-            self._learner.remember({"": self._built_from.memory()})
-        if rebuild or gradient is not self._stepped_with:
-            self._stepped_with = gradient
-            self._learner.step({"": gradient} if gradient else {}, gain=1.0)
+    def _take(self, features: Tensor, targets: Targets) -> None:
+        settings, summary, kept = self.settings, self._memory.summary, self._memory.samples
+        before = 0 if kept is None else len(kept)
+        self.picked = torch.arange(before)
+        for start in range(0, len(features), _PIECE_ROWS):
+            own, old = slice(start, start + _PIECE_ROWS), len(self.picked)
+            if settings.half_life or old < settings.width + settings.intercept:
+                rows = self._joined(features[own], targets[own]).double()
+                samples = rows if kept is None else torch.cat([kept, rows])
+                places = torch.cat([self.picked, before + start + torch.arange(len(rows))])
+                chosen = exciting(samples, settings, stale=old if settings.half_life else 0)
+                kept, self.picked = samples[chosen], places[chosen.cpu()]
+        weight = summary.weight * age_weight(len(features), settings.half_life) + len(features)
+        summary = replace(summary, count=summary.count + len(features), weight=weight)
+        self._memory = Memory(summary, self.labels, kept)

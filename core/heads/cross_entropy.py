@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.memory import Classes
-from eigenstream.core.heads.result import Head, Label
-from eigenstream.core.linalg.precision import precise, working_type
+from eigenstream.core.heads.result import Head
+from eigenstream.core.heads.targets import Classes, Label
+from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.linalg.products import matmul
 
-CURVATURE = 0.5  # a bound on the softmax loss's, so no model promises more than its loss gives
+CURVATURE = 0.5  # Böhning's bound on the softmax loss's, so no model promises more than its loss
 LOGIT_SCALE = 8.0  # turns a least-squares fit of one-hot targets into a good first guess at logits
 
 
@@ -38,20 +39,45 @@ def batch_rows(width: int, share: float = 1.0) -> int:
 
 
 def rounds_for(count: int, width: int, passes: int | None = None) -> int:
-    """Rounds of gradients for rows that can be read again. `passes` includes the memory's own."""
+    """Rounds of gradients for rows that can be read again. `passes` includes the memory's own.
+
+    By default that is eight passes, but at least the 40 rounds in which the steps converge, and no
+    more than the 700 in which their average does, unless one pass takes more.
+    """
     one_pass = math.ceil(count / batch_rows(width))
     if passes is not None:
         return (passes - 1) * one_pass
     return max(40, one_pass, min(8 * one_pass, 700))
 
 
-@precise()
+def gradient_rounds(
+    read: Callable[[], Iterable[tuple[Tensor, Classes]]],
+    count: int,
+    iterate: Callable[[], Head],
+    seed: int = 0,
+) -> Iterator[HeadGradient]:
+    """Endless gradients of shuffled batches of a worker's `count` rows, at the latest iterate.
+
+    `read` gives all those rows once, in pieces that are fair samples of them.
+    """
+    generator, first = torch.Generator().manual_seed(seed), iterate()
+    size = batch_rows(first.weight.shape[1], count / max(first.count, count))
+    while True:
+        for features, classes in read():
+            # A short last piece makes up no batch, unless it is all that there is.
+            if len(features) >= min(size, count):
+                order = torch.randperm(len(features), generator=generator, device="cpu")
+                for rows in order.tensor_split(max(len(order) // size, 1))[::-1]:
+                    batch = features.index_select(0, rows.to(features.device))
+                    yield head_gradient(iterate(), batch, classes[rows], count)
+
+
+@isolated()
 def head_gradient(head: Head, features: Tensor, classes: Classes, count: int) -> HeadGradient:
     mean = head.mean.to(features.device, working_type(features.dtype))
     centred, exact_mean = features.to(mean) - mean, mean.to(head.weight)
-    logits = matmul(centred, head.weight.to(mean).T) + (head.bias + head.weight @ exact_mean).to(
-        mean
-    )
+    at_mean = head.bias + head.weight @ exact_mean
+    logits = matmul(centred, head.weight.to(mean).T) + at_mean.to(mean)
     index = classes.among(head.labels).to(features.device)[:, None]
     logs = logits.log_softmax(1)
     errors = logs.exp().scatter_add_(1, index, mean.new_full(index.shape, -1)) / len(index)
@@ -70,6 +96,7 @@ def representative(found: Tensor, shares: Tensor) -> bool:
     """Whether class counts could be a random draw from these shares, by a lenient χ² test.
 
     A gradient of a batch that is not, as in a stream sorted by class, would make the head forget.
+    A fair batch fails only if its statistic lies eight standard deviations above the mean.
     """
     expected = shares * found.sum()
     freedom = int((shares > 0).sum()) - 1

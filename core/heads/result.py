@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.linalg.precision import precise, working_type
+from eigenstream.core.heads.targets import Label
+from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.scan import centred_codes
-
-Label = int | str
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +48,7 @@ class Head:
         if rows.shape[-1] != self.width:
             raise InputError(f"the rows have width {rows.shape[-1]}, not {self.width} as fitted")
         features = self.subspace.transform(rows) if self.subspace else rows
-        with precise():
+        with isolated():
             dtype = working_type(features.dtype)
             mean = self.mean.to(rows.device, dtype)
             at_mean = (self.bias + self.weight @ mean.to(self.weight)).to(mean)
@@ -68,24 +66,3 @@ class Head:
         found = self.labels_of(scores) if self.labels else scores.cpu().numpy()
         as_tensor = isinstance(rows, Tensor) and found.dtype.kind != "U"
         return torch.as_tensor(found, device=scores.device) if as_tensor else found
-
-
-def united(*label_sets: Sequence[Label]) -> tuple[Label, ...]:
-    """Every label once, sorted."""
-    labels = set().union(*label_sets)
-    if len({isinstance(label, str) for label in labels}) > 1:
-        raise InputError("the labels mix strings and numbers")
-    return tuple(sorted(labels))
-
-
-def relabelled(
-    values: Tensor, old: Sequence[Label], new: Sequence[Label], *, start: int = 0, dim: int = 0
-) -> Tensor:
-    """Move the entries from `start` on, one for each old label, to their places among the new."""
-    if old == new:
-        return values
-    place = {label: start + index for index, label in enumerate(new)}
-    index = torch.tensor([*range(start), *map(place.get, old)], dtype=torch.long)
-    shape = list(values.shape)
-    shape[dim] = start + len(new)
-    return values.new_zeros(shape).index_copy_(dim, index.to(values.device), values)

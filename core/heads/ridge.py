@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.heads.cross_entropy import CURVATURE, LOGIT_SCALE
-from eigenstream.core.heads.memory import unit_samples
+from eigenstream.core.heads.memory import exciting, unit_samples
+from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.linalg.decompose import descending_eigh
 from eigenstream.core.linalg.gram_schmidt import EPSILON, orthogonalise
 from eigenstream.core.linalg.products import gram
-from eigenstream.core.subspace.settings import HeadSettings
 from eigenstream.core.subspace.summary import Summary
 
 
@@ -81,7 +81,11 @@ def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, float
 
 
 def _cross_validate(values: Tensor, cross: Tensor, total: float, free: float, rows: float) -> float:
-    """The ridge, per row, with the least generalised cross-validation error."""
+    """The ridge, per row, with the least generalised cross-validation error.
+
+    The score is that of Golub, Heath and Wahba (1979). It is taken at eight ridges a decade, from
+    float64's rounding of the largest variance to a hundred times that variance.
+    """
     if not len(values):
         return 0.0
     ridges = values[0] * torch.logspace(-14, 2, 129).to(values)[:, None]
@@ -100,8 +104,7 @@ def selected_system(samples: Tensor, settings: HeadSettings) -> System:
     width = settings.width
     if settings.intercept:
         # Choose the samples with the intercept's column, then fit their differences.
-        unit = unit_samples(samples, settings)[0]
-        samples = samples[orthogonalise(unit, unit[:, :0]).picked]
+        samples = samples[exciting(samples, settings)]
         centre = samples.mean(0)
         rows, targets = (samples - centre).split([width, len(centre) - width], 1)
     else:

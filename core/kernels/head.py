@@ -25,7 +25,7 @@ def panel_kernel(
     PANEL: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`core.gram_schmidt.eliminate` in one launch. Places past the accepted rows get order −1."""
+    """`gram_schmidt.eliminate` in one launch. Places past the accepted rows get order −1."""
     index = tl.arange(0, PANEL)
     gram = tl.zeros((PANEL, PANEL), tl.float64)
     for start in range(0, width, TILE):

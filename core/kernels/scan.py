@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from eigenstream.core.linalg.products import matmul
 from eigenstream.core.subspace.scan import Sums, most_unseen
 
 # Tiles, by whether the products are bfloat16. float32 ones take three passes and more registers.
@@ -144,9 +145,9 @@ def weighted_products(
     return codes, energy, out.sum(0)  # partial sums, not atomics, so that runs repeat exactly
 
 
-def fused_scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
-    """`core.scan.scan` on CUDA. It waits for the device once, to read four numbers."""
-    weights = rows.new_ones(len(rows), dtype=torch.float32) if keep is None else keep.float()
+def fused_scan(rows: Tensor, mask: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
+    """`core.subspace.scan.scan` on CUDA. It waits for the device once, to read four numbers."""
+    weights = rows.new_ones(len(rows), dtype=torch.float32) if mask is None else mask.float()
     with torch.cuda.device_of(rows):
         codes, energy, out = weighted_products(rows, weights, shift.float(), probe.contiguous())
     codes = codes.float()
@@ -160,7 +161,7 @@ def fused_scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) 
         energy=total,
         total=out[-1].double(),
         code_total=codes.sum(0).double(),
-        code_gram=(codes.T @ codes).double(),
+        code_gram=matmul(codes.T, codes).double(),
         cross=out[:-1],
         unseen=unseen,
     )

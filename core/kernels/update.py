@@ -1,9 +1,11 @@
 """The server's update in float32: age-weighted sum, step, Gram matrix, inverse root and polar.
 
-Nothing here waits for the device, so a whole update replays as one CUDA graph.
+Nothing here waits for the device, so all but the first of those replay as one CUDA graph.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -187,68 +189,67 @@ def polar(rows: Tensor) -> Tensor:
     return rows
 
 
-def summary_update(
-    basis: Tensor, stack: Tensor, weights: Tensor, gain: float
-) -> tuple[Tensor, Tensor]:
-    """`core.polar.summary_step` for A = Σ weight·rowᵀrow over the stack. Also returns WAWᵀ."""
-    image = weighted_products(stack, weights, basis.new_zeros(basis.shape[1]), basis)[2][:-1]
+def summary_update(basis: Tensor, image: Tensor, gain: float) -> tuple[Tensor, Tensor]:
+    """`core.linalg.polar.summary_step`. It also returns WAWᵀ."""
     codes = gram(image, basis)
     root = inverse_root(codes, FLOOR[torch.float32], _ITERATIONS)
     outward = apply(image, codes, basis, 1.0, -1.0)
     return polar(apply(basis, root, apply(outward, root, outward, 0.0, 1.0), 1.0, gain)), codes
 
 
-def plain_update(terms: Tensor, weights: Tensor) -> Tensor:
-    """polar(Σ weightᵢ·termᵢ), where the first term is the basis and the rest are gradients."""
-    return polar(weighted_sum(terms, weights))
-
-
 class Replay:
-    """Calls a function of tensors through a CUDA graph, captured anew when their shapes change."""
+    """Calls a function of tensors, whose shapes never change, through one CUDA graph."""
 
-    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._inputs: list[Tensor] = []
-        self._outputs: Sequence[Tensor] = ()
-        self.graph: torch.cuda.CUDAGraph | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Tensor) -> Any:
         if not inputs[0].is_cuda:  # Triton's interpreter
             return self._function(*inputs)
-        with torch.cuda.device_of(inputs[0]):
-            if self.graph is None or [x.shape for x in inputs] != [x.shape for x in self._inputs]:
-                self._inputs = [x.clone() for x in inputs]
-                self._function(*self._inputs)  # compiles the kernels, which a capture cannot
-                self.graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-                    self._outputs = self._function(*self._inputs)
-            for static, fresh in zip(self._inputs, inputs, strict=True):
-                static.copy_(fresh)
-            self.graph.replay()
+        if self._graph is None:
+            self._inputs, graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
+            self._function(*self._inputs)  # compiles the kernels, which a capture cannot
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                self._outputs = self._function(*self._inputs)
+            self._graph = graph
+        for static, fresh in zip(self._inputs, inputs, strict=True):
+            static.copy_(fresh)
+        self._graph.replay()
         return self._outputs
 
 
 class FusedUpdate:
-    """One stream's updates. Weights are divided by the total variance, to stay within float32."""
+    """One stream's updates. Weights are divided by the total variance, to stay within float32.
+
+    The sum over workers stays outside the graph, so one capture serves any number of them.
+    """
 
     def __init__(self, step: float) -> None:
         self._step = step
-        self._summary = Replay(lambda *tensors: summary_update(*tensors, gain=step))  # type: ignore[misc]
-        self._plain = Replay(lambda terms, weights: [plain_update(terms, weights)])
+        self._summary, self._polar = Replay(partial(summary_update, gain=step)), Replay(polar)
 
     def summary_step(
         self, basis: Tensor, factors: Sequence[tuple[float, Tensor]], variance: float
     ) -> tuple[Tensor, Tensor]:
-        stack = torch.cat([rows.float() for _, rows in factors])
+        """The new basis and WAWᵀ, for A = Σ share·factorᵀfactor."""
+        basis, stack = basis.float().contiguous(), torch.cat([rows.float() for _, rows in factors])
         shares = torch.tensor([share / variance for share, _ in factors], dtype=torch.float32)
         weights = shares.repeat_interleave(torch.tensor([len(rows) for _, rows in factors]))
-        moved, codes = self._summary(basis.float().contiguous(), stack, weights.to(stack.device))
-        return moved, codes.double() * variance
+        with torch.cuda.device_of(basis):
+            origin = basis.new_zeros(basis.shape[1])
+            image = weighted_products(stack, weights.to(stack.device), origin, basis)[2][:-1]
+            turned, codes = self._summary(basis, image)
+        return turned, codes.double() * variance
 
     def plain_step(
         self, basis: Tensor, gradients: Sequence[tuple[float, Tensor]], variance: float
     ) -> Tensor:
+        """polar(W − η·Σ share·gradient)."""
         terms = torch.stack([basis.float(), *(gradient for _, gradient in gradients)])
         weights = [1.0, *(-self._step * share for share, _ in gradients)]
         scale = max(1.0, self._step * variance)
-        return self._plain(terms, terms.new_tensor([weight / scale for weight in weights]))[0]
+        with torch.cuda.device_of(basis):
+            total = weighted_sum(terms, terms.new_tensor([weight / scale for weight in weights]))
+            turned: Tensor = self._polar(total)
+        return turned

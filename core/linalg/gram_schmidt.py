@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eigenstream.core.linalg.precision import has_kernels
+from eigenstream.core.devices import has_kernels
 
 EPSILON = 3e-7  # residuals below this share of the largest row are rounding in float32 data
 PANEL = 32

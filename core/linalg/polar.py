@@ -8,6 +8,7 @@ from eigenstream.core.linalg.precision import noise
 
 GAIN = 0.5  # the summary rule's γ, unless another is given
 FLOOR = {torch.float32: 1e-6, torch.float64: 1e-13}  # added to WᵀAW, as a share of its trace
+MAX_DEFECT = 1e-5  # the ‖WWᵀ − I‖ that float32 rounding can explain
 
 
 def starting_basis(rank: int, width: int) -> Tensor:

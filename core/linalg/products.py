@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from eigenstream.core.linalg.precision import has_onednn
+from eigenstream.core.devices import cpu_has
 from eigenstream.core.linalg.threads import THREADED, side_by_side
 
+_MKLDNN: Any = torch.backends.mkldnn
 _PANELLED = 256  # the size from which a Gram matrix is worth computing in panels
 _SMALL = 1 << 21  # multiply-adds below which oneDNN's set-up outweighs its speed
 _HUGE = 1 << 25  # bytes from which every allocation maps new pages
@@ -19,7 +21,9 @@ _HUGE = 1 << 25  # bytes from which every allocation maps new pages
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """left·right. oneDNN uses AVX-512 on processors where torch's BLAS does not."""
     work = left.numel() * right.shape[1]
-    if work < _SMALL or left.dtype == torch.float64 or not left.is_cpu or not has_onednn():
+    if left.dtype == torch.float32 and _rounds_float32(left.device):
+        return (left.double() @ right.double()).float()
+    if work < _SMALL or left.dtype == torch.float64 or not left.is_cpu or not cpu_has("avx512_f"):
         return left @ right
     if left.stride(1) == 1 or right.shape[1] >= _PANELLED:
         dense = right if right.T.is_contiguous() else right.contiguous()
@@ -31,6 +35,14 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     outputs, inputs = (rows[None, :, None].permute(0, 3, 1, 2) for rows in (left.T, right))
     product = conv2d_weight(inputs, (len(left), right.shape[1], 1, 1), outputs)
     return product[..., 0, 0]
+
+
+def _rounds_float32(device: torch.device) -> bool:
+    """Whether the process lets float32 products on this device round to TF32 or bfloat16."""
+    if device.type == "cuda":
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    setting = _MKLDNN.matmul.fp32_precision
+    return setting in ("tf32", "bf16") and (cpu_has("amx_bf16") or cpu_has("bf16"))
 
 
 def new_rows(like: Tensor, count: int, width: int) -> Tensor:
@@ -53,7 +65,7 @@ def affine(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     count, outputs = rows.shape[0], weight.shape[0]
     work = count * weight.numel()
     if work < _SMALL or not rows.is_cpu:
-        return torch.addmm(bias, rows, weight.T)
+        return matmul(rows, weight.T).add_(bias)
     out = new_rows(rows, count, outputs)
     if rows.dtype == torch.float64 and work >= THREADED[torch.float64]:
         lanes = torch.get_num_threads()
@@ -64,7 +76,7 @@ def affine(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     for start in range(0, even, size):
         own = slice(start, min(start + size, even))
         torch.add(matmul(rows[own], weight.T), bias, out=out[own])
-    torch.addmm(bias, rows[even:], weight.T, out=out[even:])
+    torch.add(matmul(rows[even:], weight.T), bias, out=out[even:])
     return out
 
 

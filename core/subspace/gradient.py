@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from eigenstream.core.linalg.polar import starting_basis
-from eigenstream.core.subspace.accumulator import Condenser, check_range
+from eigenstream.core.accumulator import Accumulator, Batch
+from eigenstream.core.linalg.precision import finite_rows
 from eigenstream.core.subspace.scan import scan
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary, pool
+from eigenstream.core.subspace.tracking import LiveBasis
 
 
 @dataclass(frozen=True)
@@ -21,41 +22,30 @@ class Gradient:
     matrix: Tensor
 
 
-class Plain(Condenser):
-    """Its summary has a count, a mean and a total variance, and no rows."""
+class GradientAccumulator(Accumulator[Summary]):
+    """Keeps the latest batch's gradient, and all the rows' count, mean and total variance."""
 
     def __init__(self, settings: SubspaceSettings) -> None:
-        super().__init__(settings.width, 1, None)
-        self._settings = settings
+        self._settings, self._start = settings, LiveBasis.start(settings)
         self._sum = Summary.empty(settings.width)
-        self._basis = starting_basis(settings.rank, settings.width)
-        self._centre: Tensor | None = None if settings.center else self._sum.mean
-        self.gradient: Gradient | None = None
 
-    def aim(self, basis: Tensor, mean: Tensor) -> None:
-        self._basis, self._centre = basis, mean
+    def _add(self, batch: Batch, live: LiveBasis | None) -> None:
+        given = batch.rows if batch.mask is None else batch.rows[batch.mask]
+        rows = given[finite_rows(given)]
+        self.dropped += len(given) - len(rows)
+        if len(rows):
+            fresh, at = Summary.of(rows).checked(), live or self._start
+            centre = fresh.mean if self._settings.center and not live else at.mean.to(rows.device)
+            cross = scan(rows, None, centre, at.basis.to(rows.device, self._settings.dtype)).cross
+            self.gradient = Gradient(len(rows), cross * (-2 / len(rows)))
+            self.restore(pool([self._sum, replace(fresh, matrix=fresh.matrix[:0])]))
 
-    def _piece_size(self) -> int:
-        return self._span
+    def fade(self, rows: int) -> None:
+        """A gradient is one batch's, which is aged where it is used."""
 
-    def _take(self, rows: Tensor, keep: Tensor | None) -> int:
-        if len(rows := self._usable(rows, keep)):
-            batch = Summary.of(rows)
-            check_range(batch.variance)
-            centre = batch.mean if self._centre is None else self._centre.to(rows.device)
-            basis = self._basis.to(rows.device, self._settings.dtype)
-            self.gradient = Gradient(
-                len(rows), scan(rows, None, centre, basis).cross * (-2 / len(rows))
-            )
-            total = pool([self._sum.to(rows.device), replace(batch, matrix=batch.matrix[:0])])
-            self._restore(total)
-        return len(rows)
-
-    def _fade(self, factor: float) -> None:
-        """A cache holds one batch, which the server alone ages."""
-
-    def _summarise(self, held: list[Summary]) -> Summary:
+    def snapshot(self) -> Summary:
         return self._sum
 
-    def _restore(self, summary: Summary) -> None:
-        self._sum = replace(summary, matrix=summary.matrix[:0], dense=False)
+    def restore(self, statistics: Summary) -> None:
+        self._sum = replace(statistics, matrix=statistics.matrix[:0], dense=False)
+        self.count = statistics.count

@@ -1,31 +1,20 @@
-"""Fitting a subspace to rows that can be read again: condense them, then measure the result."""
+"""Fitting a subspace to rows in memory, which can be read in any order and more than once."""
 
 import math
 from dataclasses import replace
 
 from torch import Tensor
 
-from eigenstream.core.linalg.precision import precise, refuse_non_finite
+from eigenstream.core.accumulator import Accumulator, Batch
+from eigenstream.core.errors import NonFiniteRowError
+from eigenstream.core.linalg.precision import isolated, refuse_non_finite
 from eigenstream.core.linalg.products import new_rows
-from eigenstream.core.subspace.accumulator import Condenser
-from eigenstream.core.subspace.covariance import Covariance
-from eigenstream.core.subspace.gradient import Plain
-from eigenstream.core.subspace.result import Subspace, refine, solve
-from eigenstream.core.subspace.settings import SHORT, SubspaceSettings
+from eigenstream.core.method import Contribution
+from eigenstream.core.subspace.methods import SummaryRule
+from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceSettings, sketch_height
 from eigenstream.core.subspace.sketch import Sketch
 from eigenstream.core.subspace.summary import Summary
-
-
-def new_condenser(settings: SubspaceSettings, *, shuffled: bool = False) -> Condenser:
-    if settings.rule == "plain":
-        return Plain(settings)
-    if not settings.exact:
-        return Sketch(settings, shuffled=shuffled)
-    if settings.method == "exact":
-        return Covariance(settings.width, settings.half_life)
-    # The fewest components that hold 99.9% are each above 0.1% of the mean channel, unchecked.
-    rank = 0 if (settings.share or 1) <= 0.999 else settings.rank
-    return Covariance(settings.width, settings.half_life, rank)
 
 
 def golden_order(count: int, start: int, stop: int) -> list[int]:
@@ -41,7 +30,9 @@ def golden_order(count: int, start: int, stop: int) -> list[int]:
 
 def piece_rows(settings: SubspaceSettings) -> int:
     """How many rows to read at a time: enough for a round's check, and a few tens of MB."""
-    return max(8 * settings.size, 1024, min((1 << 22) // settings.width, 16384))
+    return max(
+        8 * (settings.height or settings.rank), 1024, min((1 << 22) // settings.width, 16384)
+    )
 
 
 def strided_pieces(rows: Tensor, size: int) -> list[Tensor]:
@@ -52,40 +43,43 @@ def strided_pieces(rows: Tensor, size: int) -> list[Tensor]:
     return [rows[first::every] for first in golden_order(every, 0, every)]
 
 
-@precise()
-def fit(rows: Tensor, settings: SubspaceSettings) -> tuple[SubspaceSettings, Subspace, Condenser]:
-    """The subspace of rows in memory, with what a stream needs to go on from them."""
-    settings = settings.for_rows(len(rows))
+@isolated()
+def fit(
+    rows: Tensor, settings: SubspaceSettings
+) -> tuple[SummaryRule, Accumulator[Summary], Subspace]:
+    """The subspace of the rows, with the method and the accumulator that can go on from them."""
+    short = not settings.exact and len(rows) < ROWS_FOR_3K * settings.rank
+    if short:  # more passes cost less than a taller sketch
+        settings = replace(settings, height=sketch_height(settings.width, settings.rank))
+    method = SummaryRule(settings)
+    accumulator = method.accumulator()
     if settings.exact:
-        condenser = new_condenser(settings).extended(rows)
-        return settings, solve(condenser.summary(), settings), condenser
-    if short := len(rows) < SHORT * settings.rank:  # more passes cost less than a taller sketch
-        settings = replace(settings, oversampling=2)
+        accumulator.add(Batch(rows))
+        return method, accumulator, method.solve({"": Contribution(accumulator.snapshot())}, None)
     if rows.stride(1) != 1:  # as from a data frame, whose single rows are slow to read
         rows = new_rows(rows, *rows.shape).copy_(rows)
-    summary = _sketched(rows, settings, short)
-    draft, codes = solve(summary, settings), Covariance(settings.rank, rank=settings.rank)
-    for piece in rows.split(max(1 << 14, (1 << 21) // settings.rank)):
-        codes.absorb(draft.codes_to_measure(piece))
-    condenser = new_condenser(settings)
-    condenser.restore(summary)
-    return settings, refine(draft, codes.summary(), settings), condenser
+    accumulator.restore(summary := _sketched(rows, settings, short))
+    draft = method.draft({"": Contribution(summary)}, None)
+    codes = method.measure(draft, rows.split(max(1 << 14, (1 << 21) // settings.rank)))
+    subspace = method.refine({"": Contribution(summary, measurement=codes)}, None, draft)
+    return method, accumulator, subspace
 
 
 def _sketched(rows: Tensor, settings: SubspaceSettings, short: bool) -> Summary:
     """One pass or, for `short` rows, a start on a sample and three passes."""
 
     def read(sketch: Sketch, pieces: list[Tensor]) -> Sketch:
-        for piece in pieces:
-            sketch.absorb(piece)
-            if sketch.dropped:
-                refuse_non_finite(rows)
+        try:
+            for piece in pieces:
+                sketch.add(Batch(piece, shuffled=True))
+        except NonFiniteRowError:
+            refuse_non_finite(rows)  # names the first such row of all, and not of the piece
         return sketch
 
-    sketch, pieces = Sketch(settings, shuffled=True), strided_pieces(rows, 4 * piece_rows(settings))
+    sketch, pieces = Sketch(settings), strided_pieces(rows, 4 * piece_rows(settings))
     if not short:
         return read(sketch, pieces).folded()
-    sketch = read(sketch, strided_pieces(rows, max(6 * settings.size, 1536))[:1])
+    sketch = read(sketch, strided_pieces(rows, max(6 * settings.height, 1536))[:1])
     for last in (False, False, True):
         sketch = read(sketch.again(rows, last=last), pieces)
     return sketch.folded()

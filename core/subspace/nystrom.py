@@ -8,19 +8,24 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from eigenstream.core.devices import fast_bfloat16
 from eigenstream.core.linalg.decompose import cholesky_qr, descending_eigh
-from eigenstream.core.linalg.precision import fast_bfloat16, fits_float32, noise, working_type
+from eigenstream.core.linalg.precision import fits_float32, noise, working_type
 from eigenstream.core.linalg.products import matmul
 from eigenstream.core.subspace.scan import Sums
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
 
-SCOUTS = 8
-RESIDUAL_RATIO = 1.5  # how much more than usual the scouts may find
-DIRECTION_RATIO = 16.0  # how much more than expected any one row of the probe may find
-# One row is a surprise if the probe misses ROW_OUTLIER_RATIO times as much of it as of a usual row, and that is
-# SHARE of all that the last component holds. A long piece would hide it from the scouts.
-ROW_OUTLIER_RATIO, SHARE = 16.0, 0.25
+RANDOM_ROWS = 8  # of the test matrix, which sample the directions that it is not aimed along
+# A piece is a surprise, and gets a second look, in three cases.
+# The random rows find this many times the variance that they should. Over a thousand rows, chance
+# moves that by a few per cent.
+RESIDUAL_RATIO = 1.5
+# Any one row of the matrix finds this many times its variance, or four times its spread.
+DIRECTION_RATIO = 16.0
+# The matrix misses this many times as much of one row as of a usual row, and that is the given
+# share of all that the k-th component holds. A long piece would hide it from the random rows.
+ROW_OUTLIER_RATIO, ROW_OUTLIER_SHARE = 16.0, 0.25
 # The least residual share that bfloat16's noise, 1e-6 of the variance, leaves intact. Over many
 # blocks that noise averages out, so a long stream can bear less.
 BFLOAT16_RESIDUAL, BFLOAT16_RESIDUAL_WHEN_LONG, LONG = 5e-3, 1e-3, 8192
@@ -54,17 +59,17 @@ class TestMatrix:
 
         `weight` is that of all the rows so far. `long` says that rounding will average out.
         """
-        size, width = settings.size, settings.width
-        known = summary.matrix[: size if size == width else size - SCOUTS].double()
+        size, width = settings.height, settings.width
+        known = summary.matrix[: size if size == width else size - RANDOM_ROWS].double()
         variances = torch.linalg.vector_norm(known, dim=1).square()
         dtype = working_type(like.dtype) if fits_float32(summary.variance) else torch.float64
         unit = (known * variances.rsqrt().nan_to_num(posinf=0)[:, None]).to(dtype)
-        scouts = noise(size - len(known), width, seed).to(unit)
-        rows = cholesky_qr(torch.cat([unit, scouts]))
+        random_rows = noise(size - len(known), width, seed).to(unit)
+        rows = cholesky_qr(torch.cat([unit, random_rows]))
 
         missed = max(summary.variance - float(variances.sum()), 0.0) / max(width - len(known), 1)
         missed *= 1 + 4 * size / max(summary.weight, 1)  # a probe fits its own rows too well
-        expected = torch.cat([variances, variances.new_zeros(len(scouts))]).clamp_min(missed)
+        expected = torch.cat([variances, variances.new_zeros(len(random_rows))]).clamp_min(missed)
         expected += 100 * torch.finfo(dtype).eps ** 2 * summary.variance
         residual = summary.variance - float(variances[: settings.rank].sum())
         least = BFLOAT16_RESIDUAL_WHEN_LONG if long else BFLOAT16_RESIDUAL
@@ -72,14 +77,17 @@ class TestMatrix:
         if roomy and fast_bfloat16(like.device):
             rows = rows.bfloat16()
         unseen = max(
-            ROW_OUTLIER_RATIO * missed * width, SHARE * weight * float(expected[settings.rank - 1])
+            ROW_OUTLIER_RATIO * missed * width,
+            ROW_OUTLIER_SHARE * weight * float(expected[settings.rank - 1]),
         )
         return cls(rows, mean.to(working_type(like.dtype)).double(), expected, unseen)
 
     def surprised_by(self, sums: Sums) -> bool:
         found = sums.code_gram.diagonal() / max(sums.weight, 1)
-        scouted = found[-SCOUTS:].sum() <= RESIDUAL_RATIO * self.expected[-SCOUTS:].sum()
-        usual = scouted & (found <= DIRECTION_RATIO * self.expected).all()
+        residual_as_usual = (
+            found[-RANDOM_ROWS:].sum() <= RESIDUAL_RATIO * self.expected[-RANDOM_ROWS:].sum()
+        )
+        usual = residual_as_usual & (found <= DIRECTION_RATIO * self.expected).all()
         return not (math.isfinite(sums.energy) and sums.unseen <= self.most_unseen and usual)
 
     def sums_for(self, summary: Summary) -> Sums:

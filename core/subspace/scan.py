@@ -10,7 +10,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from eigenstream.core.linalg.precision import finite_rows, has_kernels, working_type
+from eigenstream.core.devices import has_kernels
+from eigenstream.core.linalg.precision import finite_rows, working_type
 from eigenstream.core.linalg.products import block_size, matmul, padding_multiple
 
 
@@ -66,16 +67,16 @@ def centred_codes(rows: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
     return torch.cat([matmul(block, basis.T) for block in blocks])[: len(rows)]
 
 
-def scan(rows: Tensor, keep: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
-    """Sum the finite rows that `keep` marks. The products run in the probe's type.
+def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
+    """Sum the finite rows that `mask` marks. The products run in the probe's type.
 
     `shift` must be exact in the rows' working type, and should lie near their mean.
     """
     if has_kernels(rows.device) and torch.float64 not in (working_type(rows.dtype), probe.dtype):
         from eigenstream.core.kernels.scan import fused_scan
 
-        return fused_scan(rows, keep, shift, probe)
-    return blocked_scan(rows if keep is None else rows[keep], shift, probe)
+        return fused_scan(rows, mask, shift, probe)
+    return blocked_scan(rows if mask is None else rows[mask], shift, probe)
 
 
 def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -> Sums:

@@ -18,32 +18,34 @@ from torch import Tensor
 from eigenstream.core.linalg.decompose import orthonormal_rows
 from eigenstream.core.linalg.precision import fits_float32, noise, working_type
 from eigenstream.core.linalg.products import matmul
-from eigenstream.core.subspace.accumulator import Condenser, check_range
+from eigenstream.core.subspace.accumulator import UNLIMITED, SummaryAccumulator
 from eigenstream.core.subspace.nystrom import LONG, TestMatrix
 from eigenstream.core.subspace.scan import Sums, scan
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary, merge
 
 
-class Sketch(Condenser):
+class Sketch(SummaryAccumulator):
     """Keeps p×d numbers a few times over, however many rows it sees.
 
-    With `shuffled` every batch is known to be a fair sample, so rounds can grow with the count.
+    Where batches are shuffled, each is a fair sample, so rounds can grow with the count.
     """
 
     _one_round = False
 
-    def __init__(self, settings: SubspaceSettings, *, shuffled: bool = False) -> None:
-        super().__init__(settings.width, 3 * settings.size, settings.half_life)
+    def __init__(self, settings: SubspaceSettings) -> None:
+        super().__init__(settings.width, 3 * settings.height, settings.half_life)
         self._settings = settings
-        self.shuffled = shuffled
         self._sealed = self._open = Summary.empty(settings.width)
         self._probe: TestMatrix | None = None
         self._round: Sums | None = None
 
+    def restore(self, statistics: Summary) -> None:
+        self._sealed, self.count = statistics, statistics.count
+
     def folded(self) -> Summary:
-        """`summary`, for the computing thread, which can use the probe's quicker products."""
-        self._flush()
+        """`snapshot`, for the computing thread, which can use the probe's quicker products."""
+        self.flush()
         dtype = self._folding_type()
         return self._merge(self._sealed, self._open, *self._pending(dtype), products=dtype)
 
@@ -52,7 +54,7 @@ class Sketch(Condenser):
 
         Only the `last` step's rounding reaches the result.
         """
-        after, summary = Sketch(self._settings, shuffled=True), self.folded()
+        after, summary = Sketch(self._settings), self.folded()
         long = not last or self.count >= LONG
         after._probe = TestMatrix.along(
             summary,
@@ -68,27 +70,27 @@ class Sketch(Condenser):
 
     def _round_size(self) -> int:
         if self._one_round:
-            rows = 2**62
-        elif self.shuffled:  # a probe is only as good as the rows that aimed it
+            rows = UNLIMITED
+        elif self._shuffled:  # a probe is only as good as the rows that aimed it
             rows = self._open.count + min(self._sealed.count, self._open.count)
         else:
             rows = min(self._open.count, max(64 * self._settings.rank, 2048))
-        return min(max(8 * self._settings.size, rows), 2 * self._span)
+        return min(max(8 * self._settings.height, rows), 2 * self._span)
 
     def _piece_size(self) -> int:
-        least = max(8 * self._settings.size, 1024)
-        return max(least, min(self._round_size(), 1 << 15)) if self.shuffled else least
+        least = max(8 * self._settings.height, 1024)
+        return max(least, min(self._round_size(), 1 << 15)) if self._shuffled else least
 
-    def _take(self, rows: Tensor, keep: Tensor | None) -> int:
+    def _take(self, rows: Tensor, mask: Tensor | None) -> int:
         if (probe := self._probe) is not None:
-            sums = scan(rows, keep, probe.shift, probe.rows)
+            sums = scan(rows, mask, probe.shift, probe.rows)
             if not probe.surprised_by(sums):
                 self.dropped += sums.dropped
                 self._round = sums if self._round is None else self._round + sums
                 if self._round.count >= self._round_size():
                     self._end_round(probe, self._round, rows)
                 return sums.count
-        if len(rows := self._usable(rows, keep)):
+        if len(rows := self._usable(rows, mask)):
             self._start_afresh(rows)
         return len(rows)
 
@@ -96,7 +98,7 @@ class Sketch(Condenser):
         # The open summary holds the probe back. That steadies it while rounds are short, but would
         # drown a slow drift in the end, and a long round of shuffled rows aims best on its own.
         dtype = self._folding_type()
-        if self.shuffled or self._open.weight > max(8 * sums.weight, self._sealed.weight / 4):
+        if self._shuffled or self._open.weight > max(8 * sums.weight, self._sealed.weight / 4):
             self._seal(products=dtype)
         mean = probe.shift + sums.total / sums.weight
         sums = probe.sums_for(self._open) + sums if self._open.count else sums
@@ -105,16 +107,14 @@ class Sketch(Condenser):
 
     def _start_afresh(self, rows: Tensor) -> None:
         """Summarise these rows by power iterations, and make sure that they steer the probe."""
-        size = self._settings.size
-        self._sealed, self._open = self._sealed.to(rows.device), self._open.to(rows.device)
+        size = self._settings.height
         unsealed = self._open.weight + (self._round.weight if self._round else 0)
         if unsealed > 16 * max(len(rows), size):
             self._seal(*self._pending())
             self._round = None
         many = len(rows) > 2 * size
         fresh = Summary.of(rows, working_type(rows.dtype) if many else torch.float64)
-        fresh = fresh if fits_float32(fresh.variance) else Summary.of(rows)
-        check_range(fresh.variance)
+        fresh = fresh if fits_float32(fresh.variance) else Summary.of(rows).checked()
         if many:
             scale = math.sqrt(fresh.variance) or 1.0
             unit = fresh.matrix.div_(scale).to(working_type(rows.dtype))
@@ -133,7 +133,7 @@ class Sketch(Condenser):
             self._sealed = self._merge(self._sealed, self._open, *others, products=products)
         else:
             self._sealed = self._open
-        self._open = Summary.empty(self.width)
+        self._open = Summary.empty(self.width, self._device)
 
     def _folding_type(self) -> torch.dtype:
         """float32's noise is lost beside bfloat16's, unless the sealed rows are far the larger."""
@@ -147,22 +147,18 @@ class Sketch(Condenser):
 
     def _aim(self, mean: Tensor, like: Tensor) -> None:
         seed = self._sealed.count + self._open.count
-        long = self._open.weight + self.shuffled * self._sealed.weight >= LONG
+        long = self._open.weight + self._shuffled * self._sealed.weight >= LONG
         weight = self._sealed.weight + self._open.weight
         self._probe = TestMatrix.along(
             self._open, mean, like, self._settings, seed=seed, weight=weight, long=long
         )
 
     def _merge(self, *parts: Summary, products: torch.dtype = torch.float64) -> Summary:
-        return merge(parts, self._settings.size, self._settings.dtype, products)
+        return merge(parts, self._settings.height, self._settings.dtype, products)
 
     def _fade(self, factor: float) -> None:
         self._sealed, self._open = self._sealed.faded(factor), self._open.faded(factor)
         self._round = self._round.faded(factor) if self._round else None
 
     def _summarise(self, held: list[Summary]) -> Summary:
-        parts = [self._sealed, self._open, *self._pending(), *held]
-        return self._merge(*(part.to(parts[-1].mean.device) for part in parts))
-
-    def _restore(self, summary: Summary) -> None:
-        self._sealed = summary
+        return self._merge(self._sealed, self._open, *self._pending(), *held)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from eigenstream.core.errors import LimitError
 from eigenstream.core.linalg.decompose import descending_eigh
 from eigenstream.core.linalg.products import gram, matmul
 
@@ -54,8 +55,13 @@ class Summary:
     def faded(self, factor: float) -> Summary:
         return replace(self, weight=self.weight * factor)
 
-    def to(self, device: torch.device) -> Summary:
-        return replace(self, mean=self.mean.to(device), matrix=self.matrix.to(device))
+    def checked(self) -> Summary:
+        """Refuse a variance that sums over 2⁶⁴ rows could take past float64's 1e308."""
+        if not self.variance < 1e280:
+            raise LimitError(
+                "the rows spread over more than 1e140, so their variance would overflow"
+            )
+        return self
 
     def uncentred(self) -> Summary:
         """The same rows about the origin, so that the covariance is the second moment."""
@@ -101,7 +107,7 @@ def pool(parts: Sequence[Summary], dtype: torch.dtype = torch.float64) -> Summar
     matrix = torch.cat([*factors, offsets.to(dtype)])
     dense = len(factors) < len(live) or len(matrix) > centre.width
     if dense:
-        matrix = gram(matrix.T) if factors else matrix.T @ matrix
+        matrix = gram(matrix.T)
         for s, part in weighted:
             if part.dense:
                 matrix.add_(part.matrix, alpha=s)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 
 def recomputing() -> bool:
@@ -20,36 +20,54 @@ def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, kept out of torch.compile's graphs, without importing the compiler for it."""
 
     def call(*args: Any) -> Any:
-        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(
-            *args
-        )
+        compiling = torch.compiler.is_compiling()
+        return (torch.compiler.disable(function) if compiling else function)(*args)
 
     return call
 
 
 class Hooks:
-    """A set of hooks that come off together."""
+    """A set of hooks that come off together.
+
+    Compiled code does not check whether a module that had no hooks has some now. It does check
+    for a `forward` on the instance, so a hooked module gets one. Only code that runs that module
+    is compiled again, and the earlier code serves once more when the hooks are off.
+    """
 
     def __init__(self) -> None:
-        self._handles: list[RemovableHandle] = []
+        self._undo = ExitStack()
 
     def add(self, module: nn.Module, on: str, hook: Callable[[Any], Any]) -> None:
         """`hook` gets the module's output, or its (args, kwargs), and may return a replacement."""
-        if on == "output":
-            handle = module.register_forward_hook(lambda _, __, output: hook(output))
-        else:
-            handle = module.register_forward_pre_hook(
-                lambda _, *given: hook(given), with_kwargs=True
-            )
-        self._handles.append(handle)
-
-    def commit(self) -> None:
-        """Compiled code does not notice hooks that come or go, so have it compiled again."""
-        if "torch._dynamo" in sys.modules:
-            torch.compiler.reset()
+        # Both sides get one, since a side with none would go unchecked when the next comes.
+        before, after = (_pass, hook) if on == "output" else (hook, _pass)
+        enter = self._undo.enter_context
+        enter(module.register_forward_pre_hook(lambda _, *given: before(given), with_kwargs=True))
+        enter(module.register_forward_hook(lambda _, __, output: after(output)))
+        if not isinstance(forward := vars(module).get("forward"), _HookedForward):
+            replaced, forward = forward, _HookedForward(module.forward)
+            forward.replaced, module.forward = replaced, forward
+        forward.hooks += 1
+        self._undo.callback(_unhook, module, forward)
 
     def remove(self) -> None:
-        if self._handles:
-            while self._handles:
-                self._handles.pop().remove()
-            self.commit()
+        self._undo.close()
+
+
+class _HookedForward(partial[Any]):
+    """A module's own `forward`, with a count of the hooks that it is there for."""
+
+    hooks = 0
+    replaced: Any = None  # what the instance had before
+
+
+def _pass(_: object) -> None:
+    return None
+
+
+def _unhook(module: nn.Module, forward: _HookedForward) -> None:
+    forward.hooks -= 1
+    if not forward.hooks and vars(module).get("forward") is forward:
+        del module.forward
+        if forward.replaced is not None:
+            module.forward = forward.replaced

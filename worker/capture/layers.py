@@ -6,7 +6,7 @@ import difflib
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class Layer:
             raise InputError(f"on must be 'output' or 'input', not {self.on!r}")
 
     def cut(self, module: str, axis: int, width: int) -> Iterator[tuple[str, ActivationSite]]:
-        """Each stream's name and place."""
+        """Each stream's name and site."""
         stem = (module or "model") + (":input" if self.on == "input" else "")
         stem += f":{self.index}" if self.index else ""
         for part, (start, stop) in self._ranges(module, width).items():
@@ -96,7 +96,9 @@ class ActivationSite:
             raise InputError(f"{self.module!r} has {width} channels, where it had {self.width}")
 
     def describe(self) -> dict[str, Any]:
-        return asdict(self)
+        """As results, checkpoints and states store it."""
+        stored = ("module", "on", "index", "axis", "start", "stop", "width")
+        return {name: getattr(self, name) for name in stored}
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -44,9 +44,6 @@ class Call:
         return cls(given.get(name or ""), tokens, cached)
 
 
-_BARE = Call()
-
-
 class Masks:
     """Follows the calls of the models around some modules, to tell which positions count."""
 
@@ -73,7 +70,7 @@ class Masks:
 
     def keep(self, name: str, tensor: Tensor) -> Tensor | None:
         """A flat mask over the positions of a tensor with its channels last, or None for all."""
-        call = self._calls.get(self._owners[name], _BARE)
+        call = self._calls.get(self._owners[name], Call())
         if self.own is not None:
             call = replace(call, mask=self.own)
         elif call.mask is None and not self._skip_first:
@@ -82,9 +79,7 @@ class Masks:
 
     def _enter(self, owner: nn.Module, parameters: Sequence[str], given: Any) -> None:
         args, kwargs = given
-        alone = not kwargs and len(args) == 1 and type(args[0]) is Tensor
-        bare = alone and not self._skip_first and self._mask_name not in parameters[:1]
-        self._calls[owner] = _BARE if bare else Call.of(parameters, args, kwargs, self._mask_name)
+        self._calls[owner] = Call.of(parameters, args, kwargs, self._mask_name)
 
     def _leave(self, owner: nn.Module, _: Any) -> None:
         self._calls.pop(owner, None)

@@ -1,4 +1,4 @@
-"""Handing a model's activations to feeds."""
+"""Handing a model's activations to streams."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from eigenstream.worker.capture.layers import (
 from eigenstream.worker.capture.masks import Masks
 
 RowSink = Callable[[Tensor, Tensor | None], None]  # of rows, and the mask of those that count
-# Given a stream's name, its place, its layer and its rows' type, returns what takes the rows.
+# Given a stream's name, its site, its layer and its rows' type, returns what takes the rows.
 SinkFactory = Callable[[str, ActivationSite, Layer, torch.dtype], RowSink]
 
 
@@ -36,7 +36,7 @@ class Watcher:
         self,
         model: nn.Module,
         layers: Sequence[Layer],
-        opener: SinkFactory,
+        sinks: SinkFactory,
         skip_first: int = 0,
         mask_name: str | None = "attention_mask",
     ) -> None:
@@ -45,7 +45,7 @@ class Watcher:
             raise InputError(
                 "nn.DataParallel copies its model at each call; use DistributedDataParallel"
             )
-        self._opener = opener
+        self._sinks = sinks
         self._names: set[str] = set()
         self._lock = threading.Lock()
         self._hooks = Hooks()
@@ -60,14 +60,13 @@ class Watcher:
             observe = eagerly(partial(self._observe, watch))
             self._hooks.add(self.modules[watch.name], watch.layer.on, observe)
         self.masks.forget_after_each_call()
-        self._hooks.commit()
 
     def close(self) -> None:
         self._hooks.remove()
 
-    def check_all_ran(self, places: Iterable[ActivationSite]) -> None:
+    def check_all_ran(self, sites: Iterable[ActivationSite]) -> None:
         """Name the watched modules that none of these streams came from."""
-        ran = {(place.module, place.on) for place in places}
+        ran = {(site.module, site.on) for site in sites}
         idle = [watch.name for watch in self._watches if (watch.name, watch.layer.on) not in ran]
         if idle:
             more = f" and {len(idle) - 5} more" if len(idle) > 5 else ""
@@ -86,9 +85,9 @@ class Watcher:
             keep = self.masks.keep(watch.name, tensor)
             if keep is not None and keep.is_cpu:  # once for all the streams, and only if needed
                 rows, keep = rows if keep.all() else rows[keep], None
-            for place, take in watch.outlets:
-                whole = place.stop - place.start == place.width
-                take(rows if whole else rows[:, place.start : place.stop], keep)
+            for site, take in watch.outlets:
+                whole = site.stop - site.start == site.width
+                take(rows if whole else rows[:, site.start : site.stop], keep)
 
     def _open(self, watch: _Watch, tensor: Tensor) -> list[tuple[ActivationSite, RowSink]]:
         name, layer = watch.name, watch.layer
@@ -102,8 +101,8 @@ class Watcher:
         if twice := self._names.intersection(streams):
             raise InputError(f"two of the layers given both match {min(twice)!r}")
         outlets = [
-            (place, self._opener(stream, place, layer, tensor.dtype))
-            for stream, place in streams.items()
+            (site, self._sinks(stream, site, layer, tensor.dtype))
+            for stream, site in streams.items()
         ]
         self._names.update(streams)
         return outlets
@@ -111,6 +110,8 @@ class Watcher:
 
 @dataclass
 class _Watch:
+    """One watched module, and each stream that is cut from its activation."""
+
     name: str
     layer: Layer
     outlets: list[tuple[ActivationSite, RowSink]] = field(default_factory=list)

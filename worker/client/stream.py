@@ -1,4 +1,4 @@
-"""One stream on one worker: what the computing thread offers, and what the server has answered."""
+"""One stream on one worker: what it has accumulated, published and heard."""
 
 from __future__ import annotations
 
@@ -7,125 +7,95 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
-from eigenstream.core.heads.cross_entropy import HeadGradient
-from eigenstream.core.heads.memory import Memory, Recorder
-from eigenstream.core.subspace.accumulator import Condenser
-from eigenstream.core.subspace.gradient import Gradient, Plain
-from eigenstream.core.subspace.in_memory import new_condenser
-from eigenstream.core.subspace.summary import Summary
-from eigenstream.core.subspace.tracking import LiveBasis
-from eigenstream.proto.caches import Cache
-from eigenstream.proto.models import Live
+from eigenstream.core.accumulator import Accumulator, Batch
+from eigenstream.core.method import Contribution
 from eigenstream.proto.streams import StreamSpec
 
 log = logging.getLogger("eigenstream")
-Source = Recorder | Condenser | Memory
-
-
-def _memory_of(source: Source) -> Memory:
-    if isinstance(source, Condenser):
-        return Memory(source.summary())
-    return source.memory() if isinstance(source, Recorder) else source
+Stamps = Mapping[str, int]  # how many times each part of a contribution has been published
 
 
 @dataclass(frozen=True)
-class Offer:
-    """A snapshot for the background thread, which does the work of summarising it."""
+class PendingContribution:
+    """A contribution whose snapshot is left to whoever sends it, often a background thread."""
 
-    source: Source | None = None
-    aged: int = 0  # the other workers' rows that the memory has faded by
-    gradient: Gradient | HeadGradient | None = None
-    codes: Summary | None = None
-    stamps: Mapping[str, int] = field(default_factory=dict)  # of each part, to tell what is new
+    statistics: Accumulator[Any] | None = None  # a copy, which nothing adds to
+    gradient: Any = None
+    measurement: Any = None
+    aged: int = 0  # the other workers' rows that the statistics have faded by
+    stamps: Stamps = field(default_factory=dict)
 
-    def cache(self, sent: Mapping[str, int], origin: int) -> Cache | None:
-        """The parts that are not among those sent, or None if there are none."""
-        if not (new := {part for part, stamp in self.stamps.items() if sent.get(part) != stamp}):
-            return None
-        memory = _memory_of(self.source) if self.source and "memory" in new else None
-        return Cache(
-            memory=memory,
-            clock=origin + self.aged + memory.summary.count if memory else 0,
-            gradient=self.gradient if "gradient" in new else None,
-            codes=self.codes if "codes" in new else None,
-        )
+    @property
+    def count(self) -> int:
+        return self.statistics.count if self.statistics else 0
+
+    def since(self, sent: Stamps, origin: int = 0) -> Contribution | None:
+        """The parts that are newer than those sent, or None if there are none.
+
+        `origin` is the stream's clock when this worker joined.
+        """
+        new = {part: getattr(self, part) for part, n in self.stamps.items() if sent.get(part) != n}
+        if accumulator := new.get("statistics"):
+            new |= {"statistics": accumulator.snapshot(), "clock": origin + self.aged + self.count}
+        return Contribution(**new) if new else None
 
 
-class Feed:
-    def __init__(self, spec: StreamSpec, *, pulls: bool = False) -> None:
+class WorkerStream:
+    """Feeds an accumulator. A coordinator, or a shard's uplink, takes what it publishes."""
+
+    def __init__(self, spec: StreamSpec) -> None:
         self.spec = spec
         # Written by the computing thread.
-        self.offer = Offer()
-        self.pulls, self.pulls_basis = pulls, False
-        self.seconds, self.dropped = 0.0, 0
-        self._aged = 0
-        # Written by the background thread.
-        self.live: Live | None = None
-        self.origin: int | None = None  # the other workers' rows when this one joined
-        self.others = 0  # and their rows since
+        self.accumulator = spec.method.accumulator()
+        self.pending = PendingContribution()
+        self.pulls = self.pulls_detail = False  # whether to ask a server for the live model
+        self.seconds = 0.0
+        self._aged, self._unpublished = 0, False
+        # Written by whoever hears from the other workers.
+        self.live: Any = None
+        self.others = 0  # their rows since this one joined
 
-    def take_age(self) -> int:
-        """The other workers' rows since this was last asked. The caller fades by them."""
-        rows = max(self.others - self._aged, 0)
-        self._aged += rows
-        return rows
-
-    def offer_memory(self, source: Source) -> None:
-        gradient, codes = self.offer.gradient, self.offer.codes
-        self.offer = Offer(source, self._aged, gradient, codes, self._stamp("memory"))
-
-    def offer_gradient(self, gradient: Gradient | HeadGradient) -> None:
-        self.offer = replace(self.offer, gradient=gradient, stamps=self._stamp("gradient"))
-
-    def offer_codes(self, codes: Summary) -> None:
-        self.offer = replace(self.offer, codes=codes, stamps=self._stamp("codes"))
-
-    def restore(self, cache: Cache) -> None:
-        """Offer again what a slot held, in case the server loses it."""
-        if cache.memory:
-            self.offer_memory(cache.memory)
-        if cache.gradient:
-            self.offer_gradient(cache.gradient)
-        if cache.codes:
-            self.offer_codes(cache.codes)
-
-    def _stamp(self, part: str) -> dict[str, int]:
-        return {**self.offer.stamps, part: self.offer.stamps.get(part, 0) + 1}
-
-
-class SubspaceFeed(Feed):
-    def __init__(self, spec: StreamSpec, *, shuffled: bool = False) -> None:
-        self.settings = spec.subspace_settings
-        super().__init__(spec, pulls=self.settings.rule == "plain")
-        self.condenser = new_condenser(self.settings, shuffled=shuffled)
-
-    def absorb(self, rows: Tensor, keep: Tensor | None = None, *, strict: bool = False) -> None:
-        """Take in a model's batch or, if `strict`, a file's rows, which must all be finite."""
-        began, condenser = time.perf_counter(), copy.copy(self.condenser)
-        if self.others:
-            condenser.age(self.take_age())
-        if type(condenser) is Plain and isinstance(live := self.live, LiveBasis):
-            condenser.aim(live.basis, live.mean)
-        if strict:
-            condenser = condenser.extended(rows)
-        else:
-            condenser.absorb(rows, keep, at_once=True)
-        if condenser.dropped and not self.dropped:
-            log.warning(
-                "%r: left out %d rows that hold NaN or infinity; any more are only counted",
-                self.spec.name,
-                condenser.dropped,
-            )
-        self.condenser, self.dropped = condenser, condenser.dropped
-        self.offer_memory(condenser)
-        if type(condenser) is Plain and condenser.gradient:
-            self.offer_gradient(condenser.gradient)
+    def add(self, batch: Batch) -> None:
+        """Take in a batch. A new gradient is published at once, as it soon goes stale."""
+        began, accumulator = time.perf_counter(), self.accumulator
+        gradient, dropped = accumulator.gradient, accumulator.dropped
+        if (others := self.others) > self._aged:
+            accumulator.fade(others - self._aged)
+            self._aged = others
+        accumulator.add(batch, self.live)
+        self._unpublished = True
+        if accumulator.gradient is not gradient:
+            self.publish_parts(gradient=accumulator.gradient)
+        if accumulator.dropped and not dropped:
+            message = "%r: left out %d rows that hold NaN or infinity; any more are only counted"
+            log.warning(message, self.spec.name, accumulator.dropped)
         self.seconds += time.perf_counter() - began
 
-    def restore(self, cache: Cache) -> None:
-        super().restore(cache)
-        if cache.memory:
-            self.condenser.restore(cache.memory.summary)
+    def capture(self, rows: Tensor, mask: Tensor | None) -> None:
+        """Add and publish one forward's activations. A bad row must not stop the model."""
+        self.add(Batch(rows, mask=mask, at_once=True, strict=False))
+        self.publish()
+
+    def publish(self) -> None:
+        """Offer the statistics of every row so far."""
+        if self._unpublished:
+            self._unpublished = False
+            self.publish_parts(statistics=copy.copy(self.accumulator))
+
+    def publish_parts(self, **parts: Any) -> None:
+        stamps = dict(self.pending.stamps)
+        stamps |= {part: stamps.get(part, 0) + 1 for part in parts}
+        aged = self._aged if "statistics" in parts else self.pending.aged
+        self.pending = replace(self.pending, **parts, aged=aged, stamps=stamps)
+
+    def restore(self, held: Contribution) -> None:
+        """Go on from an earlier contribution, and offer it again in case it has been lost."""
+        parts = {"gradient": held.gradient, "measurement": held.measurement}
+        if held.statistics:
+            self.accumulator.restore(held.statistics)
+            parts["statistics"] = copy.copy(self.accumulator)
+        self.publish_parts(**{name: part for name, part in parts.items() if part})

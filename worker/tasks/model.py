@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +14,23 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.methods import SummaryRule
+from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.text import documents
 from eigenstream.worker.capture.layers import ActivationSite, Layer
 from eigenstream.worker.capture.watcher import RowSink, SinkFactory, Watcher
-from eigenstream.worker.client.stream import SubspaceFeed
 from eigenstream.worker.tasks.shards import Shard
 
+# Checkpoints count a shard's position in batches, so these two cannot change without a new format.
 _BATCH_TOKENS = 2048
 _SORTED_TOGETHER = 256  # sequences; batching those of like length saves padding
 
 
 @dataclass(frozen=True)
 class TextOptions:
+    """How text becomes a model's input."""
+
     dtype: str
     seq_len: int
     max_tokens: int | None
@@ -37,11 +40,13 @@ class TextOptions:
 
 @dataclass
 class ModelTask:
+    """Runs a shard's share of the text through the model, with hooks on the layers."""
+
     name: str
     paths: Sequence[Path]
     layers: Sequence[Layer]
-    reading: TextOptions
-    settings: Callable[[int, torch.dtype], SubspaceSettings]
+    text_options: TextOptions
+    options: SubspaceOptions
     _model: Any = None
     _tokenizer: Any = None
 
@@ -50,36 +55,27 @@ class ModelTask:
     ) -> tuple[list[StreamSpec], bool]:
         """Load the model, and run it on a few tokens to learn its layers' widths."""
         self._load(device)
-        specs, places = [], []
+        specs, watched = [], []
 
-        def note(name: str, place: ActivationSite, _: Layer, dtype: torch.dtype) -> RowSink:
-            specs.append(
-                StreamSpec(name, self.settings(place.stop - place.start, dtype), place.describe())
-            )
-            places.append(place)
+        def note(name: str, site: ActivationSite, _: Layer, dtype: torch.dtype) -> RowSink:
+            settings = self.options.resolve(site.stop - site.start, dtype)
+            specs.append(StreamSpec(name, SummaryRule(settings), site.describe()))
+            watched.append(site)
             return lambda rows, keep: None
 
         if (first := next(self._sequences(), None)) is None:
             raise InputError(f"{self.paths[0]} holds no text")
         with self._watching(note) as watcher:
             self._forward([first[:8]], device)
-            watcher.check_all_ran(places)
+            watcher.check_all_ran(watched)
         return specs, False
 
-    def new_feed(self, spec: StreamSpec) -> SubspaceFeed:
-        return SubspaceFeed(spec)
-
     def collect(self, shard: Shard) -> None:
-        def taker(name: str, *_: object) -> RowSink:
-            feed = shard.uplink.feeds[name]
-            assert isinstance(feed, SubspaceFeed)
-            return feed.absorb
-
         done = shard.uplink.progress.position
         batches = itertools.islice(
             self._batches(), shard.index + done * shard.count, None, shard.count
         )
-        with self._watching(taker):
+        with self._watching(lambda name, *_: shard.uplink.streams[name].capture):
             for position, batch in enumerate(batches, done + 1):
                 self._forward(batch, shard.device)
                 shard.place(position)
@@ -94,7 +90,7 @@ class ModelTask:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            dtype = getattr(torch, self.reading.dtype)
+            dtype = getattr(torch, self.text_options.dtype)
             model = transformers.AutoModel.from_pretrained(
                 self.name, dtype=dtype, trust_remote_code=False
             )
@@ -108,17 +104,19 @@ class ModelTask:
             getattr(model.config, "max_position_embeddings", math.inf),
             self._tokenizer.model_max_length,
         )
-        if self.reading.seq_len > limit:
+        if self.text_options.seq_len > limit:
             raise InputError(f"{self.name!r} takes at most {limit} tokens; lower --seq-len")
         self._model = model.to(device).eval()
 
-    def _watching(self, opener: SinkFactory) -> closing[Watcher]:
-        return closing(Watcher(self._model, self.layers, opener, self.reading.skip_first))
+    def _watching(self, sinks: SinkFactory) -> closing[Watcher]:
+        return closing(Watcher(self._model, self.layers, sinks, self.text_options.skip_first))
 
     def _sequences(self) -> Iterator[list[int]]:
         """The same on every worker, so that the token budget does not depend on their number."""
-        left, size = self.reading.max_tokens or math.inf, self.reading.seq_len
-        for text in (text for path in self.paths for text in documents(path, self.reading.field)):
+        left, size = self.text_options.max_tokens or math.inf, self.text_options.seq_len
+        for text in (
+            text for path in self.paths for text in documents(path, self.text_options.field)
+        ):
             encoded = self._tokenizer(text, return_special_tokens_mask=True, verbose=False)
             ids, special = encoded.input_ids, encoded.special_tokens_mask
             if 0 not in special:

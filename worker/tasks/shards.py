@@ -5,6 +5,7 @@ It stays because a server that has lost its disk needs the shards pushed again.
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -13,13 +14,15 @@ from typing import Protocol
 
 import torch
 
+from eigenstream.core.devices import CPU
 from eigenstream.core.errors import IncompleteError
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.caches import read_cache
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.proto.streams import StreamSpec, shard_name
-from eigenstream.worker.client.stream import Feed
-from eigenstream.worker.client.uplink import PATIENCE, STEADY, Uplink, retrying
+from eigenstream.store.results import ROWS_STREAM
+from eigenstream.worker.client.slot import SlotClient
+from eigenstream.worker.client.stream import WorkerStream
+from eigenstream.worker.client.uplink import STEADY, Uplink, retrying
 
 FIRST_CONTACT = 10.0  # seconds; a server that was never there is most likely a wrong address
 
@@ -30,43 +33,49 @@ class JobConfig:
 
     job: str
     data: str
-    site: str = "main"
-    sites: int = 1
-    patience: float = PATIENCE
-    wait: float = 3600.0  # seconds to wait for a site or shard that is absent
+    site: str
+    sites: int
+    patience: float  # seconds without the server before giving up
+    wait: float  # seconds to wait for a site or shard that is absent
 
 
 @dataclass(frozen=True)
 class Shard:
+    """Part `index` of `count` of a site's data, with the uplink to its slot."""
+
     index: int
     count: int
     uplink: Uplink
     device: torch.device
 
+    @property
+    def stream(self) -> WorkerStream:
+        """The one stream of a fit over row files."""
+        return self.uplink.streams[ROWS_STREAM]
+
+    @property
+    def news(self) -> pb.PushReply:
+        return self.uplink.client.news
+
     def place(self, position: int) -> None:
+        """Say that what has been published is the shard's rows up to this position."""
         self.uplink.mark(pb.Progress(position=position))
 
-    def collected(self) -> None:
-        self._milestone("")
-
-    def refined(self, draft_id: str) -> None:
-        self._milestone(draft_id)
-
-    def step(self, feed: Feed) -> None:
-        """Push now, and wait until the model has moved. The plain rule and cross-entropy do."""
-        uplink, before = self.uplink, feed.live
-        uplink.mark(uplink.progress)
-        uplink.flush()
-        before, phase, deadline = feed.live or before, uplink.phase, time.monotonic() + 1
-        while feed.live is before and uplink.phase == phase and time.monotonic() < deadline:
-            time.sleep(0.0003)
-            uplink.flush()
-
-    def _milestone(self, refined: str) -> None:
+    def finish(self, draft_id: str = "") -> None:
+        """End the first pass or, given its draft, the second. Returns once that is on disk."""
         position = self.uplink.progress.position
-        progress = pb.Progress(position=position, collected=True, refined=refined)
-        self.uplink.mark(progress, milestone=True)
+        self.uplink.mark(pb.Progress(position=position, collected=True, refined=draft_id))
         self.uplink.flush()
+
+    def step(self) -> None:
+        """Push a gradient now, and pull the model that it has moved."""
+        before, phase, deadline = self.stream.live, self.news.phase, time.monotonic() + 1
+        self.uplink.mark(self.uplink.progress)
+        self.stream.pulls = True
+        while (
+            self.stream.live is before and self.news.phase == phase and time.monotonic() < deadline
+        ):
+            self.uplink.flush(wait=True)
 
 
 class Task(Protocol):
@@ -76,8 +85,6 @@ class Task(Protocol):
         self, device: torch.device, shards: int, sites: int
     ) -> tuple[list[StreamSpec], bool]:
         """The streams that it feeds, and whether it makes a second pass."""
-
-    def new_feed(self, spec: StreamSpec) -> Feed: ...
 
     def collect(self, shard: Shard) -> None:
         """Feed the shard's rows from its uplink's position on."""
@@ -89,76 +96,74 @@ class Task(Protocol):
 def device_for(local_rank: int) -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", local_rank % torch.cuda.device_count())
-    return torch.device("cpu")
+    return CPU
 
 
 def work(
-    link: Link, task: Task, terms: JobConfig, rank: int, world: int, device: torch.device
+    link: Link, task: Task, config: JobConfig, rank: int, world: int, device: torch.device
 ) -> None:
-    specs, second_pass = task.prepare(device, world, terms.sites)
+    specs, second_pass = task.prepare(device, world, config.sites)
     opening = pb.OpenRequest(
         protocol=PROTOCOL,
-        job=terms.job,
+        job=config.job,
         streams=[spec.to_message() for spec in specs],
-        sites=terms.sites,
-        site=terms.site,
+        sites=config.sites,
+        site=config.site,
         shards=world,
-        data=terms.data,
+        data=config.data,
         second_pass=second_pass,
     )
-    fixed = retrying(lambda: link.open(opening), min(FIRST_CONTACT, terms.patience))
+    fixed = retrying(lambda: link.open(opening), min(FIRST_CONTACT, config.patience))
     opening.shards = fixed.shards
-    del opening.streams[:]
-    opening.streams.extend(fixed.streams)
+    opening.ClearField(
+        "streams"
+    )  # from here on they are the job's, as its first launch resolved them
     with ExitStack() as stack:
         shards = []
         for index in range(rank, fixed.shards, world):
-            uplink = Uplink(link, opening, shard_name(terms.site, index), STEADY, terms.patience)
+            client = SlotClient(link, opening, shard_name(config.site, index))
+            uplink = Uplink(client, STEADY, config.patience)
             stack.callback(uplink.join)
             stack.callback(uplink.close)
-            _resume(
-                uplink, [task.new_feed(StreamSpec.from_message(s)) for s in fixed.streams], device
-            )
+            _resume(uplink, fixed.streams)
             shards.append(Shard(index, fixed.shards, uplink, device))
         for shard in shards:
             if not shard.uplink.progress.collected:
                 task.collect(shard)
-                shard.collected()
+                shard.finish()
         if shards:
-            _see_through(task, shards, terms)
+            _see_through(task, shards, config)
 
 
-def _resume(uplink: Uplink, feeds: Sequence[Feed], device: torch.device) -> None:
-    for feed in feeds:
-        uplink.add(feed)
+def _resume(uplink: Uplink, streams: Sequence[pb.Stream]) -> None:
+    for message in streams:
+        uplink.add(WorkerStream(StreamSpec.from_message(message)))
     held = uplink.claim()
-    for message in held.caches:
-        feed = uplink.feeds[message.stream]
-        feed.restore(read_cache(message, feed.spec.settings).to(device))
-    uplink.mark(
-        pb.Progress.FromString(held.progress.SerializeToString()), milestone=held.progress.collected
-    )
+    for cache in held.caches:
+        stream = uplink.streams[cache.stream]
+        stream.restore(stream.spec.read_contribution(cache))
+    uplink.mark(copy.copy(held.progress))
     uplink.start()
 
 
-def _see_through(task: Task, shards: Sequence[Shard], terms: JobConfig) -> None:
-    lead, passes = shards[0].uplink, dict[int, Iterator[None]]()
-    draft_id, pause, untroubled_at = "", 0.0, time.monotonic()
-    while lead.phase != pb.PHASE_DONE:
-        if lead.phase == pb.PHASE_FAILED:
-            raise IncompleteError(lead.trouble)
-        if not lead.trouble:
+def _see_through(task: Task, shards: Sequence[Shard], config: JobConfig) -> None:
+    passes, draft_id = dict[int, Iterator[None]](), ""
+    pause, untroubled_at = 0.0, time.monotonic()
+    while (news := shards[0].news).phase != pb.PHASE_DONE:
+        if news.phase == pb.PHASE_FAILED:
+            raise IncompleteError(news.trouble)
+        if not news.trouble:
             untroubled_at = time.monotonic()
-        elif time.monotonic() - untroubled_at > terms.wait:
-            raise IncompleteError(f"job {terms.job!r} waited {terms.wait:g} s for {lead.trouble}")
-        if lead.phase == pb.PHASE_REFINE and lead.draft_id != draft_id:
-            draft_id = lead.draft_id
-            passes = {shard.index: task.refine(shard, lead.draft, draft_id) for shard in shards}
-        if passes and lead.phase == pb.PHASE_REFINE:
+        elif time.monotonic() - untroubled_at > config.wait:
+            raise IncompleteError(f"job {config.job!r} waited {config.wait:g} s for {news.trouble}")
+        if news.phase == pb.PHASE_REFINE and news.draft_id != draft_id:
+            draft_id = news.draft_id
+            passes = {shard.index: task.refine(shard, news.draft, draft_id) for shard in shards}
+        if passes and news.phase == pb.PHASE_REFINE:
             passes = {index: steps for index, steps in passes.items() if next(steps, False) is None}
             pause = 0.0
         else:
             time.sleep(pause := min(1.3 * pause + 0.001, 0.25))
-            lead.flush()
+            shards[0].uplink.flush()
         for shard in shards:
             shard.uplink.check()

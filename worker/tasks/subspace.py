@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from eigenstream.core.subspace.covariance import Covariance
+from eigenstream.core.accumulator import Batch
 from eigenstream.core.subspace.in_memory import piece_rows
-from eigenstream.core.subspace.settings import FEW_ROWS, SubspaceSettings
+from eigenstream.core.subspace.methods import subspace_method
+from eigenstream.core.subspace.settings import FEW_ROWS, SubspaceOptions
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.results import ROWS_STREAM, Result
-from eigenstream.worker.client.stream import SubspaceFeed
 from eigenstream.worker.tasks.shards import Shard
 
 PLAIN_BATCH = 1024
@@ -21,58 +21,48 @@ PLAIN_BATCH = 1024
 
 @dataclass(frozen=True)
 class SubspaceTask:
+    """Summarises a shard's rows and, where that is not exact, measures the draft on them."""
+
     dataset: Dataset
-    settings: SubspaceSettings
+    options: SubspaceOptions
 
     def prepare(
         self, device: torch.device, shards: int, sites: int
     ) -> tuple[list[StreamSpec], bool]:
-        if sites == 1:
-            settings = self.settings.for_rows(
-                self.dataset.count, shards, shuffled=self.dataset.seekable
-            )
-        else:  # every site must come to the same method, whatever rows it has
-            settings = self.settings.for_rows(FEW_ROWS + 1, shuffled=False)
+        dataset, alone = self.dataset, sites == 1
+        # Several sites must all come to the same method, whatever rows each has.
+        count, shuffled = (dataset.count, dataset.seekable) if alone else (FEW_ROWS + 1, False)
+        settings = self.options.resolve(
+            dataset.width, dataset.dtype, count, shards, shuffled=shuffled
+        )
         # Under a half-life there is no fixed set of rows to measure the variances on.
         measured = settings.rule == "plain" or not (settings.exact or settings.half_life)
-        return [StreamSpec(ROWS_STREAM, settings)], measured
-
-    def new_feed(self, spec: StreamSpec) -> SubspaceFeed:
-        return SubspaceFeed(spec, shuffled=self._shuffled(spec.subspace_settings))
+        return [StreamSpec(ROWS_STREAM, subspace_method(settings))], measured
 
     def collect(self, shard: Shard) -> None:
-        feed = self._feed(shard)
-        plain = feed.settings.rule == "plain"
-        size = PLAIN_BATCH if plain else piece_rows(feed.settings)
-        position, shuffled = shard.uplink.progress.position, self._shuffled(feed.settings)
+        stream, position = shard.stream, shard.uplink.progress.position
+        settings = stream.spec.method.settings
+        plain = settings.rule == "plain"
+        size = PLAIN_BATCH if plain else piece_rows(settings)
+        # An exact summary has no use for a shuffle, and a half-life needs the rows' own order.
+        shuffled = self.dataset.seekable and (plain or not (settings.exact or settings.half_life))
         for piece in self.dataset.pieces(
             size, shard.index, shard.count, position, shuffled=shuffled
         ):
             with self.dataset.naming_rows(piece):
-                feed.absorb(piece.rows.to(shard.device), strict=True)
+                stream.add(Batch(piece.rows.to(shard.device), shuffled=shuffled))
+            stream.publish()
             shard.place(piece.position)
             if plain:
-                shard.step(feed)
+                shard.step()
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
-        if shard.uplink.progress.refined == draft_id:
-            return
-        feed, subspace = self._feed(shard), Result.from_bytes(draft).subspace(ROWS_STREAM)
-        codes = Covariance(feed.settings.rank, rank=feed.settings.rank)
-        # Any split of the rows will do here, so each shard reads a consecutive part.
-        for piece in self.dataset.pieces(piece_rows(feed.settings), shard.index, shard.count):
-            codes.absorb(subspace.codes_to_measure(piece.rows.to(shard.device)))
-            yield
-        feed.offer_codes(codes.summary())
-        shard.refined(draft_id)
-
-    def _shuffled(self, settings: SubspaceSettings) -> bool:
-        """An exact summary has no use for a shuffle, and a half-life needs the rows' own order."""
-        in_order = settings.rule == "summary" and (settings.exact or settings.half_life)
-        return self.dataset.seekable and not in_order
-
-    @staticmethod
-    def _feed(shard: Shard) -> SubspaceFeed:
-        feed = shard.uplink.feeds[ROWS_STREAM]
-        assert isinstance(feed, SubspaceFeed)
-        return feed
+        if shard.uplink.progress.refined != draft_id:
+            method = subspace_method(shard.stream.spec.method.settings)
+            # Any split of the rows will do here, so each shard reads a consecutive part.
+            pieces = self.dataset.pieces(piece_rows(method.settings), shard.index, shard.count)
+            rows = (piece.rows.to(shard.device) for piece in pieces)
+            codes = method.measure(Result.from_bytes(draft).subspace(ROWS_STREAM), rows)
+            shard.stream.publish_parts(measurement=codes)
+            shard.finish(draft_id)
+        yield

@@ -20,7 +20,7 @@ class RankGroup:
     """The ranks that pool their rows. They talk on a gloo group of their own, with a timeout."""
 
     def __init__(self, pooled: bool, timeout: float) -> None:
-        self._pooled, self._timeout = pooled, timedelta(seconds=timeout)
+        self._pooled, self.timeout = pooled, timeout
         self._group: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,18 +56,20 @@ class RankGroup:
         return made
 
     def _joined(self, stack: ExitStack, rank: int, world: int) -> Any:
+        timeout = timedelta(seconds=self.timeout)
         if dist.is_initialized():
-            self._group = self._group or dist.new_group(backend="gloo", timeout=self._timeout)
+            self._group = self._group or dist.new_group(backend="gloo", timeout=timeout)
             return self._group
         # Under torchrun with no process group: make one for this call, under keys of its own.
-        store = next(dist.rendezvous("env://", timeout=self._timeout))[0]
+        store = next(dist.rendezvous("env://", timeout=timeout))[0]
         turn = (store.add("eigenstream/arrivals", 1) - 1) // world
         store = dist.PrefixStore(f"eigenstream/{turn}", store)
-        dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=world, timeout=self._timeout
-        )
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
         stack.callback(dist.destroy_process_group)
         return None
+
+
+ALONE = RankGroup(pooled=False, timeout=180.0)
 
 
 def _attempt(call: Callable[[], Any]) -> Any:

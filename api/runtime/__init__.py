@@ -1,0 +1,1 @@
+"""Coordinators: where a worker's contributions go, and where its models come from."""

@@ -1,0 +1,109 @@
+"""Coordinators with no server: they take a step when they are asked for the model."""
+
+from dataclasses import replace
+from typing import Any
+
+from eigenstream.core.devices import CPU, moved
+from eigenstream.core.errors import InputError
+from eigenstream.core.method import Contribution, StreamState
+from eigenstream.proto.streams import StreamSpec
+from eigenstream.runtime.coordinator import Coordinator
+from eigenstream.runtime.ranks import ALONE, RankGroup
+from eigenstream.store.results import Result
+from eigenstream.worker.client.stream import Stamps, WorkerStream
+
+Whole = dict[str, tuple[StreamSpec, Contribution | None]]  # all that one rank has, by stream
+
+
+class LocalCoordinator(Coordinator):
+    """For one process. Everything stays on the rows' device."""
+
+    def __init__(self, ranks: RankGroup = ALONE) -> None:
+        super().__init__(ranks)
+        self._sent: dict[str, Stamps] = {}
+        # On rank 0, by stream: each rank's contribution, and whether the model lacks any.
+        self._held: dict[str, dict[str, Contribution]] = {}
+        self._behind: set[str] = set()
+
+    def latest(self, name: str, *, hold: bool = False, start: Any = None) -> Any:
+        stream = self.streams[name]
+
+        def give() -> tuple[bool, Contribution | None]:
+            new = self._since(stream, self._sent.get(name, {}))
+            self._sent[name] = stream.pending.stamps
+            return hold, new
+
+        def step(given: list[tuple[bool, Contribution | None]]) -> Any:
+            state = self._receive(stream, [new for _, new in given])
+            if any(held for held, _ in given) or name not in self._behind:
+                return None
+            before = start or stream.live
+            live = replace(state, live=before).step()
+            self._behind.remove(name)
+            return None if live is before else live
+
+        live = self.ranks.agree(give, step)
+        stream.live = live or stream.live
+        return live
+
+    def result(self) -> Result:
+        for name, stream in self.streams.items():
+            if stream.spec.method.iterative:
+                self.latest(name)
+        return self.ranks.agree(self._whole, self._solve)
+
+    def catch_up(self) -> None:
+        """It is never behind."""
+
+    def close(self, *, flush: bool = True) -> None:
+        """Nothing runs in the background."""
+
+    def _whole(self) -> Whole:
+        return {name: (s.spec, self._since(s, {})) for name, s in self.streams.items()}
+
+    def _since(self, stream: WorkerStream, sent: Stamps) -> Contribution | None:
+        return stream.pending.since(sent)
+
+    def _receive(self, stream: WorkerStream, news: list[Contribution | None]) -> StreamState:
+        """The clock is the mean rank's count, so a rank that falls idle fades as the rest go on."""
+        held = self._held.setdefault(name := stream.spec.name, {})
+        changed = {str(rank): new for rank, new in enumerate(news) if new}
+        held |= {rank: held.get(rank, new).updated(new) for rank, new in changed.items()}
+        clock = sum(part.count for part in held.values()) // len(news)
+        held |= {
+            rank: replace(held[rank], clock=clock) for rank, new in changed.items() if new.count
+        }
+        self._behind |= {name} if changed else set()
+        return StreamState(name, stream.spec.method, held, clock)
+
+    def _solve(self, ranks: list[Whole]) -> Result:
+        specs = {name: spec for whole in ranks for name, (spec, _) in whole.items()}
+        answers = {}
+        for name, spec in specs.items():
+            found = [whole[name] for whole in ranks if name in whole]
+            if any(other != spec for other, _ in found):
+                raise InputError(f"the ranks disagree on the width or the settings of {name!r}")
+            held = {str(rank): part for rank, (_, part) in enumerate(found) if part}
+            live = self.streams[name].live if name in self.streams else None
+            answers[name] = StreamState(name, spec.method, held, live=live).solve()
+        return Result(answers, {name: spec.layer for name, spec in specs.items() if spec.layer})
+
+
+class GroupCoordinator(LocalCoordinator):
+    """For the ranks of a process group, however many. Rank 0 does the maths, on the CPU."""
+
+    def open(self, spec: StreamSpec) -> WorkerStream:
+        """Each rank counts only its own rows, so it gets its share of the stream's spans of age."""
+        settings, world = spec.method.settings, self.ranks.place[1]
+        spans = {
+            key: span / world
+            for key in ("half_life", "max_age")
+            if (span := getattr(settings, key))
+        }
+        return super().open(
+            replace(spec, method=replace(spec.method, settings=replace(settings, **spans)))
+        )
+
+    def _since(self, stream: WorkerStream, sent: Stamps) -> Contribution | None:
+        new: Contribution | None = moved(super()._since(stream, sent), CPU)
+        return new

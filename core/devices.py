@@ -1,0 +1,65 @@
+"""What a device can do, and how values that hold tensors get to one."""
+
+import logging
+import os
+import shutil
+import sysconfig
+from dataclasses import is_dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """A tensor, or the tuples and dataclasses around some, on a device. All else stays."""
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if isinstance(value, tuple):
+        return tuple(moved(part, device) for part in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: moved(part, device) for name, part in vars(value).items()})
+    return value
+
+
+def bytes_in(value: object) -> int:
+    """The size of a tensor, or of those within a dataclass."""
+    if is_dataclass(value):
+        return sum(map(bytes_in, vars(value).values()))
+    return value.nbytes if isinstance(value, Tensor) else 0
+
+
+@cache
+def cpu_has(feature: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(feature))
+
+
+@cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether the Triton kernels serve this device: NVIDIA's, from Ampere on, where Triton runs."""
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and _triton_runs()
+
+
+def fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 in hardware."""
+    return cpu_has("avx512_bf16") if device.type == "cpu" else has_kernels(device)
+
+
+@cache
+def _triton_runs() -> bool:
+    """Triton builds a Python extension in C before its first launch."""
+    if not find_spec("triton"):
+        return False
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
+        return True
+    logging.getLogger("eigenstream").warning(
+        "Triton needs a C compiler and Python's headers, so slower torch code stands in for it"
+    )
+    return False

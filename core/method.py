@@ -1,0 +1,163 @@
+"""`Method`: the maths of one kind of stream, from workers' contributions to a model.
+
+One process, a group of ranks and a server all run a stream through these same calls.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from eigenstream.core.accumulator import Accumulator
+from eigenstream.core.errors import IncompleteError
+from eigenstream.core.linalg.precision import isolated
+
+
+class Settings(Protocol):
+    """What every method's settings have. They are a frozen dataclass.
+
+    A field with `compare=False` is one that tuning resolved, which a fit adopts from its job.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def width(self) -> int: ...
+    @property
+    def half_life(self) -> float | None: ...
+    @property
+    def max_age(self) -> float | None: ...
+
+
+def age_weight(age: float, half_life: float | None, max_age: float | None = None) -> float:
+    """2^(−age / half_life), and zero past the maximum age. Ages are in rows of the whole stream."""
+    if max_age is not None and age > max_age:
+        return 0.0
+    return 1.0 if half_life is None else float(2.0 ** (-age / half_life))
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """What one worker knows of one stream. In an update, a part that is None stays as it was."""
+
+    statistics: Any = None  # its accumulator's snapshot
+    clock: int = 0  # the rows that the whole stream had taken in, as of that snapshot
+    gradient: Any = None
+    measurement: Any = None  # from a second pass over its rows
+    age_weight: float = 1.0  # set by `aged`
+
+    @property
+    def count(self) -> int:
+        return self.statistics.count if self.statistics else 0
+
+    @property
+    def weight(self) -> float:
+        return self.statistics.weight * self.age_weight if self.statistics else 0.0
+
+    def updated(self, new: Contribution) -> Contribution:
+        return replace(
+            new if new.statistics else self,
+            gradient=new.gradient or self.gradient,
+            measurement=new.measurement or self.measurement,
+        )
+
+    def aged(self, clock: int, settings: Settings) -> Contribution:
+        """With the weight that is left to it when the stream's clock reads `clock`."""
+        weight = age_weight(max(clock - self.clock, 0), settings.half_life, settings.max_age)
+        return self if weight == 1 else replace(self, age_weight=weight)
+
+
+Contributions = Mapping[str, Contribution]  # by worker, in a fixed order
+S = TypeVar("S", bound=Settings)
+Live = TypeVar("Live")
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Method(ABC, Generic[S, Live, Answer]):
+    """How a stream is accumulated, followed while it runs, and solved.
+
+    A `Live` model is immutable and has a `version`, which each step raises. An `Answer` goes into
+    a result, and has a `count`. The contributions given to these calls are already aged, and at
+    least one of them has weight.
+    """
+
+    settings: S
+    kind: ClassVar[str]  # names its encoding in `proto.streams.ENCODINGS`
+    iterative: ClassVar[bool] = False  # whether `solve` needs a live model that is up to date
+
+    @abstractmethod
+    def accumulator(self) -> Accumulator[Any]:
+        """An empty one, for a worker."""
+
+    @abstractmethod
+    def step(self, contributions: Contributions, live: Live | None) -> Live | None:
+        """The live model after one more update. None stands for the start."""
+
+    @abstractmethod
+    def solve(self, contributions: Contributions, live: Live | None) -> Answer:
+        """The best answer for all the rows."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory one contribution takes."""
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.nbytes
+
+    def draft(self, contributions: Contributions, live: Live | None) -> Answer:
+        """The answer that a fit's second pass starts from."""
+        return self.solve(contributions, live)
+
+    def refine(self, contributions: Contributions, live: Live | None, draft: Answer) -> Answer:
+        """The answer after that pass."""
+        return self.solve(contributions, live)
+
+    def settled(self, live: Live) -> bool:
+        """Whether another step on the same contributions would be wasted."""
+        return True
+
+    def reconcile(self, shared: Any, statistics: Any) -> Any:
+        """What all workers have to agree on, with one more's statistics. It may refuse them."""
+        return shared
+
+    def figures(self, model: Live | Answer | None) -> dict[str, float]:
+        """What the status and the metrics show, named as in the protocol's `StreamStatus`."""
+        return {}
+
+
+@dataclass(frozen=True)
+class StreamState:
+    """A stream at one moment, as a coordinator holds it. Every call of a method starts here."""
+
+    name: str
+    method: Method[Any, Any, Any]
+    contributions: Contributions
+    clock: int = 0
+    live: Any = None
+
+    @isolated()
+    def step(self) -> Any:
+        """The live model after one more update, if there are any rows to make it from."""
+        aged = self._aged()
+        return self.method.step(aged, self.live) if aged else self.live
+
+    @isolated()
+    def solve(self, *, drafting: bool = False, draft: Any = None) -> Any:
+        """The answer. A fit with two passes asks for a draft first, and then gives it back."""
+        if not (aged := self._aged()):
+            raise IncompleteError(
+                f"{self.name!r} has no rows yet: none came, or all were masked or not finite"
+            )
+        if draft is not None:
+            return self.method.refine(aged, self.live, draft)
+        return (self.method.draft if drafting else self.method.solve)(aged, self.live)
+
+    def _aged(self) -> Contributions:
+        settings = self.method.settings
+        aged = {name: part.aged(self.clock, settings) for name, part in self.contributions.items()}
+        return aged if any(part.weight for part in aged.values()) else {}

@@ -1,0 +1,190 @@
+"""The two methods that learn a subspace: the summary rule and the plain rule."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.accumulator import Accumulator, Batch
+from eigenstream.core.devices import has_kernels
+from eigenstream.core.errors import IncompleteError
+from eigenstream.core.linalg import polar
+from eigenstream.core.linalg.decompose import descending_eigh
+from eigenstream.core.linalg.precision import fits_float32
+from eigenstream.core.method import Contributions, Method
+from eigenstream.core.subspace import tracking
+from eigenstream.core.subspace.covariance import RESOLVED_SHARE, Covariance
+from eigenstream.core.subspace.gradient import GradientAccumulator
+from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.sketch import Sketch
+from eigenstream.core.subspace.solve import assemble, eigensolve, rayleigh_ritz
+from eigenstream.core.subspace.summary import Summary, pool, pool_means, pool_within
+from eigenstream.core.subspace.tracking import LiveBasis
+
+if TYPE_CHECKING:
+    from eigenstream.core.kernels.update import FusedUpdate
+
+_ESCAPE_PERIOD = 8  # a search costs about two steps, so one in eight adds a quarter
+_SETTLED = 1e-3  # a row that turns by this angle gains about a millionth of its variance
+_STACKED_SKETCHES = 8  # as many as are pooled by one eigensolve, whose cost is cubic
+
+
+def subspace_method(settings: SubspaceSettings) -> SubspaceMethod:
+    return PlainRule(settings) if settings.rule == "plain" else SummaryRule(settings)
+
+
+class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
+    """What the rules share: the figures, and the second pass that measures a draft."""
+
+    kind = "subspace"
+
+    @abstractmethod
+    def draft(self, contributions: Contributions, live: LiveBasis | None) -> Subspace:
+        """Every component up to the rank, whatever share of the variance was asked for."""
+
+    def solve(self, contributions: Contributions, live: LiveBasis | None) -> Subspace:
+        return self.draft(contributions, live).covering(self.settings.share)
+
+    def measure(self, draft: Subspace, pieces: Iterable[Tensor]) -> Summary:
+        """One worker's second pass: the summary of its rows' codes in the draft."""
+        codes = Covariance(self.settings.rank, rank=self.settings.rank)
+        for rows in pieces:
+            rows = rows if fits_float32(draft.total_variance) else rows.double()
+            codes.add(Batch(draft.transform(rows), strict=False))
+        return codes.snapshot()
+
+    def refine(
+        self, contributions: Contributions, live: LiveBasis | None, draft: Subspace
+    ) -> Subspace:
+        codes = [part.measurement for part in contributions.values() if part.measurement]
+        rows = sum(part.count for part in contributions.values())
+        if (measured := sum(part.count for part in codes)) != rows:
+            raise IncompleteError(f"the second pass saw {measured:,} rows of {rows:,}")
+        return rayleigh_ritz(draft, pool(codes), self.settings).covering(self.settings.share)
+
+    def figures(self, model: LiveBasis | Subspace | None) -> dict[str, float]:
+        if model is None:
+            return {"rank": self.settings.rank}
+        if isinstance(model, LiveBasis):
+            basis, kept, total = model.basis, float(model.gram.trace()), model.variance
+        else:
+            basis, total = model.components, model.total_variance
+            kept = float(model.explained_variance.sum())
+        return {
+            "rank": self.settings.rank,
+            "orthogonality_defect": polar.defect(basis),
+            "captured_variance": min(kept / total, 1.0) if total else 1.0,
+            "reconstruction_error": max(total - kept, 0.0),
+            "basis_drift": model.drift if isinstance(model, LiveBasis) else 0.0,
+        }
+
+    def _fusable(self, centre: Summary) -> bool:
+        narrow = not self.settings.float64 and fits_float32(centre.variance)
+        return narrow and has_kernels(centre.mean.device)
+
+    @cached_property
+    def _fused(self) -> FusedUpdate:
+        from eigenstream.core.kernels.update import FusedUpdate
+
+        return FusedUpdate(self.settings.step or polar.GAIN)
+
+
+class SummaryRule(SubspaceMethod):
+    """Workers push a sketch or a covariance of all their rows. The answer is an eigensolve."""
+
+    def accumulator(self) -> Accumulator[Summary]:
+        settings = self.settings
+        if not settings.exact:
+            return Sketch(settings)
+        # Each of the fewest components that hold a share is above what that share leaves over.
+        checked = 0 if (settings.share or 1) <= 1 - RESOLVED_SHARE else settings.rank
+        float64 = settings.method == "exact"
+        return Covariance(settings.width, settings.half_life, None if float64 else checked)
+
+    def step(self, contributions: Contributions, live: LiveBasis | None) -> LiveBasis:
+        parts, live = _summaries(contributions), live or LiveBasis.start(self.settings)
+        centre, shares, offsets = pool_means(parts)
+        if not self.settings.center:
+            offsets, centre = torch.cat([offsets, centre.mean[None]]), centre.uncentred()
+        terms = [(s, part.matrix, part.dense) for s, part in zip(shares, parts, strict=True)]
+        terms.append((1.0, offsets, False))
+        basis = live.basis.to(offsets)
+        if live.version % _ESCAPE_PERIOD == _ESCAPE_PERIOD - 1:
+            basis = tracking.escape(basis, terms)
+        if not any(part.dense for part in parts) and self._fusable(centre):
+            factors = [(share, matrix) for share, matrix, _ in terms]
+            return live.successor(
+                *self._fused.summary_step(basis, factors, centre.variance), centre
+            )
+        image = tracking.image(basis, terms)
+        turned = polar.summary_step(basis, image, self.settings.step or polar.GAIN)
+        return live.successor(turned, image @ basis.T, centre)
+
+    def draft(self, contributions: Contributions, live: LiveBasis | None) -> Subspace:
+        parts, height = _summaries(contributions), _STACKED_SKETCHES * self.settings.height
+        pooled = pool(parts) if self.settings.exact else pool_within(parts, height)
+        return eigensolve(pooled, self.settings)
+
+    def settled(self, live: LiveBasis) -> bool:
+        return live.drift < _SETTLED
+
+    @property
+    def nbytes(self) -> int:
+        settings = self.settings
+        column = 8 * settings.width if settings.exact else settings.height * settings.dtype.itemsize
+        return settings.width * (8 + column)
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.nbytes // 2 if self.settings.exact else self.nbytes  # one triangle travels
+
+
+class PlainRule(SubspaceMethod):
+    """Workers push a batch's gradient, as in Oja's rule (1982). The answer is the live basis."""
+
+    iterative = True
+
+    def accumulator(self) -> Accumulator[Summary]:
+        return GradientAccumulator(self.settings)
+
+    def step(self, contributions: Contributions, live: LiveBasis | None) -> LiveBasis | None:
+        given = [part for part in contributions.values() if part.gradient]
+        if not (total := math.fsum(part.gradient.count * part.age_weight for part in given)):
+            return live
+        shared = [(p.gradient.count * p.age_weight / total, p.gradient.matrix) for p in given]
+        centre, live = self._centre(contributions), live or LiveBasis.start(self.settings)
+        centre = centre if self.settings.center else centre.uncentred()
+        basis = live.basis.to(centre.mean)
+        mean = sum((share * gradient.double() for share, gradient in shared), basis * 0)
+        if self._fusable(centre):
+            turned = self._fused.plain_step(basis, shared, centre.variance)
+        else:
+            turned = polar.plain_step(basis, mean, self.settings.step or 0)
+        return live.successor(turned, mean @ basis.T / -2, centre)
+
+    def draft(self, contributions: Contributions, live: LiveBasis | None) -> Subspace:
+        if live is None:
+            raise IncompleteError("the plain rule has had no gradient yet")
+        centre = self._centre(contributions)
+        values, turn = descending_eigh(live.gram.to(centre.mean))
+        return assemble(turn @ live.basis.to(turn), values, centre, self.settings)
+
+    @property
+    def nbytes(self) -> int:
+        return self.settings.width * (8 + self.settings.rank * self.settings.dtype.itemsize)
+
+    def _centre(self, contributions: Contributions) -> Summary:
+        """Only gradients age. The mean and the total variance are those of all the rows."""
+        parts = [part.statistics for part in contributions.values() if part.statistics]
+        return pool_means([part for part in parts if part.weight])[0]
+
+
+def _summaries(contributions: Contributions) -> list[Summary]:
+    return [p.statistics.faded(p.age_weight) for p in contributions.values() if p.weight]

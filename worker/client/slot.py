@@ -1,0 +1,143 @@
+"""The worker's side of the protocol for one slot. It has no thread, and retries nothing."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from eigenstream.core.errors import NotFoundError, UnavailableError
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.link import PROTOCOL, Link
+from eigenstream.worker.client.stream import PendingContribution, Stamps, WorkerStream
+
+Streams = Mapping[str, WorkerStream]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Contributions by stream, and the place in the data that they go together with."""
+
+    pending: Mapping[str, PendingContribution]
+    progress: pb.Progress
+
+
+@dataclass
+class _Acknowledged:
+    """What the server is known to hold, which the next push need not repeat."""
+
+    sequence: int = 0
+    progress: pb.Progress = field(default_factory=pb.Progress)
+    stamps: dict[str, Stamps] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+class SlotClient:
+    """Opens the job, claims the slot and pushes what is new. It refills a server that lost any."""
+
+    def __init__(self, link: Link, opening: pb.OpenRequest, name: str) -> None:
+        self.name, self.job = name, opening.job
+        self.news = pb.PushReply()  # the job's phase, trouble and draft, as last heard
+        self.report = pb.Report()
+        self._link, self._opening = link, opening
+        self._opened: set[str] = set()
+        self._epoch = self._sequence = 0
+        self._origins: Mapping[str, int] = {}  # the other slots' rows at the claim, by stream
+        self._held = _Acknowledged()
+
+    def claim(self, streams: Streams) -> pb.ClaimReply:
+        """Take the slot over, and return what it holds."""
+        self._open(streams)
+        request = pb.ClaimRequest(protocol=PROTOCOL, job=self.job, slot=self.name)
+        try:
+            reply = self._link.claim(request)
+        except NotFoundError as error:
+            self._opened = set()
+            raise UnavailableError(f"the server has lost job {self.job!r}") from error
+        self._epoch, self._origins = reply.epoch or 1, dict(reply.others)
+        return reply
+
+    def exchange(self, streams: Streams, mark: Mark, *, heartbeat: bool, wait: bool) -> bool:
+        """One push and pull. Returns whether it sent any contribution.
+
+        A `heartbeat` sends none unless it must. With `wait`, the models pulled include this push.
+        """
+        for _ in range(3):  # a server may lose the job, and then be found to lack the slot
+            try:
+                self._open(streams)
+                if not self._epoch:
+                    self.claim(streams)
+                if request := self._push(streams, mark, heartbeat, wait):
+                    return bool(request.caches)
+            except NotFoundError:
+                self._opened = set()
+            self._held, heartbeat = _Acknowledged(), False
+        raise UnavailableError(f"the server keeps losing job {self.job!r}")
+
+    def _open(self, streams: Streams) -> None:
+        if not self._opened.issuperset(streams):
+            request = pb.OpenRequest()
+            request.CopyFrom(self._opening)
+            request.streams.extend(stream.spec.to_message() for stream in streams.values())
+            self._link.open(request)
+            self._opened = set(streams)
+
+    def _push(
+        self, streams: Streams, mark: Mark, heartbeat: bool, wait: bool
+    ) -> pb.PushRequest | None:
+        """Returns the request, or None if the server wants the whole slot."""
+        held = self._held
+        durable = mark.progress.collected and mark.progress != held.progress
+        mark = Mark({}, held.progress) if heartbeat and not durable else mark
+        request = pb.PushRequest(
+            protocol=PROTOCOL,
+            job=self.job,
+            slot=self.name,
+            epoch=self._epoch,
+            base=held.sequence,
+            progress=mark.progress,
+            durable=durable,
+            wait=wait,
+            draft_id=self.news.draft_id,
+        )
+        for name, pending in mark.pending.items():
+            if new := pending.since(held.stamps.get(name, {}), self._origins.get(name, 0)):
+                streams[name].spec.write_contribution(request.caches.add(), new)
+        changed = bool(request.caches) or mark.progress != held.progress
+        self._sequence += changed
+        request.sequence = self._sequence if changed else held.sequence
+        self._ask_and_report(request, streams)
+
+        began = time.perf_counter()
+        reply = self._link.push(request)
+        self.report.network_seconds += time.perf_counter() - began
+        if reply.outcome == pb.PushReply.OUTCOME_BEHIND:
+            return None
+        held.sequence, held.progress = request.sequence, mark.progress
+        for name, pending in mark.pending.items():
+            held.stamps[name], held.counts[name] = pending.stamps, pending.count
+        self._hear(reply, streams)
+        return request
+
+    def _ask_and_report(self, request: pb.PushRequest, streams: Streams) -> None:
+        for name, stream in streams.items():
+            if stream.pulls:
+                want = request.wants.add(
+                    stream=name, version=stream.live.version if stream.live else 0
+                )
+                if stream.pulls_detail:
+                    stream.spec.encoding.want_detail(want, stream.live)
+        self.report.dropped_rows = sum(stream.accumulator.dropped for stream in streams.values())
+        self.report.compute_seconds = sum(stream.seconds for stream in streams.values())
+        request.report.CopyFrom(self.report)
+
+    def _hear(self, reply: pb.PushReply, streams: Streams) -> None:
+        for name, own in self._held.counts.items():
+            streams[name].others = reply.clocks[name] - own - self._origins.get(name, 0)
+        for model in reply.models:
+            stream = streams[model.stream]
+            stream.live = stream.spec.read_model(model, stream.live)
+        known = reply if reply.draft else self.news  # a draft is sent once
+        self.news = pb.PushReply(
+            phase=reply.phase, trouble=reply.trouble, draft=known.draft, draft_id=known.draft_id
+        )
