@@ -1,0 +1,32 @@
+"""A stand-in for two CUDA devices, so that the CUDA route runs on a machine that has none.
+
+    python -m tests.standin -m pytest tests/cuda
+    python -m tests.standin -m eigenstream fit rows.npy --rank 8 --out basis.safetensors
+
+Its tensors say that they are on `cuda:0` or `cuda:1`, and keep their numbers on the host. Like a
+card, it refuses mixed devices, `.numpy()`, a wait during a graph's capture and a Triton launch with
+no C compiler, and it rounds products to TF32 when asked. It holds in every thread and subprocess.
+It has no streams, events, pinned memory or NCCL, and says nothing about speed.
+
+| File | Job |
+| --- | --- |
+| `build.py` | Compiles `guard.cpp`, and gives the environment for a process on the stand-in |
+| `startup/` | Installs it in each Python process that has that environment |
+| `install.py` | Replaces the parts of torch that would ask a driver |
+| `devices.py` | The current device |
+| `tensor.py` | The tensor, and how its operators run |
+| `tf32.py` | Rounding of float32 products |
+| `graphs.py` | Capture and replay |
+| `launches.py` | Triton's launches |
+| `interpreter.py` | A repair to Triton's interpreter, which is of use without the stand-in too |
+| `counts.py` | Counts of waits, captures and launches, for tests |
+"""
+
+import os
+
+GUARD = "STANDIN_GUARD"  # the variable that names the compiled guard.cpp
+
+
+def active():
+    """Whether this process runs on the stand-in."""
+    return GUARD in os.environ

@@ -1,0 +1,64 @@
+"""What the stand-in has been asked to do, by kind and by the line of eigenstream that asked.
+
+| Kind | One for each |
+| --- | --- |
+| `wait:CAUSE` | Time that the host would wait for a card |
+| `launch:KERNEL` | Triton launch, leaving out those of a replay |
+| `capture`, `replay` | Capture or replay of a graph |
+| `linalg:NAME` | Factorisation or solve |
+| `operator` | Operator that is not a view |
+
+The counts are one process's. If $STANDIN_LAUNCHES names a file, each process also adds a line to it
+for each launch: its process id and the kernel's name.
+"""
+
+import os
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+LAUNCH_LOG = "STANDIN_LAUNCHES"
+_counts = Counter()
+_lock = threading.Lock()
+
+
+def total(kind):
+    """The count of a kind, such as "wait:to_host", or of a family, such as "wait"."""
+    return by_line(kind).total()
+
+
+def by_line(kind):
+    """The same count, for each "module:line"."""
+    found = Counter()
+    with _lock:
+        for (name, line), count in _counts.items():
+            if kind in (name, name.partition(":")[0]):
+                found[line] += count
+    return found
+
+
+def reset():
+    with _lock:
+        _counts.clear()
+
+
+def note(kind):
+    line = _caller()
+    with _lock:
+        _counts[kind, line] += 1
+
+
+def note_launch(kernel):
+    note(f"launch:{kernel}")
+    if log := os.environ.get(LAUNCH_LOG):
+        with Path(log).open("a") as file:
+            file.write(f"{os.getpid()} {kernel}\n")
+
+
+def _caller():
+    frame = sys._getframe()
+    while frame := frame.f_back:
+        if (module := frame.f_globals.get("__name__", "")).startswith("eigenstream."):
+            return f"{module}:{frame.f_lineno}"
+    return "elsewhere"
