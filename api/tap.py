@@ -121,9 +121,9 @@ class Tap:
     def state_dict(self) -> dict[str, Any]:
         """This rank's rows, as tensors and plain values. Each rank saves and loads its own."""
         streams = {
-            name: (stream.spec.method.settings, stream.spec.layer, moved(published.snapshot(), CPU))
+            name: (stream.spec.method.settings, stream.spec.layer, moved(whole.statistics, CPU))
             for name, stream in self._streams.items()
-            if (published := stream.pending.statistics)
+            if (whole := stream.pending.since({}))
         }
         return write_state(self._own_rank(), self._coordinator.worker, streams)
 

@@ -7,7 +7,6 @@ Every method sees the same batches, and gets one server operation a batch. Delay
 here, and `bottleneck_time` measures wall time on real processes.
 """
 
-import copy
 import random
 import sys
 from dataclasses import replace
@@ -23,20 +22,19 @@ from torch import nn
 from benchmarks import data
 from benchmarks.serving import processes
 from benchmarks.timing import FIGURES, keep, table
-from eigenstream.core.ages import age_weight
-from eigenstream.core.heads.memory import Memory
+from eigenstream.core.accumulator import Batch
 from eigenstream.core.linalg import polar
-from eigenstream.core.subspace.in_memory import new_condenser
-from eigenstream.core.subspace.settings import SubspaceSettings
-from eigenstream.core.subspace.tracking import Tracker
+from eigenstream.core.method import Contribution, StreamState, age_weight
+from eigenstream.core.subspace.methods import subspace_method
+from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.projection import GAIN, HALF_LIFE
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.caches import Cache, write_cache
+from eigenstream.proto.streams import StreamSpec
 
 WIDTH, RANK, WORKERS, BATCH, EPOCHS, SEEDS = 128, 32, 4, 128, 2, 8
 DELAYS = (0, 7, 15, 20, 30, 60)
 ON_CODES = "summary rule, head on the 32 codes"
-SETTINGS = SubspaceSettings(WIDTH, RANK, step=GAIN, half_life=HALF_LIFE * RANK)
+SETTINGS = SubspaceOptions(RANK, step=GAIN, half_life=HALF_LIFE * RANK)
 # Oja and the plain rule each get the best of these, on a seed of its own.
 STEPS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 
@@ -79,7 +77,7 @@ class Oja(Fixed):
 
 
 class Covariance(Fixed):
-    """Covariance PCA of a running covariance, turned to lie nearest the basis before it."""
+    """Exact PCA of a running covariance, turned to lie nearest the basis before it."""
 
     covariance = 0
 
@@ -95,44 +93,33 @@ class Covariance(Fixed):
 
 
 class Served(Fixed):
-    """eigenstream's condensers and tracker. Each push takes a random number of steps to arrive."""
+    """eigenstream's own methods. Each push takes a random number of steps to arrive."""
 
     def __init__(self, step, delay, seed):
         super().__init__()
-        self.settings = replace(SETTINGS, rule="plain", step=step) if step else SETTINGS
-        self.workers = [new_condenser(self.settings) for _ in range(WORKERS)]
-        self.tracker, self.slots, self.travelling = Tracker(self.settings), {}, []
+        options = replace(SETTINGS, rule="plain", step=step) if step else SETTINGS
+        self.method = subspace_method(options.resolve(WIDTH))
+        self.workers = [self.method.accumulator() for _ in range(WORKERS)]
+        self.live, self.slots, self.travelling = None, {}, []
         self.delay, self.chance, self.ages = delay, random.Random(seed), []
 
     def observe(self, hidden, now):
         worker = self.workers[now % WORKERS]
-        worker.age((WORKERS - 1) * BATCH)
-        if plain := self.settings.rule == "plain":
-            worker.aim(self.basis, self.mean)
-        worker.absorb(hidden, at_once=True)
-        cache = Cache(Memory(copy.copy(worker).summary()), now, worker.gradient if plain else None)
-        self.travelling.append((now + self.chance.randint(0, self.delay), cache))
-        for _, arrived in (push for push in self.travelling if push[0] == now):
-            if arrived.clock > self.slots.get(arrived.clock % WORKERS, Cache(clock=-1)).clock:
-                self.slots[arrived.clock % WORKERS] = arrived
+        worker.fade((WORKERS - 1) * BATCH)
+        worker.add(Batch(hidden, at_once=True), self.live)
+        pushed = Contribution(worker.snapshot(), now * BATCH, worker.gradient)
+        self.travelling.append((now + self.chance.randint(0, self.delay), now % WORKERS, pushed))
+        for _, slot, arrived in (push for push in self.travelling if push[0] == now):
+            if slot not in self.slots or arrived.clock > self.slots[slot].clock:
+                self.slots[slot] = arrived
         self.travelling = [push for push in self.travelling if push[0] > now]
         if now == 100:
-            write_cache(message := pb.Cache(), "data", cache)
+            StreamSpec("data", self.method).write_contribution(message := pb.Cache(), pushed)
             self.nbytes = message.ByteSize()
         if self.slots:
-            self._update(now, plain)
-
-    def _update(self, now, plain):
-        caches = self.slots.values()
-        weights = [age_weight((now - c.clock) * BATCH, SETTINGS.half_life) for c in caches]
-        parts = [c.memory.summary.faded(w) for c, w in zip(caches, weights, strict=True)]
-        if plain:
-            gradients = [(w, c.gradient.matrix) for c, w in zip(caches, weights, strict=True)]
-            live = self.tracker.follow_gradients(gradients, [c.memory.summary for c in caches])
-        else:
-            live = self.tracker.follow_summaries(parts)
-        self.basis, self.mean = live.basis, live.mean
-        self.ages += [now - c.clock for c in caches]
+            self.live = StreamState("data", self.method, self.slots, now * BATCH, self.live).step()
+            self.basis, self.mean = self.live.basis, self.live.mean
+            self.ages += [now - part.clock // BATCH for part in self.slots.values()]
         self.age = sum(self.ages) / len(self.ages)
 
 

@@ -1,8 +1,9 @@
-"""Times the kernels on a GPU, beside cuBLAS and torch.linalg. With none, it counts their work."""
+"""Times the kernels on a GPU, beside cuBLAS and torch.linalg."""
 
 import subprocess
 import sys
 import tempfile
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -15,20 +16,19 @@ from benchmarks import data
 from benchmarks.timing import duration, table
 from eigenstream.core.kernels import scan, update
 from eigenstream.core.linalg import gram_schmidt, polar
-from eigenstream.core.subspace.settings import SubspaceSettings
+from eigenstream.core.subspace.settings import sketch_height
+from tests import standin
 
-ROWS, WIDTH, RANK, CACHES, FEATURES = 65_536, 4096, 64, 8, 1024
-SIZE = SubspaceSettings(WIDTH, RANK).size
-STACK = CACHES * (SIZE + 1)
-# The bytes that each must read, and its operations, leaving out work on k×k matrices.
-WORK = {
-    "worker's step": (2 * 2 * ROWS * WIDTH, 4 * ROWS * WIDTH * SIZE),
-    "polar update": (4 * WIDTH * (2 * STACK + 14 * RANK), 4 * WIDTH * RANK * (STACK + 4 * RANK)),
-    "MGS update": (8 * FEATURES**3 // gram_schmidt.PANEL, 4 * FEATURES**3),
-}
+# The stand-in device shows only that this runs, so it gets small sizes and a plain clock.
+ROWS, WIDTH, RANK, CACHES, FEATURES = (
+    (2048, 256, 4, 2, 16) if standin.active() else (65_536, 4096, 64, 8, 1024)
+)
+SIZE = sketch_height(WIDTH, RANK)
 
 
 def seconds(call):
+    if standin.active():
+        return timeit.timeit(call, number=1)
     return do_bench(call, return_mode="median") / 1e3
 
 
@@ -38,7 +38,7 @@ def worker_step():
     ours = seconds(partial(scan.fused_scan, rows, None, shift, probe))
     square = seconds(lambda: rows.T @ rows)
     bandwidth, rate = 2 * rows.nbytes / seconds(rows.clone), 2 * ROWS * WIDTH**2 / square
-    limit = max(WORK["worker's step"][0] / bandwidth, WORK["worker's step"][1] / rate)
+    limit = max(2 * rows.nbytes / bandwidth, 4 * ROWS * WIDTH * SIZE / rate)
 
     def unfused():
         centred = rows - shift.to(rows)
@@ -50,25 +50,18 @@ def worker_step():
 
 
 def polar_update():
-    stack, basis = (
-        torch.randn(STACK, WIDTH, device="cuda"),
-        polar.starting_basis(RANK, WIDTH).float().cuda(),
-    )
+    stack = torch.randn(CACHES * (SIZE + 1), WIDTH, device="cuda")
     stack *= torch.arange(1, WIDTH + 1, device="cuda") ** -0.5
-    weights = torch.full((STACK,), 1 / float(stack.square().sum()), device="cuda")
-    replay = update.Replay(partial(update.summary_update, gain=0.5))
-    replay(basis, stack, weights)
-    torch.cuda.set_sync_debug_mode("error")
-    replay(basis, stack, weights)
-    torch.cuda.set_sync_debug_mode("default")
+    basis, variance = polar.starting_basis(RANK, WIDTH).float().cuda(), float(stack.square().sum())
+    factors = [(1.0, rows) for rows in stack.chunk(CACHES)]
 
     def eager():
-        image = basis @ stack.T * weights @ stack
+        image = basis @ stack.T / variance @ stack
         moved = 0.5 * basis + 0.5 * torch.linalg.solve(image @ basis.T, image)
         values, vectors = torch.linalg.eigh(moved @ moved.T)
         return vectors * values.rsqrt() @ vectors.T @ moved
 
-    ours = seconds(replay.graph.replay)
+    ours = seconds(partial(update.FusedUpdate(0.5).summary_step, basis, factors, variance))
     yield "polar update", ours, "eager torch.linalg", seconds(eager), "5×"
     yield "polar update", ours, "the target", 100e-6, "1×"
 
@@ -90,22 +83,11 @@ def head_update():
 
 
 def whole_fit():
-    rows = data.power_law(400_000, 1024)
+    rows = data.power_law(6 * ROWS, WIDTH // 4)
     covariance = data.covariance(rows)
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "rows.npy"), rows)
-        command = (
-            "-m",
-            "eigenstream",
-            "fit",
-            "rows.npy",
-            "--rank",
-            "32",
-            "--workers",
-            "3",
-            "--out",
-            "out",
-        )
+        command = f"-m eigenstream fit rows.npy --rank {RANK // 2} --workers 3 --out out".split()
         subprocess.run([sys.executable, *command], cwd=folder, check=True)
         found = es.load(Path(folder, "out"))["data"]
     excess = data.excess_residual(found.components, covariance, np.linalg.eigvalsh(covariance))
@@ -117,13 +99,8 @@ def whole_fit():
 
 
 if __name__ == "__main__":
-    counted = [
-        (name, f"{nbytes / 1e6:,.0f} MB", f"{operations / 1e9:,.1f}e9")
-        for name, (nbytes, operations) in WORK.items()
-    ]
-    table("Work, by counting", ["", "bytes read", "operations"], counted)
     if not torch.cuda.is_available():
-        sys.exit("There is no GPU here, so nothing was timed.")
+        sys.exit("There is no GPU here.")
     lines = [
         (name, duration(ours), other, duration(theirs), f"{theirs / ours:.2f}×", target)
         for part in (worker_step, polar_update, head_update)

@@ -124,7 +124,7 @@ def overhead(model):
 
     def attached():
         with es.attach(body, "h.*.mlp.act", RANK) as tap:
-            forward(lambda: held.append(floats_held(tap._feeds["h.6.mlp.act"], {})))
+            forward(lambda: held.append(floats_held(tap._streams["h.6.mlp.act"], {})))
 
     def summed():
         with contextlib.ExitStack() as stack:

@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_info
 import eigenstream as es
 from benchmarks import data
 from benchmarks.timing import FIGURES, duration, hardware, keep, race, table
-from eigenstream.core.linalg.precision import fast_bfloat16
+from eigenstream.core.devices import fast_bfloat16
 from eigenstream.core.linalg.products import matmul
 from eigenstream.core.subspace import nystrom
-from eigenstream.core.subspace.settings import SHORT, SubspaceSettings
+from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceOptions
 
 # faiss has an OpenBLAS too old to know new processors, so it is told which kernels NumPy chose.
 _KERNELS = next(pool["architecture"] for pool in threadpool_info() if pool.get("architecture"))
@@ -103,12 +103,12 @@ def product_rate(dtype):
 
 def share_of_rate(shape, rank, seconds, first_pass, float32):
     """The time that the products alone would take at the measured rates, over the time taken."""
-    (count, width), settings = shape, SubspaceSettings(shape[1], rank).for_rows(shape[0])
+    (count, width), settings = shape, SubspaceOptions(rank).resolve(shape[1], count=shape[0])
     if settings.exact:
         return count * width**2 / float32 / seconds
-    if count < SHORT * rank:  # three passes of the shortest sketch
-        first_pass, settings = first_pass / 3, SubspaceSettings(width, rank)
-    return count * width * (4 * settings.size / first_pass + 2 * rank / float32) / seconds
+    if count < ROWS_FOR_3K * rank:  # three passes of the shortest sketch
+        first_pass, settings = first_pass / 3, SubspaceOptions(rank).resolve(width)
+    return count * width * (4 * settings.height / first_pass + 2 * rank / float32) / seconds
 
 
 def main(picks):

@@ -13,20 +13,22 @@ import torch
 
 from benchmarks.serving import server
 from benchmarks.timing import duration, hardware, table
-from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.worker.client.remote import Remote
-from tests.messages import exported, opening, pushing
+from tests.messages import exported, opening, pushing, summary_rule
 from tests.processes import until
 
 UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 
-def random_summary(settings, seed=0):
-    rows = torch.randn(settings.size, settings.width, generator=torch.Generator().manual_seed(seed))
-    rows /= torch.arange(1, settings.size + 1)[:, None]
+def random_summary(method, seed=0):
+    settings = method.settings
+    rows = torch.randn(
+        settings.height, settings.width, generator=torch.Generator().manual_seed(seed)
+    )
+    rows /= torch.arange(1, settings.height + 1)[:, None]
     return Summary(
         1, 1.0, torch.zeros(settings.width, dtype=torch.float64), float(rows.square().sum()), rows
     )
@@ -57,9 +59,9 @@ def latency():
     ):
         echo = channel.unary_unary("/bench/Echo")
         for width, rank in ((128, 8), (1024, 32), (2048, 64), (16_384, 128)):
-            settings, job = SubspaceSettings(width, rank, method="sketch"), f"d={width}"
-            link.open(opening(job, settings))
-            summary, echoes, pushes = random_summary(settings), [], []
+            method, job = summary_rule(width, rank, method="sketch"), f"d={width}"
+            link.open(opening(job, method))
+            summary, echoes, pushes = random_summary(method), [], []
             raw = pushing(summary, job=job).SerializeToString()
             for sequence in range(1, min(2000, 10**9 // len(raw))):
                 began = time.perf_counter()
@@ -83,11 +85,11 @@ def latency():
     table("One push, against an echo of the same bytes", ["size", "push", "echo", "ratio"], lines)
 
 
-def flood(real, job, settings, workers, each, pulling=False):
+def flood(real, job, method, workers, each, pulling=False):
     """Every worker, on a connection of its own, pushes `each` summaries as fast as it can."""
     links = [Remote(real.address) for _ in range(workers)]
-    links[0].open(opening(job, settings))
-    requests = [pushing(random_summary(settings, w), f"w{w}", job=job) for w in range(workers)]
+    links[0].open(opening(job, method))
+    requests = [pushing(random_summary(method, w), f"w{w}", job=job) for w in range(workers)]
     memory, process = [], psutil.Process(real.process.pid)
 
     def work(link, request):
@@ -123,12 +125,12 @@ def update_seconds(real):
 
 
 def capacity():
-    settings, lines = SubspaceSettings(768, 32), []
+    method, lines = summary_rule(768, 32), []
     for workers in (4, 64, 256):
         with server(OMP_NUM_THREADS="1") as real:
-            rate, _ = flood(real, "job", settings, workers, 10_240 // workers)
+            rate, _ = flood(real, "job", method, workers, 10_240 // workers)
             update = update_seconds(real)
-            pulled, _ = flood(real, "pulled", settings, workers, 5120 // workers, pulling=True)
+            pulled, _ = flood(real, "pulled", method, workers, 5120 // workers, pulling=True)
         lines.append((workers, f"{rate:,.0f}", f"{pulled:,.0f}", duration(update)))
     headings = ["workers", "pushes a second", "with a basis pulled each time", "one update"]
     table("One stream, d=768, k=32, 203 KB a push", headings, lines)
@@ -136,7 +138,7 @@ def capacity():
 
 def soak():
     with server() as real:
-        rate, memory = flood(real, "job", SubspaceSettings(256, 8), 256, 400)
+        rate, memory = flood(real, "job", summary_rule(256, 8), 256, 400)
     sizes = ", ".join(f"{size / 1e6:.0f}" for size in memory)
     print(f"\n256 clients made 102,400 pushes, at {rate:,.0f} a second, and none was lost.")
     print(f"The server's memory after each fifth of them, in MB: {sizes}")

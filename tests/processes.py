@@ -118,7 +118,8 @@ def hosted(access=None, address="127.0.0.1:0", health=False, **options):
 class ServerProcess:
     """`eigenstream serve`, which keeps its ports when it is started again."""
 
-    def __init__(self, state, *flags, **environment):
+    def __init__(self, state, *flags, command=COMMAND, **environment):
+        self._command = command
         self.state, self._flags, self._environment = state, flags, environment
         self.address = self.metrics = "127.0.0.1:0"
         self.log = state.with_suffix(".log")
@@ -132,7 +133,7 @@ class ServerProcess:
     def start(self):
         flags = ["--listen", self.address, "--metrics", self.metrics, "--state", self.state]
         with self.log.open("w") as log:
-            command = [*COMMAND, "serve", *map(str, [*flags, *self._flags])]
+            command = [*self._command, "serve", *map(str, [*flags, *self._flags])]
             self.process = subprocess.Popen(command, stderr=log, env=os.environ | self._environment)
 
         def ready():

@@ -52,10 +52,11 @@ def fresh_hub():
 
 
 def state(hub):
-    """Slots and contributions are replaced, never changed, so equal parts mean an untouched state."""
+    """A slot's parts are replaced, never changed, so the same parts mean an untouched state."""
     return [
         (name, job.phase, [(key, s.clock, s.shared) for key, s in job.streams.items()],
-         [(key, s.epoch, s.sequence, id(s.contributions), id(s.progress)) for key, s in job.slots.items()])
+         [(s.name, s.epoch, s.sequence, id(s.contributions), id(s.progress))
+          for s in job.slots.values()])
         for name, job in hub._jobs.items()
     ]  # fmt: skip
 
@@ -68,7 +69,7 @@ def updated(hub):
     hub.update()
     for job in status_of(hub).jobs:
         for stream in (stream for stream in job.streams if stream.updates):
-            # A flipped exponent is a valid number, which may overflow. No other failure is excused.
+            # A flipped exponent is a valid number that may overflow. Nothing else is excused.
             assert re.match(r"$|ArithmeticError|_?LinAlgError", stream.error), stream.error
             yield (
                 "overflowed"

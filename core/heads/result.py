@@ -12,9 +12,9 @@ from torch import Tensor
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.targets import Label
+from eigenstream.core.linalg.blocks import centred_codes
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.subspace.result import Subspace
-from eigenstream.core.subspace.scan import centred_codes
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,8 @@ from eigenstream.core.kernels.tiles import load_tile, store_tile
 from eigenstream.core.linalg.gram_schmidt import DECAY, PANEL
 
 TILE = 32
-LAUNCH = {"num_warps": 8, "num_stages": 1}
+# With eight warps the correction spills registers on an H100, under Triton 3.7.
+PANEL_LAUNCH, CORRECT_LAUNCH = {"num_warps": 8, "num_stages": 1}, {"num_warps": 4, "num_stages": 1}
 
 
 @triton.jit
@@ -88,7 +89,7 @@ def fused_panel(panel: Tensor, width: int, floor: float) -> tuple[Tensor, Tensor
     least = panel.new_full((1,), floor**2)  # a scalar argument would be rounded to float32
     sizes = len(panel), width, panel.shape[1]
     with torch.cuda.device_of(panel):
-        panel_kernel[(1,)](panel, least, out, order, *sizes, DECAY, PANEL, TILE, **LAUNCH)
+        panel_kernel[(1,)](panel, least, out, order, *sizes, DECAY, PANEL, TILE, **PANEL_LAUNCH)
     order = order[order >= 0]
     return out[: len(order)], order
 
@@ -100,7 +101,7 @@ def fused_correct(weight: Tensor, basis: Tensor, targets: Tensor, gain: float) -
         grid = triton.cdiv(len(base), TILE), triton.cdiv(base.shape[1], TILE)
         sizes = (*base.shape, len(right), *right.stride())
         correct_kernel[grid](
-            base, left, right, base.new_full((1,), factor), out, *sizes, TILE, **LAUNCH
+            base, left, right, base.new_full((1,), factor), out, *sizes, TILE, **CORRECT_LAUNCH
         )
         return out
 

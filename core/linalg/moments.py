@@ -1,54 +1,43 @@
-"""The exact method's step: the sums of some rows and of their outer products."""
+"""The sums of shifted rows and of their outer products."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from eigenstream.core.linalg.products import summed_gram
-from eigenstream.core.linalg.threads import THREADED, side_by_side
-from eigenstream.core.subspace.scan import shifted_blocks
+from eigenstream.core.linalg.blocks import block_size, shifted_blocks
+from eigenstream.core.linalg.products import gram
+from eigenstream.core.linalg.threads import repays_threads, side_by_side
 
-_NARROW = 1024  # the width up to which a block's whole product is cheap to mirror and add
-_LANES = 1 << 26  # how many sums the threads may hold between them
+_LEAST_ROWS = 512  # for a thread, so that its product outweighs adding up its sums
+_MOST_SUMS = 1 << 26  # that the threads may hold between them: 512 MB in float64
 
 
 def moment_sums(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     """The float64 sums of X's rows and XᵀX, for X = rows − shift, with products in shift's type."""
     count, width = rows.shape
-    if not rows.is_cpu or count * width**2 < THREADED[shift.dtype]:
-        size = max(2000, 800_000 // width) if rows.is_cpu else 1 << 15
-        return _sums(rows, shift, summed_gram, size)
-    lanes = min(torch.get_num_threads(), max(count // 512, 1))
-    lanes = lanes if lanes * width**2 <= _LANES else 1
-    if width <= _NARROW:
-        work = partial(_sums, shift=shift, product=_symmetric, size=4096)
-    elif shift.dtype == torch.float32:  # a power of two would make the transposes miss the cache
-        work = partial(_sums, shift=shift, product=summed_gram, size=1000)
-    else:
-        work, lanes = partial(_sums, shift=shift, product=_symmetric, size=4096), 1
-    totals, products = zip(*side_by_side(work, rows.detach().chunk(lanes)), strict=True)
+    if not repays_threads(rows, width, shift.dtype):
+        return _sums(rows, shift, gram)
+    lanes = min(torch.get_num_threads(), max(count // _LEAST_ROWS, 1))
+    parts = rows.detach().chunk(lanes if lanes * width**2 <= _MOST_SUMS else 1)
+    work = partial(_sums, shift=shift, product=_one_triangle)
+    totals, products = zip(*side_by_side(work, parts), strict=True)
     return reduce(Tensor.add_, totals), reduce(Tensor.add_, products)
 
 
 def _sums(
-    rows: Tensor, shift: Tensor, product: Callable[[Iterable[Tensor]], Tensor], size: int
+    rows: Tensor, shift: Tensor, product: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    total = torch.zeros_like(shift, dtype=torch.float64)
-
-    def columns() -> Iterator[Tensor]:
-        for block in shifted_blocks(rows, shift, size):
-            total.add_(block.sum(0))
-            yield block.T
-
-    return total, product(columns()).double()
+    total, products = torch.zeros_like(shift, dtype=torch.float64), None
+    for block in shifted_blocks(rows, shift, max(4096, min(block_size(rows), 1 << 15))):
+        total += block.sum(0)
+        products = product(block.T) if products is None else products.add_(product(block.T))
+    assert products is not None
+    return total, products.double()
 
 
-def _symmetric(parts: Iterable[Tensor]) -> Tensor:
-    """`summed_gram` by NumPy's BLAS, which computes one triangle.
-
-    In float64 it also uses AVX-512 on processors where torch's does not.
-    """
-    arrays = (part.numpy() for part in parts)
-    return reduce(Tensor.add_, (torch.from_numpy(array @ array.T) for array in arrays))
+def _one_triangle(vectors: Tensor) -> Tensor:
+    """`gram` by NumPy, which sees that both operands are one array, and does half the work."""
+    array = vectors.numpy()
+    return torch.from_numpy(array @ array.T)

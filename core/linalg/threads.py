@@ -1,41 +1,38 @@
-"""Running NumPy's BLAS beside torch, with torch's number of threads."""
+"""Running NumPy's BLAS beside torch. It has AVX-512 in float64, and one-triangle products."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
+from torch import Tensor
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
 # Multiply-adds from which threads of our own repay the milliseconds that torch's go on spinning.
-THREADED = {torch.float32: 1 << 33, torch.float64: 1 << 29}
+THREADED = {torch.float32: 1 << 31, torch.float64: 1 << 29}
 _libraries = cache(ThreadpoolController)
 _limiting = threading.Lock()  # a limit is the whole process's, so two must not overlap
 
 
-@contextmanager
-def blas_threads(count: int, *, rescan: bool = False) -> Iterator[None]:
-    """Give BLAS this many threads. `rescan` finds the libraries that were loaded lately."""
-    if rescan:
-        _libraries.cache_clear()
-    with _limiting, _libraries().limit(limits=count, user_api="blas"):
-        yield
+def repays_threads(rows: Tensor, outputs: int, dtype: torch.dtype) -> bool:
+    return rows.is_cpu and rows.numel() * outputs >= THREADED[dtype]
 
 
 def side_by_side(work: Callable[[Job], Done], jobs: Sequence[Job]) -> list[Done]:
-    """Give each job one thread, or a lone job all of them.
+    """Run each job on a thread, with its share of torch's number of threads for BLAS.
 
-    BLAS's own threads spin for about 0.1 s after a product, and slow whatever torch does next.
+    Left alone, BLAS's threads and torch's spin against each other, and take twice as long.
     """
-    if len(jobs) == 1:
-        with blas_threads(torch.get_num_threads()):
-            return [work(jobs[0])]
-    with blas_threads(1), ThreadPoolExecutor(len(jobs), initializer=_keep_to_this_thread) as pool:
+    each = max(torch.get_num_threads() // len(jobs), 1)
+    with (
+        _limiting,
+        _libraries().limit(limits=each, user_api="blas"),
+        ThreadPoolExecutor(len(jobs), initializer=_keep_to_this_thread) as pool,
+    ):
         return list(pool.map(work, jobs))
 
 

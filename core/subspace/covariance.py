@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from eigenstream.core.linalg.decompose import exceeds
 from eigenstream.core.linalg.moments import moment_sums
 from eigenstream.core.linalg.precision import fits_float32, working_type
 from eigenstream.core.subspace.accumulator import SummaryAccumulator
@@ -60,11 +59,8 @@ class Covariance(SummaryAccumulator):
         needed = RESOLVED_SHARE * total.weight * total.variance / self.width
         if self._floor < needed:
             busiest = total.matrix.diagonal().topk(min(self.width, rank + rank // 4 + 64)).indices
-            among = total.matrix[busiest][:, busiest]
-            if exceeds(among[: rank + 1, : rank + 1], 2 * needed / total.weight):  # the quick way
-                self._floor = 2 * needed
-            elif len(among) > rank + 1:
-                self._floor = total.weight * float(torch.linalg.eigvalsh(among)[-rank - 1])
+            values = torch.linalg.eigvalsh(total.matrix[busiest][:, busiest])
+            self._floor = total.weight * float(values[max(len(values) - rank - 1, 0)])
         return self._floor >= needed
 
     def _fade(self, factor: float) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
+from eigenstream.core.linalg.blocks import block_size, centred_codes
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.linalg.products import affine, matmul
-from eigenstream.core.subspace.scan import centred_codes
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +71,10 @@ class Subspace:
             basis = basis.to(rows.device, working_type(rows.dtype))
             mean, flat = self.mean.to(basis), rows.reshape(-1, self.width)
             # A mean within ten times the rows' spread is taken off the codes instead. That saves a
-            # pass over the rows, and costs at most one digit.
+            # pass over many rows, and costs at most one digit.
             modest = float(self.mean.double().square().sum()) <= 100 * self.total_variance
             packed = flat.is_contiguous() or flat.T.is_contiguous()
-            if modest and packed and flat.dtype == basis.dtype:
+            if modest and packed and flat.dtype == basis.dtype and len(flat) > block_size(flat):
                 codes = affine(flat, basis, -matmul(basis, mean[:, None])[:, 0])
             else:
                 codes = centred_codes(flat, mean, basis)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.devices import has_kernels
+from eigenstream.core.linalg.blocks import block_size, padded_length, shifted_blocks
 from eigenstream.core.linalg.precision import finite_rows, working_type
-from eigenstream.core.linalg.products import block_size, matmul, padding_multiple
+from eigenstream.core.linalg.products import matmul
 
 
 @dataclass(frozen=True)
@@ -44,29 +44,6 @@ def most_unseen(energies: Tensor, codes: Tensor) -> Tensor:
     return torch.cat([outside, outside.new_zeros(1)]).max()
 
 
-def shifted_blocks(rows: Tensor, shift: Tensor, size: int) -> Iterator[Tensor]:
-    """rows − shift, `size` at a time in one buffer. Zero rows pad the last to a usual length."""
-
-    def padded(count: int) -> int:
-        return min(count + -count % padding_multiple(count), size)
-
-    shape = padded(len(rows)), len(shift)
-    by_column = rows.stride(0) == 1 < rows.stride(1)
-    buffer = shift.new_empty(shape[::-1]).T if by_column else shift.new_empty(shape)
-    for part in rows.split(size):
-        block, own = buffer[: padded(count := len(part))], buffer[:count]
-        torch.sub(part if part.dtype == own.dtype else own.copy_(part), shift, out=own)
-        if count < len(block):
-            block[count:].zero_()
-        yield block
-
-
-def centred_codes(rows: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
-    """(rows − mean)·basisᵀ, in the mean's type, with no copy of all the rows."""
-    blocks = shifted_blocks(rows, mean, block_size(rows))
-    return torch.cat([matmul(block, basis.T) for block in blocks])[: len(rows)]
-
-
 def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
     """Sum the finite rows that `mask` marks. The products run in the probe's type.
 
@@ -84,7 +61,7 @@ def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -
     wide = torch.promote_types(probe.dtype, torch.float32)
     shift = shift.to(torch.promote_types(working_type(rows.dtype), wide))
     size = block_size(rows)
-    longest = min(size, len(rows) + padding_multiple(len(rows)))
+    longest = padded_length(len(rows), size)
     narrow = None if probe.dtype == shift.dtype else probe.new_empty(longest, len(shift))
     # A thread that sums the very rows it has just centred finds them in its own cache.
     most = max(1, min(torch.get_num_threads(), longest // 512))

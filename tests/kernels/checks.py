@@ -11,8 +11,10 @@ from eigenstream.core.kernels import head, update
 from eigenstream.core.kernels.scan import fused_scan
 from eigenstream.core.linalg import gram_schmidt, polar
 from eigenstream.core.subspace.scan import blocked_scan
+from tests.standin.interpreter import allow_runtime_bounds
 from tests.truth import spectrum_rows
 
+allow_runtime_bounds()
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 on_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 

@@ -43,9 +43,9 @@ VARIANTS = {
         "*fp64",
         {"order_ptr": "*i64"},
         {"DECAY": DECAY, "PANEL": PANEL, "TILE": head.TILE},
-        head.LAUNCH,
+        head.PANEL_LAUNCH,
     ),
-    "correct_kernel": (head.correct_kernel, "*fp64", {}, {"TILE": head.TILE}, head.LAUNCH),
+    "correct_kernel": (head.correct_kernel, "*fp64", {}, {"TILE": head.TILE}, head.CORRECT_LAUNCH),
 }
 
 

@@ -20,6 +20,7 @@ _CUDA_FUNCTIONS = {
     "is_available": lambda: True,
     "is_bf16_supported": lambda including_emulation=True: True,
     "get_device_capability": lambda device=None: (9, 0),
+    "get_device_name": lambda device=None: "stand-in",
     "device_count": lambda: devices.COUNT,
     "current_device": devices.current,
     "set_device": devices.select,

@@ -158,8 +158,6 @@ def _no_such(pattern: str, modules: Mapping[str, nn.Module]) -> InputError:
 
 def tensor_in(value: Any, index: int, module: str) -> Tensor:
     """The index-th tensor in a module's output, or in its (args, kwargs)."""
-    if isinstance(value, Tensor) and not index:
-        return value
     leaves = torch.utils._pytree.tree_leaves(value)
     found = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if not 0 <= index < len(found):

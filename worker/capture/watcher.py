@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from eigenstream.core.errors import IncompleteError, InputError
+from eigenstream.core.linalg.precision import isolated
 from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
 from eigenstream.worker.capture.layers import (
     ActivationSite,
@@ -76,18 +77,16 @@ class Watcher:
         if recomputing():
             return
         tensor = tensor_in(value, watch.layer.index, watch.name).detach()
-        with self._lock:
+        with self._lock, isolated():  # once for all the streams
             watch.outlets = watch.outlets or self._open(watch, tensor)
             first = watch.outlets[0][0]
             first.check(tensor)
-            tensor = tensor if first.axis == -1 else tensor.movedim(first.axis, -1)
-            rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, first.width)
-            keep = self.masks.keep(watch.name, tensor)
-            if keep is not None and keep.is_cpu:  # once for all the streams, and only if needed
+            tensor = tensor.movedim(first.axis, -1)
+            rows, keep = tensor.reshape(-1, first.width), self.masks.keep(watch.name, tensor)
+            if keep is not None and keep.is_cpu:  # only the kernels read a mask for nothing
                 rows, keep = rows if keep.all() else rows[keep], None
             for site, take in watch.outlets:
-                whole = site.stop - site.start == site.width
-                take(rows if whole else rows[:, site.start : site.stop], keep)
+                take(rows[:, site.start : site.stop], keep)
 
     def _open(self, watch: _Watch, tensor: Tensor) -> list[tuple[ActivationSite, RowSink]]:
         name, layer = watch.name, watch.layer

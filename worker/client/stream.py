@@ -5,40 +5,38 @@ from __future__ import annotations
 import copy
 import logging
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from eigenstream.core.accumulator import Accumulator, Batch
+from eigenstream.core.accumulator import Batch
 from eigenstream.core.method import Contribution
 from eigenstream.proto.streams import StreamSpec
 
 log = logging.getLogger("eigenstream")
-Stamps = Mapping[str, int]  # how many times each part of a contribution has been published
+Stamps = dict[str, int]  # how many times each part of a contribution has been published
 
 
 @dataclass(frozen=True)
 class PendingContribution:
     """A contribution whose snapshot is left to whoever sends it, often a background thread."""
 
-    statistics: Accumulator[Any] | None = None  # a copy, which nothing adds to
-    gradient: Any = None
-    measurement: Any = None
+    # Named as in a `Contribution`, but the statistics are a copy of the accumulator.
+    parts: dict[str, Any]
+    stamps: Stamps
     aged: int = 0  # the other workers' rows that the statistics have faded by
-    stamps: Stamps = field(default_factory=dict)
 
     @property
     def count(self) -> int:
-        return self.statistics.count if self.statistics else 0
+        return self.parts["statistics"].count if "statistics" in self.parts else 0
 
     def since(self, sent: Stamps, origin: int = 0) -> Contribution | None:
         """The parts that are newer than those sent, or None if there are none.
 
         `origin` is the stream's clock when this worker joined.
         """
-        new = {part: getattr(self, part) for part, n in self.stamps.items() if sent.get(part) != n}
+        new = {part: self.parts[part] for part, n in self.stamps.items() if sent.get(part) != n}
         if accumulator := new.get("statistics"):
             new |= {"statistics": accumulator.snapshot(), "clock": origin + self.aged + self.count}
         return Contribution(**new) if new else None
@@ -51,7 +49,7 @@ class WorkerStream:
         self.spec = spec
         # Written by the computing thread.
         self.accumulator = spec.method.accumulator()
-        self.pending = PendingContribution()
+        self.pending = PendingContribution({}, {})
         self.pulls = self.pulls_detail = False  # whether to ask a server for the live model
         self.seconds = 0.0
         self._aged, self._unpublished = 0, False
@@ -87,10 +85,10 @@ class WorkerStream:
             self.publish_parts(statistics=copy.copy(self.accumulator))
 
     def publish_parts(self, **parts: Any) -> None:
-        stamps = dict(self.pending.stamps)
-        stamps |= {part: stamps.get(part, 0) + 1 for part in parts}
-        aged = self._aged if "statistics" in parts else self.pending.aged
-        self.pending = replace(self.pending, **parts, aged=aged, stamps=stamps)
+        old = self.pending
+        stamps = old.stamps | {part: old.stamps.get(part, 0) + 1 for part in parts}
+        aged = self._aged if "statistics" in parts else old.aged
+        self.pending = PendingContribution(old.parts | parts, stamps, aged)
 
     def restore(self, held: Contribution) -> None:
         """Go on from an earlier contribution, and offer it again in case it has been lost."""

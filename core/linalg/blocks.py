@@ -1,0 +1,38 @@
+"""Working through rows in centred blocks, with no copy of them all."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.linalg.products import matmul
+
+
+def block_size(rows: Tensor) -> int:
+    """How many rows stay in a CPU's cache through several operations, or keep a GPU busy."""
+    values = 1 << 20 if rows.is_cpu else 1 << 27
+    return max(256, 1 << (values // rows.shape[1]).bit_length())
+
+
+def padded_length(count: int, most: int) -> int:
+    """The next of eight lengths an octave. oneDNN takes half a millisecond to compile each one."""
+    return min(count + -count % (1 << max(count.bit_length() - 4, 0)), most)
+
+
+def shifted_blocks(rows: Tensor, shift: Tensor, size: int) -> Iterator[Tensor]:
+    """rows − shift, `size` at a time in one buffer. Zero rows pad the last to a usual length."""
+    shape = padded_length(len(rows), size), len(shift)
+    by_column = rows.stride(0) == 1 < rows.stride(1)  # as from a data frame
+    buffer = shift.new_empty(shape[::-1]).T if by_column else shift.new_empty(shape)
+    for part in rows.split(size):
+        block, own = buffer[: padded_length(count := len(part), size)], buffer[:count]
+        torch.sub(part if part.dtype == own.dtype else own.copy_(part), shift, out=own)
+        if count < len(block):
+            block[count:].zero_()
+        yield block
+
+
+def centred_codes(rows: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
+    """(rows − mean)·basisᵀ, in the mean's type."""
+    blocks = shifted_blocks(rows, mean, block_size(rows))
+    return torch.cat([matmul(block, basis.T) for block in blocks])[: len(rows)]
