@@ -3,13 +3,20 @@ SHELL := /bin/bash
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-deployment lint stubs gpu-check bench experiments tree
+.PHONY: demo test test-oldest test-deployment lint stubs gpu-check bench experiments tree
 
 demo: .venv/.ready
 	eigenstream demo
 
 test: .venv/.ready
 	pytest -q -n 2 --dist worksteal
+
+# The tests on the lowest version of everything that pyproject.toml allows. It downloads a few GB.
+test-oldest: tree
+	python3 -m venv --clear build/oldest
+	sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | tr '>' = >build/oldest/pins
+	build/oldest/bin/pip install -q -r build/oldest/pins hypothesis pandas peft psutil pytest-timeout pytest-xdist
+	PYTHONPATH=$(CURDIR)/build/tree build/oldest/bin/python -m pytest -q -n 2 --dist worksteal
 
 # Needs promtool, prometheus, kubectl, kube-apiserver, etcd and docker-compose: see .ci/run.
 test-deployment: .venv/.ready

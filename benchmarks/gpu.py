@@ -34,15 +34,22 @@ def seconds(call):
 
 def worker_step():
     rows = torch.randn(ROWS, WIDTH, device="cuda", dtype=torch.bfloat16)
-    probe, shift = polar.starting_basis(SIZE, WIDTH).to(rows), torch.zeros(WIDTH, device="cuda")
-    ours = seconds(partial(scan.fused_scan, rows, None, shift, probe))
+    test_matrix, shift = (
+        polar.starting_basis(SIZE, WIDTH).to(rows),
+        torch.zeros(WIDTH, device="cuda"),
+    )
+    ours = seconds(partial(scan.fused_scan, rows, None, shift, test_matrix))
     square = seconds(lambda: rows.T @ rows)
     bandwidth, rate = 2 * rows.nbytes / seconds(rows.clone), 2 * ROWS * WIDTH**2 / square
     limit = max(2 * rows.nbytes / bandwidth, 4 * ROWS * WIDTH * SIZE / rate)
 
     def unfused():
         centred = rows - shift.to(rows)
-        return (centred @ probe.T).T @ centred, centred.sum(0), torch.linalg.vector_norm(centred)
+        return (
+            (centred @ test_matrix.T).T @ centred,
+            centred.sum(0),
+            torch.linalg.vector_norm(centred),
+        )
 
     yield "worker's step", ours, "XᵀX in bfloat16", square, "5×"
     yield "worker's step", ours, "its memory or arithmetic limit", limit, "0.5×"

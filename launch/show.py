@@ -14,7 +14,7 @@ from eigenstream.launch.tables import line, table
 from eigenstream.store.atomic import check_writable, replacing
 from eigenstream.store.results import load
 
-_DOMINANT = 0.8
+_DOMINANT = 0.8  # a share in one direction that outlier rows explain more often than the data do
 
 
 def show_result(path: Path, stream: str | None, plot: Path | None) -> None:

@@ -13,6 +13,8 @@ from eigenstream.core.errors import InputError
 
 @dataclass(frozen=True)
 class Access:
+    """A shared token, and PEM certificates for TLS. All are optional on loopback."""
+
     token: str = field(default="", repr=False)
     ca: bytes | None = None  # signs the server's certificate or, on a server, the clients'
     cert: bytes | None = None

@@ -144,12 +144,14 @@ class OpenRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ...) -> None: ...
 
 class OpenReply(_message.Message):
-    __slots__ = ("shards", "streams")
+    __slots__ = ("shards", "streams", "second_pass")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
+    SECOND_PASS_FIELD_NUMBER: _ClassVar[int]
     shards: int
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
-    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ...) -> None: ...
+    second_pass: bool
+    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., second_pass: bool = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("count", "weight", "variance", "mean", "matrix")

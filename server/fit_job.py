@@ -38,8 +38,8 @@ class FitJob(Job):
         specs: Sequence[StreamSpec],
         now: float,
         admit: Callable[[int], None] = lambda growth: None,
-    ) -> int:
-        super().join(request, specs, now, admit)
+    ) -> pb.OpenReply:
+        reply = super().join(request, specs, now, admit)
         if self.phase == pb.PHASE_FAILED:  # running the command again tries the failed step again
             self.phase, self.failure = pb.PHASE_REFINE if self.draft else pb.PHASE_COLLECT, ""
         if request.site not in self.sites:
@@ -48,7 +48,8 @@ class FitJob(Job):
             site.ClearField("streams")
             for name in (shard_name(site.site, shard) for shard in range(site.shards)):
                 self.slots[name] = Slot(name, seen_at=now)
-        return self.sites[request.site].shards
+        reply.shards, reply.second_pass = self.sites[request.site].shards, self.second_pass
+        return reply
 
     def slot(self, name: str) -> Slot:
         if name not in self.slots:
@@ -132,8 +133,8 @@ class FitJob(Job):
         return f"shard {slots[0].name!r}{others}" if slots else ""
 
     def _check_joining(self, request: pb.OpenRequest, specs: Sequence[StreamSpec]) -> int:
-        if (request.sites, request.second_pass) != (self.expected_sites, self.second_pass):
-            raise self._conflict("another number of sites, or another kind of input")
+        if request.sites != self.expected_sites:
+            raise self._conflict("another number of sites")
         if self.streams and self.streams.keys() != {spec.name for spec in specs}:
             raise self._conflict("other streams")
         shards = sum(site.shards for site in self.sites.values())

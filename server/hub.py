@@ -77,12 +77,11 @@ class Hub:
             )
             if new := job.name not in self._jobs:
                 at_most("the number of jobs", len(self._jobs) + 1, MAX_JOBS)
-            shards = job.join(request, specs, self._now(), self._admit)
+            reply = job.join(request, specs, self._now(), self._admit)
             self._jobs[job.name] = job
-            streams = [job.streams[spec.name].spec.to_message() for spec in specs]
         if new:
             log.info("opened job %r", job.name)
-        return pb.OpenReply(shards=shards, streams=streams)
+        return reply
 
     def claim(self, request: pb.ClaimRequest) -> pb.ClaimReply:
         with self._lock:

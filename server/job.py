@@ -49,8 +49,8 @@ class Job(ABC):
         specs: Sequence[StreamSpec],
         now: float,
         admit: Callable[[int], None] = lambda growth: None,
-    ) -> int:
-        """Add a worker's streams, if they fit and `admit` allows. Returns its site's shards."""
+    ) -> pb.OpenReply:
+        """Add a worker's streams, if they fit and `admit` allows. Returns what is now fixed."""
         shards = self._check_joining(request, specs)
         every = {spec.name: spec for spec in specs} | {n: s.spec for n, s in self.streams.items()}
         for spec in specs:
@@ -67,7 +67,7 @@ class Job(ABC):
         self.streams = self.streams | {
             s.name: Stream(s) for s in specs if s.name not in self.streams
         }
-        return 0
+        return pb.OpenReply(streams=[every[spec.name].to_message() for spec in specs])
 
     def stream(self, name: str) -> Stream:
         if name not in self.streams:

@@ -26,6 +26,7 @@ def running(hub: Hub, checkpoint_seconds: float = CHECKPOINT_SECONDS) -> Iterato
             began = time.monotonic()
             with suppress(UnavailableError):  # logged, shown in the status, and tried again
                 hub.save()
+            # At most a fifth of the time goes on writing.
             pause = max(checkpoint_seconds, 4 * (time.monotonic() - began))
 
     threads = [

@@ -76,6 +76,8 @@ def _table(
 
 
 class HubCollector(Collector):
+    """Turns a hub's status into metric families."""
+
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
 

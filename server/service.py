@@ -27,8 +27,8 @@ from eigenstream.proto.streams import MAX_SLOT_BYTES
 from eigenstream.server.hub import Hub
 
 log = logging.getLogger("eigenstream.server")
-_THREADS = 32
-_DRAIN_SECONDS = 5.0
+_THREADS = 32  # calls are short and mostly hold the GIL, so more would only queue for it
+_DRAIN_SECONDS = 5.0  # leaves most of Kubernetes' thirty for the last checkpoint
 _OPTIONS = [
     *KEEPALIVE,
     ("grpc.so_reuseport", 0),

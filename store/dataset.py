@@ -30,6 +30,8 @@ SUFFIXES = (".npy", ".safetensors", ".parquet")
 
 
 class RowFile(Protocol):
+    """One file of any format, which reads runs of its rows into a buffer."""
+
     @property
     def path(self) -> Path: ...
     @property
@@ -95,6 +97,8 @@ def open_file(path: Path, column: str | None) -> RowFile:
 
 @dataclass(frozen=True)
 class Piece:
+    """Rows that were read together, and the runs of the dataset that they came from."""
+
     rows: Tensor  # overwritten by the next piece
     runs: list[Run]
     position: int  # where the shard goes on after this piece
@@ -105,6 +109,8 @@ class Piece:
 
 
 class Dataset:
+    """Files of one width, as if they were joined end to end."""
+
     def __init__(self, files: Sequence[RowFile]) -> None:
         self.files = [file for file in files if file.count]
         if not self.files:

@@ -17,7 +17,7 @@ from torch import Tensor
 from eigenstream.core.errors import InputError
 from eigenstream.store.arrays import Run, choose, tensor_of
 
-_BATCH_VALUES = 1 << 20
+_BATCH_VALUES = 1 << 20  # decoded at a time: 4 MB of float32
 
 
 @contextmanager
@@ -39,6 +39,8 @@ def _is_vector(kind: Any) -> bool:
 
 
 class ParquetFile:
+    """One column of vectors, which can only be read in order."""
+
     def __init__(self, path: Path, column: str | None) -> None:
         self.path = path
         self.width, self.dtype = 0, torch.float32

@@ -8,7 +8,7 @@ from torch import Tensor
 from eigenstream.core.kernels.tiles import load_tile, store_tile
 from eigenstream.core.linalg.gram_schmidt import DECAY, PANEL
 
-TILE = 32
+TILE = 32  # float64 takes two registers a value
 # With eight warps the correction spills registers on an H100, under Triton 3.7.
 PANEL_LAUNCH, CORRECT_LAUNCH = {"num_warps": 8, "num_stages": 1}, {"num_warps": 4, "num_stages": 1}
 

@@ -47,7 +47,7 @@ def codes_kernel(
     rows_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     shift_ptr: tl.tensor,
-    probe_ptr: tl.tensor,
+    test_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     energy_ptr: tl.tensor,
     count: tl.tensor,
@@ -72,8 +72,10 @@ def codes_kernel(
         )
         squares += block * block + raw * 0  # NaN if the row is not finite; inf if it only overflows
         inside = (column < width)[:, None] & (code < rank)[None, :]
-        probe = tl.load(probe_ptr + code[None, :] * width + column[:, None], mask=inside, other=0)
-        total = tl.dot(block.to(probe.dtype), probe, total, input_precision="tf32x3")
+        test_matrix = tl.load(
+            test_ptr + code[None, :] * width + column[:, None], mask=inside, other=0
+        )
+        total = tl.dot(block.to(test_matrix.dtype), test_matrix, total, input_precision="tf32x3")
     energy = tl.sum(squares, 1)
     energy = tl.where(weight > 0, tl.where(energy >= 0, energy, -2), -1)
     codes = tl.where((energy >= 0)[:, None], total * weight[:, None], 0)
@@ -125,15 +127,15 @@ def cross_kernel(
 
 
 def weighted_products(
-    rows: Tensor, weights: Tensor, shift: Tensor, probe: Tensor
+    rows: Tensor, weights: Tensor, shift: Tensor, test_matrix: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The codes, each row's energy or flag, and [codesᵀ·rows; the rows' sum]. Never syncs."""
-    (count, width), rank = rows.shape, len(probe)
-    codes, energy = probe.new_empty(count, rank), weights.new_empty(count)
+    (count, width), rank = rows.shape, len(test_matrix)
+    codes, energy = test_matrix.new_empty(count, rank), weights.new_empty(count)
     sizes = (count, width, rank, *rows.stride())
-    first, second = (tiles[probe.dtype == torch.bfloat16] for tiles in (CODES, CROSS))
+    first, second = (tiles[test_matrix.dtype == torch.bfloat16] for tiles in (CODES, CROSS))
     grid = triton.cdiv(count, first["ROWS"]), triton.cdiv(rank, first["RANK"])
-    codes_kernel[grid](rows, weights, shift, probe, codes, energy, *sizes, **first, **LAUNCH)
+    codes_kernel[grid](rows, weights, shift, test_matrix, codes, energy, *sizes, **first, **LAUNCH)
 
     tiles = triton.cdiv(width, second["COLUMNS"]), triton.cdiv(rank, second["RANK"])
     parts = triton.cdiv(_PROGRAMS, tiles[0] * tiles[1])
@@ -145,11 +147,13 @@ def weighted_products(
     return codes, energy, out.sum(0)  # partial sums, not atomics, so that runs repeat exactly
 
 
-def fused_scan(rows: Tensor, mask: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
+def fused_scan(rows: Tensor, mask: Tensor | None, shift: Tensor, test_matrix: Tensor) -> Sums:
     """`core.subspace.scan.scan` on CUDA. It waits for the device once, to read four numbers."""
     weights = rows.new_ones(len(rows), dtype=torch.float32) if mask is None else mask.float()
     with torch.cuda.device_of(rows):
-        codes, energy, out = weighted_products(rows, weights, shift.float(), probe.contiguous())
+        codes, energy, out = weighted_products(
+            rows, weights, shift.float(), test_matrix.contiguous()
+        )
     codes = codes.float()
     figures = torch.stack([energy >= 0, energy == -2, energy.clamp_min(0)]).double().sum(1)
     figures = torch.cat([figures, most_unseen(energy.double(), codes)[None]])

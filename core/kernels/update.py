@@ -18,8 +18,8 @@ from eigenstream.core.linalg.polar import FLOOR
 
 TILE = 64  # a 128×128 Newton-Schulz in one block needs more shared memory than an H100 has
 LAUNCH = {"num_warps": 8, "num_stages": 1}
-_SPAN = 256
-_ITERATIONS = 32  # resolves eigenvalues down to the floor
+_SPAN = 256  # columns for each program of a Gram matrix, so that a wide one fills the card
+_ITERATIONS = 32  # each multiplies a small eigenvalue by 2.25, which is ample to reach the floor
 _LAST_ITERATIONS = 16  # with no floor, few enough that a rounding-sized eigenvalue stays finite
 
 
@@ -86,7 +86,7 @@ def inverse_root_kernel(
     iterations: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """(gram + floor·trace·I)^(−1/2) by coupled Newton-Schulz, until it stops moving.
+    """(gram + floor·trace·I)^(−1/2) by coupled Newton-Schulz (Higham, 1997), until it settles.
 
     Its three matrices live in `work`, where they stay in cache: in registers they would spill.
     """

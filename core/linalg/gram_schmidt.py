@@ -1,4 +1,7 @@
-"""Blocked Modified Gram-Schmidt that carries targets along, and the correction built on it."""
+"""Blocked Modified Gram-Schmidt that carries targets along, and the correction built on it.
+
+Carrying the targets as extra columns is Björck's (1967) stable way to solve least squares by MGS.
+"""
 
 from dataclasses import dataclass
 
@@ -8,12 +11,14 @@ from torch import Tensor
 from eigenstream.core.devices import has_kernels
 
 EPSILON = 3e-7  # residuals below this share of the largest row are rounding in float32 data
-PANEL = 32
-DECAY = 1e-2  # a row that loses more of its squared length in a panel waits for a later one
+PANEL = 32  # rows at a time: a panel's Gram matrix fits one GPU block's registers
+DECAY = 1e-2  # a row that keeps less of its squared length, and so loses digits, waits a panel
 
 
 @dataclass(frozen=True)
 class Orthogonalised:
+    """What `orthogonalise` makes of some rows and their targets."""
+
     basis: Tensor  # Q: r orthonormal rows
     targets: Tensor  # T: the targets after the same steps, so that Q·B = T if rows·B = targets
     picked: Tensor  # the r rows that were accepted, in order

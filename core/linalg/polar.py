@@ -1,4 +1,7 @@
-"""The polar step, and the two rules that move a basis with it. Bases are k×d, with unit rows."""
+"""The polar step, and the two rules that move a basis with it. Bases are k×d, with unit rows.
+
+It is the polar retraction on the Stiefel manifold, as in Absil, Mahony and Sepulchre (2008).
+"""
 
 import torch
 from torch import Tensor
@@ -6,8 +9,9 @@ from torch import Tensor
 from eigenstream.core.linalg.decompose import orthonormal_rows
 from eigenstream.core.linalg.precision import noise
 
-GAIN = 0.5  # the summary rule's γ, unless another is given
-FLOOR = {torch.float32: 1e-6, torch.float64: 1e-13}  # added to WᵀAW, as a share of its trace
+GAIN = 0.5  # the summary rule's γ by default: half a power step, which damps stale pushes
+# Added to WAWᵀ as a share of its trace, to keep its inverse well above the type's rounding.
+FLOOR = {torch.float32: 1e-6, torch.float64: 1e-13}
 MAX_DEFECT = 1e-5  # the ‖WWᵀ − I‖ that float32 rounding can explain
 
 

@@ -60,6 +60,7 @@ def fit(
         rows = new_rows(rows, *rows.shape).copy_(rows)
     accumulator.restore(summary := _sketched(rows, settings, short))
     draft = method.draft({"": Contribution(summary)}, None)
+    # Pieces of about two million codes.
     codes = method.measure(draft, rows.split(max(1 << 14, (1 << 21) // settings.rank)))
     subspace = method.refine({"": Contribution(summary, measurement=codes)}, None, draft)
     return method, accumulator, subspace
@@ -79,6 +80,7 @@ def _sketched(rows: Tensor, settings: SubspaceSettings, short: bool) -> Summary:
     sketch, pieces = Sketch(settings), strided_pieces(rows, 4 * piece_rows(settings))
     if not short:
         return read(sketch, pieces).folded()
+    # The start needs only a few rows for each of the sketch's.
     sketch = read(sketch, strided_pieces(rows, max(6 * settings.height, 1536))[:1])
     for last in (False, False, True):
         sketch = read(sketch.again(rows, last=last), pieces)

@@ -39,9 +39,9 @@ class TestMatrix:
     """Orthonormal `rows`, in the type that the products run in, and what each should find."""
 
     rows: Tensor
-    shift: Tensor
-    expected: Tensor
-    most_unseen: float
+    shift: Tensor  # near the mean, and taken off the data before any product
+    expected: Tensor  # the variance along each row
+    most_unseen: float  # the energy that one row of data may have outside the matrix
 
     @classmethod
     def along(
@@ -68,9 +68,9 @@ class TestMatrix:
         rows = cholesky_qr(torch.cat([unit, random_rows]))
 
         missed = max(summary.variance - float(variances.sum()), 0.0) / max(width - len(known), 1)
-        missed *= 1 + 4 * size / max(summary.weight, 1)  # a probe fits its own rows too well
+        missed *= 1 + 4 * size / max(summary.weight, 1)  # it fits the rows that aimed it too well
         expected = torch.cat([variances, variances.new_zeros(len(random_rows))]).clamp_min(missed)
-        expected += 100 * torch.finfo(dtype).eps ** 2 * summary.variance
+        expected += 100 * torch.finfo(dtype).eps ** 2 * summary.variance  # rounding, ten times over
         residual = summary.variance - float(variances[: settings.rank].sum())
         least = BFLOAT16_RESIDUAL_WHEN_LONG if long else BFLOAT16_RESIDUAL
         roomy = fits_float32(summary.variance) and residual > least * summary.variance
@@ -84,16 +84,16 @@ class TestMatrix:
 
     def surprised_by(self, sums: Sums) -> bool:
         found = sums.code_gram.diagonal() / max(sums.weight, 1)
-        residual_as_usual = (
-            found[-RANDOM_ROWS:].sum() <= RESIDUAL_RATIO * self.expected[-RANDOM_ROWS:].sum()
-        )
-        usual = residual_as_usual & (found <= DIRECTION_RATIO * self.expected).all()
+        residual, due = found[-RANDOM_ROWS:].sum(), self.expected[-RANDOM_ROWS:].sum()
+        usual = (residual <= RESIDUAL_RATIO * due) & (
+            found <= DIRECTION_RATIO * self.expected
+        ).all()
         return not (math.isfinite(sums.energy) and sums.unseen <= self.most_unseen and usual)
 
     def sums_for(self, summary: Summary) -> Sums:
-        """What the rows behind a summary add to a round, if the probe was aimed along it.
+        """What the rows behind a summary add to a round, if the test matrix was aimed along it.
 
-        Any codes give a projection, so each of its rows counts on its own row of the probe alone.
+        Any codes give a projection, so each of its rows counts on its own row of the matrix alone.
         """
         rows, factor, weight = self.rows.double(), summary.matrix.double(), summary.weight
         offset = summary.mean - self.shift

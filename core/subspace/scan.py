@@ -1,4 +1,4 @@
-"""The worker's step: one read of some rows against a probe, giving sums that add up."""
+"""The worker's step: one read of some rows against a test matrix, giving sums that add up."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Sums:
     code_total: Tensor  # the sum of Y's rows
     code_gram: Tensor  # YᵀY, of the very Y that went into `cross`
     cross: Tensor  # YᵀX
-    unseen: float = 0.0  # the most energy that one row has outside the probe; not carried in sums
+    unseen: float = 0.0  # the most energy that one row has outside V's span; lost in a sum
 
     def __add__(self, other: Sums) -> Sums:
         *pairs, _ = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -39,33 +39,40 @@ class Sums:
 
 
 def most_unseen(energies: Tensor, codes: Tensor) -> Tensor:
-    """`Sums.unseen`, from each row's energy and codes, with room for bfloat16's rounding."""
+    """`Sums.unseen`, from each row's energy and codes, with 3% to spare for bfloat16's rounding."""
     outside = energies - 1.03 * torch.linalg.vector_norm(codes, dim=1).square()
     return torch.cat([outside, outside.new_zeros(1)]).max()
 
 
-def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, probe: Tensor) -> Sums:
-    """Sum the finite rows that `mask` marks. The products run in the probe's type.
+def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, test_matrix: Tensor) -> Sums:
+    """Sum the finite rows that `mask` marks. The products run in the test matrix's type.
 
     `shift` must be exact in the rows' working type, and should lie near their mean.
     """
-    if has_kernels(rows.device) and torch.float64 not in (working_type(rows.dtype), probe.dtype):
+    if has_kernels(rows.device) and torch.float64 not in (
+        working_type(rows.dtype),
+        test_matrix.dtype,
+    ):
         from eigenstream.core.kernels.scan import fused_scan
 
-        return fused_scan(rows, mask, shift, probe)
-    return blocked_scan(rows if mask is None else rows[mask], shift, probe)
+        return fused_scan(rows, mask, shift, test_matrix)
+    return blocked_scan(rows if mask is None else rows[mask], shift, test_matrix)
 
 
-def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -> Sums:
+def blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, dropped: int = 0) -> Sums:
     """`scan` in plain torch."""
-    wide = torch.promote_types(probe.dtype, torch.float32)
+    wide = torch.promote_types(test_matrix.dtype, torch.float32)
     shift = shift.to(torch.promote_types(working_type(rows.dtype), wide))
     size = block_size(rows)
     longest = padded_length(len(rows), size)
-    narrow = None if probe.dtype == shift.dtype else probe.new_empty(longest, len(shift))
+    narrow = (
+        None if test_matrix.dtype == shift.dtype else test_matrix.new_empty(longest, len(shift))
+    )
     # A thread that sums the very rows it has just centred finds them in its own cache.
     most = max(1, min(torch.get_num_threads(), longest // 512))
-    cross = probe.new_zeros(most if probe.dtype == torch.bfloat16 else 1, *probe.shape, dtype=wide)
+    cross = test_matrix.new_zeros(
+        most if test_matrix.dtype == torch.bfloat16 else 1, *test_matrix.shape, dtype=wide
+    )
     codes, totals, norms = [], [], []
     for block in shifted_blocks(rows, shift, size):
         lanes = math.gcd(len(block), most)
@@ -74,14 +81,14 @@ def blocked_scan(rows: Tensor, shift: Tensor, probe: Tensor, dropped: int = 0) -
         norms.append(torch.linalg.vector_norm(block, dim=1))
         if narrow is not None:
             block = narrow[: len(block)].copy_(block)
-        codes.append(matmul(block, probe.T))
-        if probe.dtype == torch.bfloat16:
+        codes.append(matmul(block, test_matrix.T))
+        if test_matrix.dtype == torch.bfloat16:
             cross[:lanes].add_(codes[-1].unflatten(0, split).mT @ block.unflatten(0, split))
         else:
             cross += matmul(codes[-1].T, block)
     energies = torch.cat(norms).double().square()
     if not (energy := energies.sum()).isfinite() and not (finite := finite_rows(rows)).all():
-        return blocked_scan(rows[finite], shift, probe, int((~finite).sum()))
+        return blocked_scan(rows[finite], shift, test_matrix, int((~finite).sum()))
     code = torch.cat(codes).to(wide)
     return Sums(
         count=len(rows),

@@ -35,9 +35,9 @@ def normal(*shape, seed=0):
 )
 def test_scan(count, width, rank, dtype, products, tolerance):
     rows = (normal(width, count) * 9 + 100).to(dtype).T  # not contiguous
-    shift, probe = torch.full((width,), 99.5), normal(rank, width, seed=1).to(products)
-    found = fused_scan(rows.to(DEVICE), None, shift.to(DEVICE), probe.to(DEVICE))
-    true = blocked_scan(rows.double(), shift, probe.double())
+    shift, test_matrix = torch.full((width,), 99.5), normal(rank, width, seed=1).to(products)
+    found = fused_scan(rows.to(DEVICE), None, shift.to(DEVICE), test_matrix.to(DEVICE))
+    true = blocked_scan(rows.double(), shift, test_matrix.double())
     assert (found.count, found.dropped) == (count, 0)
     assert found.energy == pytest.approx(true.energy, rel=1e-5)
     assert error(found.total, true.total) < 1e-5
@@ -47,11 +47,15 @@ def test_scan(count, width, rank, dtype, products, tolerance):
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_scan_masks_rows_and_counts_the_non_finite_ones():
-    rows, probe, shift = normal(100, 70).float(), normal(9, 70, seed=1).float(), torch.zeros(70)
-    keep, probe = torch.arange(100) % 5 > 0, probe / 70**0.5
+    rows, test_matrix, shift = (
+        normal(100, 70).float(),
+        normal(9, 70, seed=1).float(),
+        torch.zeros(70),
+    )
+    keep, test_matrix = torch.arange(100) % 5 > 0, test_matrix / 70**0.5
     rows[~keep], rows[1, 69], rows[99, 0] = torch.nan, torch.nan, -torch.inf
-    found = fused_scan(*(x.to(DEVICE) for x in (rows, keep, shift, probe)))
-    true = blocked_scan(rows[keep].double(), shift, probe.double())
+    found = fused_scan(*(x.to(DEVICE) for x in (rows, keep, shift, test_matrix)))
+    true = blocked_scan(rows[keep].double(), shift, test_matrix.double())
     assert (found.count, found.dropped) == (true.count, true.dropped) == (78, 2)
     assert error(found.cross, true.cross) < 1e-5
     assert error(found.total, true.total) < 1e-5
@@ -62,9 +66,9 @@ def test_scan_masks_rows_and_counts_the_non_finite_ones():
 def test_scan_reaches_past_two_to_the_31_elements():
     rows = torch.zeros(2**19 + 64, 4096, dtype=torch.bfloat16, device=DEVICE)
     rows[-64:] = tail = normal(64, 4096).bfloat16()
-    probe, shift = normal(16, 4096, seed=1).float(), torch.zeros(4096)
-    found = fused_scan(rows, None, shift.to(DEVICE), probe.to(DEVICE))
-    assert error(found.cross, blocked_scan(tail.double(), shift, probe.double()).cross) < 1e-5
+    test_matrix, shift = normal(16, 4096, seed=1).float(), torch.zeros(4096)
+    found = fused_scan(rows, None, shift.to(DEVICE), test_matrix.to(DEVICE))
+    assert error(found.cross, blocked_scan(tail.double(), shift, test_matrix.double()).cross) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ FLOATS = {"floor": "fp32", "keep": "fp32", "add": "fp32"}
 
 def _scans():
     for rows, products in (("bf16", "bf16"), ("fp32", "bf16"), ("fp32", "fp32")):
-        types = {"rows_ptr": f"*{rows}", "probe_ptr": f"*{products}", "codes_ptr": f"*{products}"}
+        types = {"rows_ptr": f"*{rows}", "test_ptr": f"*{products}", "codes_ptr": f"*{products}"}
         for kernel, tiles in ((scan.codes_kernel, scan.CODES), (scan.cross_kernel, scan.CROSS)):
             constants = tiles[products == "bf16"] | {"column_stride": 1}
             yield (

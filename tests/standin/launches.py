@@ -44,10 +44,10 @@ def _launch(executor, *args, **kwargs):
     graphs.record(step)
 
 
-def _codes(rows, weights, shift, probe, codes, energy, *_, **__):
+def _codes(rows, weights, shift, test_matrix, codes, energy, *_, **__):
     kept, shifted = weights > 0, rows.float() - shift
     flagged = shifted.square().sum(1).where(rows.isfinite().all(1), -2).where(kept, -1)
-    products = shifted.to(probe.dtype).float() @ probe.float().T * weights[:, None]
+    products = shifted.to(test_matrix.dtype).float() @ test_matrix.float().T * weights[:, None]
     energy.copy_(flagged)
     codes.copy_(products.where(flagged[:, None] >= 0, 0))
 

@@ -20,9 +20,9 @@ from eigenstream.proto.link import KEEPALIVE, MAX_MESSAGE_BYTES, SERVICE, STATUS
 
 Reply = TypeVar("Reply", bound=Message)
 
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 4 << 20  # of a push too large for one message
 _CALL_SECONDS = 30.0  # and a second for each megabyte; keepalive finds a dead link much sooner
-_SOLVE_SECONDS = 3600.0
+_SOLVE_SECONDS = 3600.0  # for a call that waits behind the largest eigensolves
 _ERRORS = {name: kind for kind, name in STATUSES.items()}
 _OPTIONS: list[tuple[str, int | str]] = [
     *KEEPALIVE,

@@ -114,10 +114,10 @@ def work(
         second_pass=second_pass,
     )
     fixed = retrying(lambda: link.open(opening), min(FIRST_CONTACT, config.patience))
+    # From here on, ask for what the job's first launch resolved. Its uplinks add the streams.
+    opening.ClearField("streams")
     opening.shards = fixed.shards
-    opening.ClearField(
-        "streams"
-    )  # from here on they are the job's, as its first launch resolved them
+    opening.second_pass = fixed.second_pass if fixed.HasField("second_pass") else second_pass
     with ExitStack() as stack:
         shards = []
         for index in range(rank, fixed.shards, world):

@@ -16,7 +16,7 @@ from eigenstream.store.dataset import Dataset
 from eigenstream.store.results import ROWS_STREAM, Result
 from eigenstream.worker.tasks.shards import Shard
 
-PLAIN_BATCH = 1024
+PLAIN_BATCH = 1024  # rows for each gradient, which the user's step size is chosen for
 
 
 @dataclass(frozen=True)

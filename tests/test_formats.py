@@ -1,0 +1,107 @@
+"""Stored formats follow neither the fields of a class nor the rules of tuning.
+
+The files in `fixtures/format-2` hold `ROWS[:1000]`, under "auto" and at rank 3. They have a sketch
+of height 17 and a covariance, each at a width where no release's tuning would choose it.
+"""
+
+import json
+import os
+import shutil
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import safetensors
+import torch
+from torch import nn
+
+import eigenstream as es
+from eigenstream.core.errors import ConflictError
+from eigenstream.core.subspace import settings
+from eigenstream.launch import fitting
+from eigenstream.proto.streams import StreamSpec
+from eigenstream.server.checkpoints import Checkpoints
+from eigenstream.server.hub import Hub
+from eigenstream.store import results
+from eigenstream.worker.tasks.model import TextOptions
+from tests import test_stored_states as format_1
+from tests.messages import exported, opening, summary_rule
+from tests.test_stored_states import ROWS, assert_is_pca
+
+FIXTURES = Path(__file__).parent / "fixtures"
+WIDTHS = {"sketch": 40, "covariance": 130}
+
+
+def test_a_result_has_only_its_listed_fields_whatever_its_class_gains(tmp_path, monkeypatch):
+    @dataclass(frozen=True, eq=False)
+    class Grown(es.Subspace):
+        new_field: int = 7
+
+    layout = replace(results.LAYOUTS["subspace"], answer=Grown)
+    monkeypatch.setitem(results.LAYOUTS, "subspace", layout)
+    old = FIXTURES / "format-1" / "result.safetensors"
+    assert es.load(old)["layer"].new_field == 7
+    es.load(old).save(tmp_path / "again")
+
+    def contents(path):
+        with safetensors.safe_open(path, "pt") as file:
+            return sorted(file.keys()), json.loads(file.metadata()["eigenstream"])
+
+    assert contents(tmp_path / "again") == contents(old)
+
+
+@pytest.mark.parametrize("height", [12, 60])
+def test_format_1_opens_after_retuning(height, tmp_path, monkeypatch):
+    """The taller height would make the stored sketches covariances, and the shorter cut them."""
+    monkeypatch.setattr(settings, "sketch_height", lambda width, *_: min(width, height))
+    format_1.test_a_tap_with_the_methods_that_auto_chose()
+    format_1.test_an_interrupted_fit(tmp_path)
+
+
+def test_a_checkpoint_of_format_2_keeps_what_was_resolved(tmp_path):
+    state = shutil.copytree(FIXTURES / "format-2" / "state", tmp_path / "state")
+    with closing(Checkpoints(state)) as checkpoints:
+        hub = Hub(checkpoints)
+        for job, resolved in {"sketch": (False, 17), "covariance": (True, 0)}.items():
+            request = opening(job, summary_rule(WIDTHS[job], 3), sites=1, site="s", shards=2)
+            adopted = StreamSpec.from_message(hub.open(request).streams[0]).method.settings
+            assert (adopted.exact, adopted.height) == resolved
+            assert_is_pca(
+                exported(hub, job, partial=True)["data"], ROWS[:1000, : WIDTHS[job]], 1e-3
+            )
+
+
+def test_a_state_of_format_2_keeps_what_was_resolved():
+    model = nn.ModuleDict({name: nn.Identity() for name in WIDTHS})
+    state = torch.load(FIXTURES / "format-2" / "tap.pt", weights_only=True)
+    with es.attach(model, "*", 3) as tap:
+        tap.load_state_dict(state)
+        for name, width in WIDTHS.items():
+            model[name](ROWS[1000:, :width])
+    for name, saved in tap.state_dict()["streams"].items():
+        assert saved["settings"] == state["streams"][name]["settings"]
+        assert tap.result()[name].lower_bounds == (name == "sketch")
+        assert_is_pca(tap.result()[name], ROWS[:, : WIDTHS[name]], 1e-3)
+    with pytest.raises(ValueError, match="format 3, which needs a newer"):
+        es.attach(model, "*", 3).load_state_dict(state | {"format": 3})
+
+
+def test_a_live_worker_that_was_tuned_otherwise_is_refused():
+    (hub := Hub()).open(opening(method=(method := summary_rule(300, 3))))
+    with pytest.raises(ConflictError, match="height 27 for 'data', not 30"):
+        hub.open(opening(method=replace(method, settings=replace(method.settings, height=30))))
+
+
+def test_a_fit_of_a_model_is_known_by_the_same_text_as_in_format_1(tmp_path):
+    (text := tmp_path / "text.txt").write_text("some words")
+    os.utime(text, (format_1.MODIFIED, format_1.MODIFIED))
+    options, reading = settings.SubspaceOptions(8), TextOptions("float32", 512, None, 1, "text")
+    plan = fitting.plan_model(
+        None, "gpt2", [str(text)], ["h.*"], "output", reading, options, tmp_path / "out"
+    )
+    assert (plan.settings, plan.data) == (
+        "(Wish(rank=8.0, max_rank=256, method='auto', center=True, rule='summary', step=N"
+        "one, half_life=None, max_age=None), ['h.*'], 'output')",
+        "1c965edc39a0a3584d9c2babbc114e7f",
+    )
