@@ -2,6 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 WORDS = [f"w{number}" for number in range(50)]
@@ -29,7 +30,7 @@ def recorded(module, run, on="output"):
     """What a module gives or takes while `run` runs, as rows."""
     seen = []
     handle = module.register_forward_hook(
-        lambda _, args, out: seen.append((out if on == "output" else args[0]).detach())
+        lambda _, args, out: seen.append(tree_leaves(out if on == "output" else args)[0].detach())
     )
     run()
     handle.remove()
