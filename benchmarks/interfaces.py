@@ -1,4 +1,4 @@
-"""Every interface, small and large, beside what its user would otherwise call."""
+"""Each interface, on jobs long enough to notice, beside what its user would otherwise call."""
 
 import subprocess
 import sys
@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-import safetensors.numpy
 import torch
 from sklearn import decomposition, linear_model
 from torch import nn
@@ -22,7 +21,6 @@ from benchmarks.timing import duration, hardware, race, table
 # What a user would write instead of `eigenstream fit` and `eigenstream transform`.
 LOADERS = {
     "npy": "x = np.load(path)",
-    "safetensors": "import safetensors.numpy as s; x = s.load_file(path)['x']",
     "parquet": "import pyarrow.parquet as p; c = p.read_table(path)['x'].combine_chunks(); "
     "x = c.flatten().to_numpy().reshape(len(c), -1)",
 }
@@ -31,9 +29,9 @@ FIT = "pickle.dump(d.PCA({}).fit(x), open('peer', 'wb'))"
 TRANSFORM = "np.save('codes.npy', pickle.load(open('peer', 'rb')).transform(x))"
 
 
-def compare(name, ours, other_name, other, calls=1, rounds=5):
+def compare(name, ours, other_name, other, rounds=5):
     timings = race({"ours": ours, "other": other}, rounds)
-    mine, theirs = (timing.seconds / calls for timing in timings.values())
+    mine, theirs = (timing.seconds for timing in timings.values())
     return name, duration(mine), other_name, duration(theirs), f"{theirs / mine:.2f}×"
 
 
@@ -54,21 +52,12 @@ def commands(rows, rank, forms):
                 vectors = pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
                 pq.write_table(pa.table({"x": vectors}), path)
             else:
-                np.save(path, rows) if form == "npy" else safetensors.numpy.save_file(
-                    {"x": rows}, path
-                )
+                np.save(path, rows)
             ours = python("-m", "eigenstream", "fit", path, "--rank", rank, "--out", "ours")
             script = python("-c", SCRIPT.format(LOADERS[form], FIT.format(rank)), path)
             yield compare(
                 f"`fit` {form}, {size(rows)}", ours, "scikit-learn script", script, rounds=3
             )
-            if len(rows) <= 1000 and form == "npy":
-                yield compare(
-                    f"`fit` {form}, {size(rows)}",
-                    ours,
-                    "`import torch`",
-                    python("-c", "import torch"),
-                )
             if form == "npy":
                 ours = python("-m", "eigenstream", "transform", "ours", path, "--out", "codes.npy")
                 script = python("-c", SCRIPT.format(LOADERS[form], TRANSFORM), path)
@@ -83,24 +72,17 @@ def fitted(rows, rank, note=""):
     return compare(f"`PCA.fit`, {size(rows)}{note}", both[0], "scikit-learn", both[1])
 
 
-def transformed(rows, rank, count):
-    """Batches of `count` rows on average. Unless they are one row or all, their lengths vary."""
-    lengths = [count] * max(1, 2000 // count)
-    varied = 1 < count < len(rows)
-    lengths = np.random.default_rng(0).integers(1, 2 * count, 200) if varied else lengths
-    batches, pcas = [rows[:n] for n in lengths], (es.PCA(rank), decomposition.PCA(rank))
-    both = [partial(repeat, pca.fit(rows).transform, batches) for pca in pcas]
-    name = f"`PCA.transform`, {'about ' * varied}{size(rows[:count])}"
-    return compare(name, both[0], "scikit-learn", both[1], len(batches))
+def transformed(rows, rank):
+    both = [
+        partial(pca.fit(rows).transform, rows) for pca in (es.PCA(rank), decomposition.PCA(rank))
+    ]
+    return compare(f"`PCA.transform`, {size(rows)}", both[0], "scikit-learn", both[1])
 
 
 def estimator(rows, rank):
-    yield fitted(rows, rank)
     yield fitted(rows.astype(np.float64), rank, ", float64")
     yield fitted(pd.DataFrame(rows), rank, ", data frame")
     yield fitted(rows, None, ", every component")
-    for count in sorted({1, 1000, len(rows)}):
-        yield transformed(rows, rank, count)
 
 
 def repeat(call, batches):
@@ -109,11 +91,10 @@ def repeat(call, batches):
 
 
 def streams(rows, rank):
-    """Time for one batch, with the final solve shared among all of them."""
+    """All the batches, and the final solve."""
     model = nn.Sequential(nn.Identity())
-    for count in (1, 32, 8192):
-        total = {1: 2048, 32: 16_384, 8192: 32_768}[count]
-        batches = np.split(np.resize(rows, (total, rows.shape[1])), total // count)
+    for count in (32, 8192):
+        batches = np.split(rows, len(rows) // count)
         tensors = list(map(torch.from_numpy, batches))
 
         def ours(batches=batches):
@@ -139,28 +120,9 @@ def streams(rows, rank):
                 repeat(model, tensors)
             return torch.linalg.eigh(scatter)
 
-        shape, calls = size(batches[0]), len(batches)
-        yield compare(
-            f"`partial_fit`, {shape}", ours, "IncrementalPCA", incremental, calls, rounds=2
-        )
-        yield compare(f"`attach`, {shape}", attached, "XᵀX in a hook", summed, calls)
-
-
-def projections(rows, rank):
-    subspace = es.PCA(rank).fit(rows).subspace_
-
-    class ByHand(nn.Module):
-        def forward(self, batch):
-            return (batch - subspace.mean) @ subspace.components.T
-
-    for count in (1, 8192):
-        batches = [torch.from_numpy(np.resize(rows, (count, rows.shape[1])))] * max(
-            20, 2000 // count
-        )
-        both = [partial(repeat, layer, batches) for layer in (es.Projection(subspace), ByHand())]
-        yield compare(
-            f"`Projection`, {size(batches[0])}", both[0], "(x − μ)·Wᵀ", both[1], len(batches)
-        )
+        shape = f"{size(rows)} by {count:,}"
+        yield compare(f"`partial_fit`, {shape}", ours, "IncrementalPCA", incremental, rounds=2)
+        yield compare(f"`attach`, {shape}", attached, "XᵀX in a hook", summed)
 
 
 def heads():
@@ -170,40 +132,35 @@ def heads():
     ours, theirs = es.MemoryClassifier(), linear_model.RidgeClassifierCV()
     both = [partial(head.fit, wide, labels[:600]) for head in (ours, theirs)]
     yield compare(f"head `fit`, {size(wide)}", both[0], "RidgeClassifierCV", both[1])
-    for rows in (data.relu_features(pixels, width) for width in (64, 512)):
-        for count in (1, 32, 8192):
-            batches = [slice(i, i + count) for i in range(0, min(len(rows), 512 * count), count)]
+    rows = data.relu_features(pixels)
+    for count in (32, 8192):
+        batches = [slice(i, i + count) for i in range(0, len(rows), count)]
 
-            def learn(kind, rows=rows, batches=batches):
-                head = kind()
-                for own in batches:
-                    head.partial_fit(rows[own], labels[own], classes=np.arange(10))
-                return head.coef_
+        def learn(kind, batches=batches):
+            head = kind()
+            for own in batches:
+                head.partial_fit(rows[own], labels[own], classes=np.arange(10))
+            return head.coef_
 
-            both = [partial(learn, k) for k in (es.MemoryClassifier, linear_model.SGDClassifier)]
-            name = f"head `partial_fit`, {size(rows[:count])}"
-            yield compare(name, both[0], "SGDClassifier", both[1], len(batches), rounds=3)
-        given = [rows[:1000]] * 20
-        both = [partial(repeat, head.fit(rows, labels).predict, given) for head in (ours, theirs)]
-        name = f"head `predict`, {size(given[0])}"
-        yield compare(name, both[0], "RidgeClassifierCV", both[1], len(given))
+        both = [partial(learn, k) for k in (es.MemoryClassifier, linear_model.SGDClassifier)]
+        name = f"head `partial_fit`, {size(rows)} by {count:,}"
+        yield compare(name, both[0], "SGDClassifier", both[1], rounds=3)
 
 
 def main(picks):
     print(hardware())
-    small, usual = data.power_law(1000, 64), data.gpt2(768)
+    usual = data.gpt2(768)
 
     def long():
         rows = np.tile(usual, (10, 1))
-        return [*commands(rows, 32, LOADERS), fitted(rows, 32), transformed(rows, 32, len(rows))]
+        return [*commands(rows, 32, ["npy", "parquet"]), fitted(rows, 32), transformed(rows, 32)]
 
     sections = {
-        "commands": lambda: [*commands(small, 8, LOADERS), *commands(usual, 32, LOADERS)],
-        "estimator": lambda: [*estimator(small, 8), *estimator(usual, 32)],
-        "streams": lambda: [*streams(small, 8), *streams(usual, 32)],
-        "projections": lambda: [*projections(small, 8), *projections(usual, 32)],
-        "heads": heads,
+        "small": lambda: commands(data.power_law(1000, 64), 8, ["npy"]),
         "long": long,
+        "estimator": lambda: estimator(usual, 32),
+        "streams": lambda: streams(usual[:32_768], 32),
+        "heads": heads,
     }
     lines = [line for name in picks or sections for line in sections[name]()]
     table("Interfaces", ["call", "time", "instead of", "its time", "speed-up"], lines)

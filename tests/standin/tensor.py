@@ -109,7 +109,8 @@ def run(operator, /, *args, **kwargs):
     if operator._schema.is_mutable:
         graphs.record(compute)
         return tree_map_only(torch.Tensor, lambda host: _owner(host, tensors, device), out)
-    graphs.record(lambda: torch._foreach_copy_(tree_leaves(out), tree_leaves(compute())))
+    if name != "empty":  # a replay allocates nothing, and the tensor may have been resized since
+        graphs.record(lambda: torch._foreach_copy_(tree_leaves(out), tree_leaves(compute())))
     return _wrapped(out, device) if device.type == "cuda" else out
 
 
