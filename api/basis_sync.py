@@ -62,9 +62,12 @@ class BasisSync:
     def newer(self, basis: Tensor) -> LiveBasis | None:
         """The basis that every rank should take now, if there is one."""
         stream, busy = self._stream, bool(self._awaited or self._recomputations)
-        # A step starts from the layer's own basis, which may have come from a state_dict.
-        start = stream.live or LiveBasis.start(self._spec.method.settings)
-        start = replace(start, basis=basis.to(start.basis))
+
+        def start() -> LiveBasis:
+            """The layer's own basis, which may have come from a state_dict."""
+            last = stream.live or LiveBasis.start(self._spec.method.settings)
+            return replace(last, basis=basis.to(last.basis))
+
         live: LiveBasis | None = self.coordinator.latest(self._spec.name, hold=busy, start=start)
         self._unsynced = 0 if live else self._unsynced
         return live

@@ -135,7 +135,7 @@ class MemoryCorrection:
     def flush(self, timeout: float = 180.0) -> None:
         """Correct the layer for every row so far: a step may leave the newest for later."""
         self._coordinator.timeout = timeout
-        if self._worker and self._worker.memory.count:
+        if self._worker:
             self._correct(self._worker.live(fresh=True), 1.0)
 
     def result(self, timeout: float = 180.0) -> Result:

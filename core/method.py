@@ -80,8 +80,8 @@ class Method(ABC, Generic[S, Live, Answer]):
     """How a stream is accumulated, followed while it runs, and solved.
 
     A `Live` model is immutable and has a `version`, which each step raises. An `Answer` goes into
-    a result, and has a `count`. The contributions given to these calls are already aged, and at
-    least one of them has weight.
+    a result, and has a `count`. The contributions given to these calls are already aged. At least
+    one has weight, except that an iterative method is solved whenever it has a live model.
     """
 
     settings: S
@@ -97,8 +97,8 @@ class Method(ABC, Generic[S, Live, Answer]):
         """The live model after one more update. None stands for the start."""
 
     @abstractmethod
-    def solve(self, contributions: Contributions, live: Live | None) -> Answer:
-        """The best answer for all the rows."""
+    def solve(self, contributions: Contributions, live: Live) -> Answer:
+        """The best answer for all the rows. Only an iterative method can count on `live`."""
 
     @property
     @abstractmethod
@@ -109,11 +109,11 @@ class Method(ABC, Generic[S, Live, Answer]):
     def wire_bytes(self) -> int:
         return self.nbytes
 
-    def draft(self, contributions: Contributions, live: Live | None) -> Answer:
+    def draft(self, contributions: Contributions, live: Live) -> Answer:
         """The answer that a fit's second pass starts from."""
         return self.solve(contributions, live)
 
-    def refine(self, contributions: Contributions, live: Live | None, draft: Answer) -> Answer:
+    def refine(self, contributions: Contributions, live: Live, draft: Answer) -> Answer:
         """The answer after that pass."""
         return self.solve(contributions, live)
 
@@ -144,14 +144,15 @@ class StreamState:
     def step(self) -> Any:
         """The live model after one more update, if there are any rows to make it from."""
         aged = self._aged()
-        return self.method.step(aged, self.live) if aged else self.live
+        return self.method.step(aged, self.live) if _has_weight(aged) else self.live
 
     @isolated()
     def solve(self, *, drafting: bool = False, draft: Any = None) -> Any:
         """The answer. A fit with two passes asks for a draft first, and then gives it back."""
-        if not (aged := self._aged()):
+        aged = self._aged()
+        if not (self.live if self.method.iterative else _has_weight(aged)):
             raise IncompleteError(
-                f"{self.name!r} has no rows yet: none came, or all were masked or not finite"
+                f"{self.name!r} has no rows yet, or only masked or non-finite ones"
             )
         if draft is not None:
             return self.method.refine(aged, self.live, draft)
@@ -159,5 +160,8 @@ class StreamState:
 
     def _aged(self) -> Contributions:
         settings = self.method.settings
-        aged = {name: part.aged(self.clock, settings) for name, part in self.contributions.items()}
-        return aged if any(part.weight for part in aged.values()) else {}
+        return {name: part.aged(self.clock, settings) for name, part in self.contributions.items()}
+
+
+def _has_weight(contributions: Contributions) -> bool:
+    return any(part.weight for part in contributions.values())

@@ -173,13 +173,17 @@ def _outline(job: Job) -> tuple[object, object]:
     return (job.phase, sites, len(job.streams)), versions
 
 
+def _admitted(growth: int) -> None:
+    """What was saved is loaded, whatever the budget is now."""
+
+
 def _read_job(folder: Path, device: torch.device, now: float) -> Job:
     record = pb.JobRecord.FromString(records.read(folder / "job.checkpoint"))
     first = record.sites[0]
     specs = [StreamSpec.from_message(stream) for stream in first.streams]
     job = FitJob(first) if first.sites else LiveJob(first.job)
     for site in record.sites:
-        job.join(site, specs, now)
+        job.join(site, specs, now, _admitted)
     if isinstance(job, FitJob):
         job.resume(record)
     if job.over:
@@ -199,7 +203,7 @@ def _read_job(folder: Path, device: torch.device, now: float) -> Job:
         # A slot may be newer than the job's record. Its worker will then open the job again.
         known = push.slot in job.slots or not job.expected_sites
         if known and all(cache.stream in job.streams for cache in push.caches):
-            job.accept(push, job.decode(push, device), now)
+            job.accept(push, job.decode(push, device), now, _admitted)
     for stream in job.streams.values():
         held = job.state(stream).contributions.values()
         stream.clock = max([sum(part.count for part in held), *(part.clock for part in held)])

@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 from eigenstream.core.checks import at_most
 from eigenstream.core.errors import IncompleteError, InputError, NotFoundError
 from eigenstream.core.method import StreamState
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name, shard_name
-from eigenstream.server.job import Job
+from eigenstream.server.job import Admit, Job
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.store.results import Result
 
@@ -33,11 +35,7 @@ class FitJob(Job):
         return len(self.result) or super().nbytes(slot_growth)
 
     def join(
-        self,
-        request: pb.OpenRequest,
-        specs: Sequence[StreamSpec],
-        now: float,
-        admit: Callable[[int], None] = lambda growth: None,
+        self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
     ) -> pb.OpenReply:
         reply = super().join(request, specs, now, admit)
         if self.phase == pb.PHASE_FAILED:  # running the command again tries the failed step again
@@ -62,14 +60,14 @@ class FitJob(Job):
 
     def ready(self) -> bool:
         """Whether every shard of every site has finished the current phase."""
-        return not self.over and not self._lacking(self.unfinished())
+        return not self.over and not self.lacking()
 
     def trouble(self, now: float) -> str:
         if (
             not self.over and now - self._absent[0] >= 1
         ):  # every push asks, so once a second will do
             silent = [slot for slot in self.unfinished() if now - slot.seen_at > LIVE_SECONDS]
-            self._absent = now, self._lacking(silent)
+            self._absent = now, self._missing(silent)
         return self.failure if self.over else self._absent[1]
 
     def inform(self, reply: pb.PushReply, request: pb.PushRequest, now: float) -> None:
@@ -82,18 +80,15 @@ class FitJob(Job):
         if self.failure:
             raise IncompleteError(self.failure)
         if not (self.result or partial):
-            lacking = self._lacking(self.unfinished()) or "its last step"
+            lacking = self.lacking() or "its last step"
             raise IncompleteError(f"job {self.name!r} is not done: it waits for {lacking}")
 
-    def solver(self) -> Callable[[], bytes]:
+    def solver(self, lacking: str) -> Callable[[], bytes]:
         """In a phase that is ready, the call gives what `advance` takes."""
-        if result := self.result:
-            return lambda: result
-        if self.ready() and self.draft:
-            drafts = cache(partial(Result.from_bytes, self.draft))
-            return self._solver(lambda state: state.solve(draft=drafts()[state.name]))
-        solve = partial(StreamState.solve, drafting=self.ready() and self.second_pass)
-        return self._solver(solve, self._lacking(self.unfinished()))
+        return (lambda: self.result) if self.result else super().solver(lacking)
+
+    def lacking(self) -> str:
+        return self._missing(self.unfinished())
 
     def advance(self, result: bytes) -> None:
         if self.phase == pb.PHASE_COLLECT and self.second_pass:
@@ -116,16 +111,26 @@ class FitJob(Job):
         elif record.draft:
             self.phase, self.draft, self.draft_id = pb.PHASE_REFINE, record.draft, record.draft_id
 
+    def _answering(self) -> Callable[[StreamState], Any]:
+        if self.ready() and self.draft:
+            drafts = cache(partial(Result.from_bytes, self.draft))
+            return lambda state: state.solve(draft=drafts()[state.name])
+        return partial(StreamState.solve, drafting=self.ready() and self.second_pass)
+
     def _finish(self, result: bytes) -> None:
         """Shrink to the result."""
         for name, answer in Result.from_bytes(result).items():
             stream = self.streams[name]
-            stream.figures = stream.spec.method.figures(answer)
+            method = replace(stream.spec.method)  # a fresh one holds no CUDA graph
+            stream.spec, stream.figures = (
+                replace(stream.spec, method=method),
+                method.figures(answer),
+            )
             stream.live, stream.clock, stream.owed = None, answer.count, 0
         self.phase, self.result, self.draft = pb.PHASE_DONE, result, b""
         self.slots, self.slot_bytes = {}, 0
 
-    def _lacking(self, slots: list[Slot]) -> str:
+    def _missing(self, slots: list[Slot]) -> str:
         """Words for the missing sites, or else for these shards."""
         if missing := self.expected_sites - len(self.sites):
             return f"{missing} of {self.expected_sites} sites"

@@ -208,13 +208,13 @@ class Hub:
             self._checkpoints.save_all(jobs, self._lock)
 
     def _solve(self, job: Job) -> bytes:
+        with self._lock:  # first, since a shard that finishes during a step is not in its model
+            lacking = job.lacking()
         for name, stream in job.streams.items():
-            if stream.spec.method.iterative and (
-                error := self._update(job, stream, settling=False)
-            ):
-                raise EigenstreamError(f"stream {name!r} failed to update: {error}")
+            if stream.spec.method.iterative and (why := self._update(job, stream, settling=False)):
+                raise EigenstreamError(f"stream {name!r} failed to update: {why}")
         with self._lock:
-            solve = job.solver()
+            solve = job.solver(lacking)
         return solve()
 
     def _advance(self, job: FitJob) -> None:

@@ -20,6 +20,7 @@ from eigenstream.server.slot import Slot
 from eigenstream.server.stream import Stream
 from eigenstream.store.results import Result
 
+Admit = Callable[[int], None]  # refuses a growth in bytes that the memory budget cannot bear
 _WORKSPACE = 4  # copies of its largest contribution that a job's update may need
 
 
@@ -44,11 +45,7 @@ class Job(ABC):
         return self._model_bytes + max(self._reserved_bytes, self.slot_bytes + slot_growth)
 
     def join(
-        self,
-        request: pb.OpenRequest,
-        specs: Sequence[StreamSpec],
-        now: float,
-        admit: Callable[[int], None] = lambda growth: None,
+        self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
     ) -> pb.OpenReply:
         """Add a worker's streams, if they fit and `admit` allows. Returns what is now fixed."""
         shards = self._check_joining(request, specs)
@@ -85,11 +82,7 @@ class Job(ABC):
         return pushed
 
     def accept(
-        self,
-        request: pb.PushRequest,
-        pushed: Mapping[str, Contribution],
-        now: float,
-        admit: Callable[[int], None] = lambda growth: None,
+        self, request: pb.PushRequest, pushed: Mapping[str, Contribution], now: float, admit: Admit
     ) -> None:
         """Replace a slot's contributions and place together, and advance the streams' clocks."""
         slot = self.slot(request.slot)
@@ -121,9 +114,24 @@ class Job(ABC):
         held = {key: slot.contributions[name] for key, slot in slots if name in slot.contributions}
         return StreamState(name, stream.spec.method, held, stream.clock, stream.live)
 
-    def solver(self) -> Callable[[], bytes]:
-        """A call that solves the job's result as of now, and needs no lock."""
-        return self._solver(StreamState.solve)
+    def solver(self, lacking: str) -> Callable[[], bytes]:
+        """A call that solves the job's result as of now, away from the hub's lock."""
+        states = [(stream, self.state(stream)) for stream in self.streams.values()]
+        layers = {name: s.spec.layer for name, s in self.streams.items() if s.spec.layer}
+        answer = self._answering()
+
+        def solve() -> bytes:
+            answers = {}
+            for stream, state in states:
+                with stream.lock:  # the budget has working space for one solve at a time
+                    answers[state.name] = answer(state)
+            return Result(answers, layers, lacking).to_bytes()
+
+        return solve
+
+    def lacking(self) -> str:
+        """Words for the sites or shards that a result would lack."""
+        return ""
 
     def finished(self, slot: Slot) -> bool:
         """Whether the job needs nothing more from this slot's worker."""
@@ -153,12 +161,8 @@ class Job(ABC):
     def _check_joining(self, request: pb.OpenRequest, specs: Sequence[StreamSpec]) -> int:
         """Refuse a request that does not fit, or return how many slots it leaves reserved."""
 
-    def _solver(
-        self, solve: Callable[[StreamState], Any], lacking: str = ""
-    ) -> Callable[[], bytes]:
-        states = [self.state(stream) for stream in self.streams.values()]
-        layers = {name: s.spec.layer for name, s in self.streams.items() if s.spec.layer}
-        return lambda: Result({s.name: solve(s) for s in states}, layers, lacking).to_bytes()
+    def _answering(self) -> Callable[[StreamState], Any]:
+        return StreamState.solve
 
     def _check_same(self, held: StreamSpec, given: StreamSpec) -> None:
         ours, theirs = held.method.settings, given.method.settings

@@ -73,6 +73,19 @@ def test_workers_with_other_classes_share_one_head_through_a_server(served):
         correction.close()
 
 
+def test_a_worker_whose_labels_were_all_ignored_still_gets_the_pooled_head(served):
+    heads, options = [nn.Linear(24, 5) for _ in range(2)], {"server": served[1], "job": "j"}
+    busy, idle = (es.MemoryCorrection(head, loss="squared", ridge=1.0, **options) for head in heads)
+    heads[1](FEATURES[:4])
+    idle.step(torch.full((4,), -100))
+    for rows in SHUFFLED.chunk(2):
+        train(heads[0], rows, busy)
+        busy.flush()
+        idle.flush()
+    expected = truth.ridge(FEATURES, np.eye(5)[LABELS], 1.0)[0]
+    np.testing.assert_allclose(heads[1].weight.detach(), expected, atol=1e-6)
+
+
 def test_a_server_refuses_another_backbone(served):
     def feed():
         backbone, head = nn.Linear(24, 8).requires_grad_(False), nn.Linear(8, 5)

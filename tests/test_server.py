@@ -13,7 +13,9 @@ import pytest
 import torch
 
 from eigenstream.core import errors
-from eigenstream.core.subspace.methods import SummaryRule
+from eigenstream.core.accumulator import Batch
+from eigenstream.core.method import Contribution
+from eigenstream.core.subspace.methods import PlainRule, SummaryRule
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import MAX_MESSAGE_BYTES, PROTOCOL, SERVICE
@@ -254,3 +256,48 @@ def test_a_result_with_gaps_is_never_given_as_whole():
     hub.update()
     assert exported(hub)["data"].count == 12
     assert status_of(hub).memory_bytes < running / 4
+
+
+def gradient_push(rule, slot, clock=0, **fields):
+    (accumulator := rule.accumulator()).add(Batch(ROWS))
+    del (request := pushing(ROWS, slot, **fields)).caches[:]
+    contribution = Contribution(accumulator.snapshot(), clock, accumulator.gradient)
+    StreamSpec("data", rule).write_contribution(request.caches.add(), contribution)
+    return request
+
+
+def test_a_shard_that_finishes_during_an_export_is_named_as_lacking(monkeypatch):
+    hub, done = Hub(), pb.Progress(collected=True)
+    rule, step = PlainRule(replace(METHOD.settings, rule="plain", step=0.1)), PlainRule.step
+    hub.open(opening(method=rule, sites=1, site="s", shards=2))
+    hub.push(gradient_push(rule, "s/0", progress=done))
+
+    def overtaken(*arguments):
+        hub.push(gradient_push(rule, "s/1", progress=done))
+        return step(*arguments)
+
+    monkeypatch.setattr(PlainRule, "step", overtaken)
+    assert exported(hub, partial=True).lacking == "shard 's/1'"
+
+
+def test_the_plain_rule_has_an_answer_when_every_gradient_is_too_old():
+    hub, rule = Hub(), PlainRule(replace(METHOD.settings, rule="plain", step=0.1, max_age=5))
+    hub.open(opening(method=rule))
+    hub.push(gradient_push(rule, "a", clock=12, wants=[pb.Want(stream="data")], wait=True))
+    hub.push(gradient_push(rule, "b", clock=12))  # it had not heard of the other's rows
+    assert exported(hub)["data"].count == 24
+
+
+def test_exports_of_a_stream_take_turns(link, monkeypatch):
+    solve, busy = SummaryRule.draft, threading.Lock()
+
+    def alone(*arguments):
+        assert busy.acquire(blocking=False)
+        time.sleep(0.02)
+        busy.release()
+        return solve(*arguments)
+
+    monkeypatch.setattr(SummaryRule, "draft", alone)
+    link.push(pushing(ROWS))
+    with ThreadPoolExecutor(4) as pool:
+        assert [found["data"].count for found in pool.map(exported, [link] * 4)] == [12] * 4

@@ -122,8 +122,8 @@ SPEC = StreamSpec("layer", RangeMethod(RangeSettings(7)))
 THIS = [sys.executable, "-m", "tests.test_third_method"]
 
 
-def feed(coordinator, rows):
-    stream = coordinator.open(SPEC)
+def feed(coordinator, rows, spec=SPEC):
+    stream = coordinator.open(spec)
     stream.pulls = True
     for batch in rows.split(100):
         stream.add(Batch(batch))
@@ -145,6 +145,20 @@ def test_in_process(tmp_path):
     assert_whole(live)
     coordinator.result().save(tmp_path / "result")
     assert_whole(es.load(tmp_path / "result")["layer"])
+
+
+def test_an_iterative_method_is_stepped_before_it_is_solved():
+    class Iterative(RangeMethod):
+        iterative = True
+
+        def step(self, contributions, live):
+            return super().solve(contributions, live)
+
+        def solve(self, contributions, live):
+            return live
+
+    feed(coordinator := LocalCoordinator(), ROWS, replace(SPEC, method=Iterative(RangeSettings(7))))
+    assert_whole(coordinator.result()["layer"])
 
 
 def test_on_two_ranks():

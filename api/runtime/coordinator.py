@@ -1,6 +1,7 @@
 """`Coordinator`: what the Python interfaces need of the place where workers' rows are pooled."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from eigenstream.core.errors import InputError
@@ -8,6 +9,8 @@ from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.ranks import RankGroup
 from eigenstream.store.results import Result
 from eigenstream.worker.client.stream import WorkerStream
+
+Start = Callable[[], Any] | None
 
 
 class Coordinator(ABC):
@@ -34,11 +37,11 @@ class Coordinator(ABC):
         self.streams[stream.spec.name] = stream
 
     @abstractmethod
-    def latest(self, name: str, *, hold: bool = False, start: Any = None) -> Any:
+    def latest(self, name: str, *, hold: bool = False, start: Start = None) -> Any:
         """A stream's live model if it has moved since the last call, or else None.
 
-        If any rank says to `hold`, none gets it. A step that is taken for this call begins at
-        `start`, if that is given. It never waits for a server.
+        If any rank says to `hold`, none gets it. A step that is taken for this call begins at the
+        model that `start` gives, if there is a `start`. It never waits for a server.
         """
 
     @abstractmethod

@@ -7,7 +7,7 @@ from eigenstream.core.devices import CPU, moved
 from eigenstream.core.errors import InputError
 from eigenstream.core.method import Contribution, StreamState
 from eigenstream.proto.streams import StreamSpec
-from eigenstream.runtime.coordinator import Coordinator
+from eigenstream.runtime.coordinator import Coordinator, Start
 from eigenstream.runtime.ranks import ALONE, RankGroup
 from eigenstream.store.results import Result
 from eigenstream.worker.client.stream import Stamps, WorkerStream
@@ -25,19 +25,21 @@ class LocalCoordinator(Coordinator):
         self._held: dict[str, dict[str, Contribution]] = {}
         self._behind: set[str] = set()
 
-    def latest(self, name: str, *, hold: bool = False, start: Any = None) -> Any:
+    def latest(self, name: str, *, hold: bool = False, start: Start = None) -> Any:
         stream = self.streams[name]
 
         def give() -> tuple[bool, Contribution | None]:
+            if hold:
+                return True, None
             new = self._since(stream, self._sent.get(name, {}))
             self._sent[name] = stream.pending.stamps
-            return hold, new
+            return False, new
 
         def step(given: list[tuple[bool, Contribution | None]]) -> Any:
             state = self._receive(stream, [new for _, new in given])
             if any(held for held, _ in given) or name not in self._behind:
                 return None
-            before = start or stream.live
+            before = start() if start else stream.live
             live = replace(state, live=before).step()
             self._behind.remove(name)
             return None if live is before else live
@@ -93,16 +95,11 @@ class GroupCoordinator(LocalCoordinator):
     """For the ranks of a process group, however many. Rank 0 does the maths, on the CPU."""
 
     def open(self, spec: StreamSpec) -> WorkerStream:
-        """Each rank counts only its own rows, so it gets its share of the stream's spans of age."""
-        settings, world = spec.method.settings, self.ranks.place[1]
-        spans = {
-            key: span / world
-            for key in ("half_life", "max_age")
-            if (span := getattr(settings, key))
-        }
-        return super().open(
-            replace(spec, method=replace(spec.method, settings=replace(settings, **spans)))
-        )
+        """Each rank counts only its own rows, so it gets its share of the half-life."""
+        if half_life := (method := spec.method).settings.half_life:
+            settings = replace(method.settings, half_life=half_life / self.ranks.place[1])
+            method = replace(method, settings=settings)
+        return super().open(replace(spec, method=method))
 
     def _since(self, stream: WorkerStream, sent: Stamps) -> Contribution | None:
         new: Contribution | None = moved(super()._since(stream, sent), CPU)

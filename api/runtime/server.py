@@ -14,7 +14,7 @@ from eigenstream.core.errors import EigenstreamError, InputError
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import check_name
-from eigenstream.runtime.coordinator import Coordinator
+from eigenstream.runtime.coordinator import Coordinator, Start
 from eigenstream.runtime.ranks import RankGroup
 from eigenstream.store.results import Result
 from eigenstream.worker.client.slot import SlotClient
@@ -53,7 +53,7 @@ class ServerCoordinator(Coordinator):
         self._uplink.add(stream)
         self._uplink.start()
 
-    def latest(self, name: str, *, hold: bool = False, start: Any = None) -> Any:
+    def latest(self, name: str, *, hold: bool = False, start: Start = None) -> Any:
         def newer(holds: list[bool]) -> Any:
             if any(holds) or (live := self.streams[name].live) is self._given.get(name):
                 return None

@@ -1,6 +1,5 @@
 """The method that learns a linear head."""
 
-from eigenstream.core.errors import IncompleteError
 from eigenstream.core.heads.accumulator import (
     CondensedMemory,
     GradientMemory,
@@ -39,9 +38,7 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
             raise ArithmeticError("the head overflowed")
         return live
 
-    def solve(self, contributions: Contributions, live: LiveHead | None) -> Head:
-        if live is None:
-            raise IncompleteError("the head has had no update yet")
+    def solve(self, contributions: Contributions, live: LiveHead) -> Head:
         return live.head.to_cpu()
 
     @property

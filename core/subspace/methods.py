@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -46,10 +46,10 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
     kind = "subspace"
 
     @abstractmethod
-    def draft(self, contributions: Contributions, live: LiveBasis | None) -> Subspace:
+    def draft(self, contributions: Contributions, live: Any) -> Subspace:
         """Every component up to the rank, whatever share of the variance was asked for."""
 
-    def solve(self, contributions: Contributions, live: LiveBasis | None) -> Subspace:
+    def solve(self, contributions: Contributions, live: Any) -> Subspace:
         return self.draft(contributions, live).covering(self.settings.share)
 
     def measure(self, draft: Subspace, pieces: Iterable[Tensor]) -> Summary:
@@ -60,9 +60,7 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
             codes.add(Batch(draft.transform(rows), strict=False))
         return codes.snapshot()
 
-    def refine(
-        self, contributions: Contributions, live: LiveBasis | None, draft: Subspace
-    ) -> Subspace:
+    def refine(self, contributions: Contributions, live: Any, draft: Subspace) -> Subspace:
         codes = [part.measurement for part in contributions.values() if part.measurement]
         rows = sum(part.count for part in contributions.values())
         if (measured := sum(part.count for part in codes)) != rows:
@@ -127,7 +125,7 @@ class SummaryRule(SubspaceMethod):
         turned = polar.summary_step(basis, image, self.settings.step or polar.GAIN)
         return live.successor(turned, image @ basis.T, centre)
 
-    def draft(self, contributions: Contributions, live: LiveBasis | None) -> Subspace:
+    def draft(self, contributions: Contributions, live: Any) -> Subspace:
         parts, height = _summaries(contributions), _STACKED_SKETCHES * self.settings.height
         pooled = pool(parts) if self.settings.exact else pool_within(parts, height)
         return eigensolve(pooled, self.settings)
@@ -169,9 +167,7 @@ class PlainRule(SubspaceMethod):
             turned = polar.plain_step(basis, mean, self.settings.step or 0)
         return live.successor(turned, mean @ basis.T / -2, centre)
 
-    def draft(self, contributions: Contributions, live: LiveBasis | None) -> Subspace:
-        if live is None:
-            raise IncompleteError("the plain rule has had no gradient yet")
+    def draft(self, contributions: Contributions, live: LiveBasis) -> Subspace:
         centre = self._centre(contributions)
         values, turn = descending_eigh(live.gram.to(centre.mean))
         return assemble(turn @ live.basis.to(turn), values, centre, self.settings)

@@ -37,7 +37,8 @@ class SlotClient:
 
     def __init__(self, link: Link, opening: pb.OpenRequest, name: str) -> None:
         self.name, self.job = name, opening.job
-        self.news = pb.PushReply()  # the job's phase, trouble and draft, as last heard
+        self.news = pb.PushReply()  # the job's phase and trouble, as last heard
+        self.draft = "", b""  # its id, and its bytes
         self.report = pb.Report()
         self._link, self._opening = link, opening
         self._opened: set[str] = set()
@@ -98,7 +99,7 @@ class SlotClient:
             progress=mark.progress,
             durable=durable,
             wait=wait,
-            draft_id=self.news.draft_id,
+            draft_id=self.draft[0],
         )
         for name, pending in mark.pending.items():
             if new := pending.since(held.stamps.get(name, {}), self._origins.get(name, 0)):
@@ -137,7 +138,6 @@ class SlotClient:
         for model in reply.models:
             stream = streams[model.stream]
             stream.live = stream.spec.read_model(model, stream.live)
-        known = reply if reply.draft else self.news  # a draft is sent once
-        self.news = pb.PushReply(
-            phase=reply.phase, trouble=reply.trouble, draft=known.draft, draft_id=known.draft_id
-        )
+        if reply.draft:  # it is sent once
+            self.draft = reply.draft_id, reply.draft
+        self.news = reply

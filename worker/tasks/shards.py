@@ -6,6 +6,7 @@ It stays because a server that has lost its disk needs the shards pushed again.
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -69,12 +70,10 @@ class Shard:
 
     def step(self) -> None:
         """Push a gradient now, and pull the model that it has moved."""
-        before, phase, deadline = self.stream.live, self.news.phase, time.monotonic() + 1
+        stream, phase, deadline = self.stream, self.news.phase, time.monotonic() + 1
+        before, stream.pulls = stream.live, True
         self.uplink.mark(self.uplink.progress)
-        self.stream.pulls = True
-        while (
-            self.stream.live is before and self.news.phase == phase and time.monotonic() < deadline
-        ):
+        while stream.live is before and self.news.phase == phase and time.monotonic() < deadline:
             self.uplink.flush(wait=True)
 
 
@@ -148,17 +147,16 @@ def _resume(uplink: Uplink, streams: Sequence[pb.Stream]) -> None:
 
 def _see_through(task: Task, shards: Sequence[Shard], config: JobConfig) -> None:
     passes, draft_id = dict[int, Iterator[None]](), ""
-    pause, untroubled_at = 0.0, time.monotonic()
+    pause, give_up_at = 0.0, math.inf
     while (news := shards[0].news).phase != pb.PHASE_DONE:
         if news.phase == pb.PHASE_FAILED:
             raise IncompleteError(news.trouble)
-        if not news.trouble:
-            untroubled_at = time.monotonic()
-        elif time.monotonic() - untroubled_at > config.wait:
+        give_up_at = min(give_up_at, time.monotonic() + config.wait) if news.trouble else math.inf
+        if time.monotonic() > give_up_at:
             raise IncompleteError(f"job {config.job!r} waited {config.wait:g} s for {news.trouble}")
         if news.phase == pb.PHASE_REFINE and news.draft_id != draft_id:
-            draft_id = news.draft_id
-            passes = {shard.index: task.refine(shard, news.draft, draft_id) for shard in shards}
+            draft_id, draft = shards[0].uplink.client.draft
+            passes = {shard.index: task.refine(shard, draft, draft_id) for shard in shards}
         if passes and news.phase == pb.PHASE_REFINE:
             passes = {index: steps for index, steps in passes.items() if next(steps, False) is None}
             pause = 0.0

@@ -46,6 +46,9 @@ class SubspaceTask:
         size = PLAIN_BATCH if plain else piece_rows(settings)
         # An exact summary has no use for a shuffle, and a half-life needs the rows' own order.
         shuffled = self.dataset.seekable and (plain or not (settings.exact or settings.half_life))
+        if plain:  # so that the first gradient is taken where other shards have left the basis
+            stream.pulls = True
+            shard.uplink.flush()
         for piece in self.dataset.pieces(
             size, shard.index, shard.count, position, shuffled=shuffled
         ):
