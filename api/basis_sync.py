@@ -31,11 +31,10 @@ class BasisSync:
 
     def __init__(self, spec: StreamSpec, coordinator: Coordinator) -> None:
         self.coordinator, self._spec = coordinator, spec
-        self._awaited: weakref.WeakSet[_Awaited] = weakref.WeakSet()
         self._recomputations = self._unsynced = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_awaited": weakref.WeakSet()}
+        return {name: value for name, value in vars(self).items() if name != "_awaited"}
 
     def feed_with(self, rows: Tensor, mask: Tensor | None, codes: Tensor) -> None:
         if recomputing():
@@ -71,6 +70,10 @@ class BasisSync:
         live: LiveBasis | None = self.coordinator.latest(self._spec.name, hold=busy, start=start)
         self._unsynced = 0 if live else self._unsynced
         return live
+
+    @cached_property
+    def _awaited(self) -> weakref.WeakSet[_Awaited]:
+        return weakref.WeakSet()
 
     @cached_property
     def _stream(self) -> WorkerStream:

@@ -121,8 +121,12 @@ def _flat(y: Any, rows: Tensor) -> Any:
     """Targets lose the same leading axes as their rows."""
     if y is None:
         raise InputError("this estimator requires y to be passed, but the target y is None")
-    y = _on_host(y)
-    return np.reshape(y, (-1, *np.shape(y)[rows.ndim - 1 :])) if rows.ndim > 2 else y
+    if (axes := rows.ndim - 1) == 1:
+        return _on_host(y)
+    y, leading = np.asarray(_on_host(y)), rows.shape[:-1]
+    if y.shape[:axes] != leading and y.shape[:1] != (leading.numel(),):
+        raise InputError(f"targets of shape {y.shape} do not fit rows of {tuple(rows.shape)}")
+    return y.reshape(-1, *y.shape[axes:]) if y.shape[:axes] == leading else y
 
 
 class MemoryClassifier(ClassifierMixin, _MemoryEstimator):  # type: ignore[misc]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -78,7 +78,7 @@ class Tap:
         self._coordinator = (
             ServerCoordinator(ranks, server, job, WATCHFUL, worker)
             if server
-            else GroupCoordinator(ranks)
+            else GroupCoordinator(ranks, synced=False)
         )
         self._streams = self._coordinator.streams
         self._watcher = Watcher(model, chosen, self._open, skip_first, mask)
@@ -93,14 +93,9 @@ class Tap:
         self._watcher.close()
         self._coordinator.close(flush=flush)
 
-    @contextmanager
-    def masked(self, mask: Tensor) -> Iterator[None]:
+    def masked(self, mask: Tensor) -> AbstractContextManager[None]:
         """Within the block, count only the positions where `mask` is not zero."""
-        before, self._watcher.masks.own = self._watcher.masks.own, mask
-        try:
-            yield
-        finally:
-            self._watcher.masks.own = before
+        return self._watcher.masks.replaced(mask)
 
     @property
     def counts(self) -> dict[str, int]:

@@ -58,7 +58,7 @@ class Accumulator(ABC, Generic[Statistics]):
             with isolated():
                 if device != self._device:
                     self.__dict__ = {name: moved(part, device) for name, part in before.items()}
-                    self._device = device
+                    self._device, self.gradient = device, before.get("gradient")  # not a new one
                 self._add(batch, live)
             if self.dropped > dropped and batch.strict:
                 refuse_non_finite(batch.rows)

@@ -46,7 +46,7 @@ class Contribution:
     clock: int = 0  # the rows that the whole stream had taken in, as of that snapshot
     gradient: Any = None
     measurement: Any = None  # from a second pass over its rows
-    age_weight: float = 1.0  # set by `aged`
+    age_weight: float = 1.0  # a factor on the statistics' weight
 
     @property
     def count(self) -> int:
@@ -66,7 +66,7 @@ class Contribution:
     def aged(self, clock: int, settings: Settings) -> Contribution:
         """With the weight that is left to it when the stream's clock reads `clock`."""
         weight = age_weight(max(clock - self.clock, 0), settings.half_life, settings.max_age)
-        return self if weight == 1 else replace(self, age_weight=weight)
+        return self if weight == 1 else replace(self, age_weight=self.age_weight * weight)
 
 
 Contributions = Mapping[str, Contribution]  # by worker, in a fixed order

@@ -81,6 +81,19 @@ def projection_fades(ranks, **options):
     assert_faded(layer.basis, layer.mean, ranks, 0.03)  # one step a sync leaves it a little behind
 
 
+def unequal_ranks_get_their_due():
+    """One channel is the rank and the other the age in steps, so the mean tells both."""
+    sizes, ages = (90, 10), np.arange(400)[::-1]
+    model = nn.Sequential(layer := es.Projection.live(2, 1, half_life=HALF_LIFE))
+    with es.attach(model, "0", 1, on="input", half_life=HALF_LIFE) as tap:
+        for age in ages:
+            model(torch.tensor([RANK, float(age)]).expand(sizes[RANK], 2))
+            layer.sync()
+    due = 0.1, np.average(ages, weights=0.5 ** (ages * sum(sizes) / HALF_LIFE))
+    np.testing.assert_allclose(layer.mean, due, rtol=0.02)
+    np.testing.assert_allclose(tap.result()["0:input"].mean, due, rtol=0.05)
+
+
 def main():
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     for turn in range(2):
@@ -93,6 +106,7 @@ def main():
         dist.barrier()
     attach_fades([0, 1])
     projection_fades([0, 1])
+    unequal_ranks_get_their_due()
     dist.destroy_process_group()
 
 

@@ -1,6 +1,11 @@
+import copy
 import gc
 import io
+import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -284,6 +289,36 @@ def test_the_background_thread_leaves_the_models_precision_alone(served):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == {"tf32"}
+
+
+def test_threads_follow_their_own_masks():
+    class Meeting(Masked):
+        def forward(self, rows, attention_mask=None):
+            together.wait()  # every call has begun before any reaches the layer
+            return self.layer(rows)
+
+    def run(part):
+        with tap.masked(keep[part]) if part % 2 else nullcontext():
+            model(ROWS.view(4, 150, 10)[part], None if part % 2 else keep[part])
+
+    model, together = Meeting(), threading.Barrier(4)
+    keep = torch.arange(150) < torch.tensor([[150], [20], [75], [3]])
+    with es.attach(model, "layer", 2) as tap, ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, range(4)))
+    assert_is_pca(tap.result()["layer"], ROWS[keep.flatten()])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_a_model_is_neither_watched_nor_compressed(duplicate):
+    model = mlp()
+    with es.attach(model, "1", 2) as tap:
+        model(ROWS)
+        (twin := duplicate(model))(ROWS + 1)
+    assert_is_pca(tap.result()["1"], model[:2](ROWS).detach())
+    with es.apply(model, tap.result()):
+        assert torch.equal(duplicate(model)(ROWS), mlp()(ROWS))
+    nn.init.zeros_(twin[0].weight)
+    assert torch.equal(twin(ROWS), twin(ROWS + 1))  # it runs on its own weights
 
 
 def test_a_forking_data_loader_between_pushes(served):

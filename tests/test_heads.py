@@ -184,6 +184,18 @@ def test_bad_batches_are_named_and_change_nothing():
     assert regressor.head_.count == 50
 
 
+def test_targets_follow_their_rows_leading_axes_or_are_refused():
+    features, labels = truth.blobs(600, 8, classes=3)
+    flat, rows = es.MemoryClassifier().fit(features, labels), features.reshape(20, 30, 8)
+    for fitting in (labels.reshape(20, 30), labels):
+        assert es.MemoryClassifier().fit(rows, fitting).score(rows, fitting) == np.mean(
+            flat.predict(features) == labels
+        )
+    for call in (flat.fit, flat.partial_fit, flat.score):
+        with pytest.raises(ValueError, match=r"shape \(30, 20\) do not fit"):
+            call(rows, labels.reshape(20, 30).T)
+
+
 def test_a_head_on_a_subspace_refuses_another_basis(tmp_path):
     features, labels = truth.blobs(2000, 300, classes=4)
     subspace = es.PCA(8).fit(features).subspace_

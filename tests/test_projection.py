@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -101,6 +102,11 @@ def test_a_stored_code_is_decoded_with_the_version_that_made_it():
     code = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
     assert (code.version, int(layer.version)) == (32, 64)
     assert torch.equal(layer.decode(code), expected)
+
+
+def test_a_pickled_live_layer_goes_on_like_its_original():
+    twin = pickle.loads(pickle.dumps(layer := follow(es.Projection.live(40, 3))))
+    assert torch.equal(follow(twin, ROWS.roll(7, 1)).basis, follow(layer, ROWS.roll(7, 1)).basis)
 
 
 def test_training_goes_on_from_a_loaded_basis():

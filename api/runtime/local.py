@@ -35,17 +35,16 @@ class LocalCoordinator(Coordinator):
             self._sent[name] = stream.pending.stamps
             return False, new
 
-        def step(given: list[tuple[bool, Contribution | None]]) -> Any:
-            state = self._receive(stream, [new for _, new in given])
-            if any(held for held, _ in given) or name not in self._behind:
-                return None
-            before = start() if start else stream.live
-            live = replace(state, live=before).step()
-            self._behind.remove(name)
-            return None if live is before else live
+        def step(given: list[tuple[bool, Contribution | None]]) -> tuple[Any, list[int]]:
+            state, live = self._receive(stream, [new for _, new in given]), None
+            if name in self._behind and not any(held for held, _ in given):
+                before = start() if start else stream.live
+                live = None if (after := replace(state, live=before).step()) is before else after
+                self._behind.remove(name)
+            return live, [part.count for part in state.contributions.values()]
 
-        live = self.ranks.agree(give, step)
-        stream.live = live or stream.live
+        live, counts = self.ranks.agree(give, step)
+        stream.live, stream.others = live or stream.live, sum(counts) - counts[self.ranks.place[0]]
         return live
 
     def result(self) -> Result:
@@ -67,15 +66,14 @@ class LocalCoordinator(Coordinator):
         return stream.pending.since(sent)
 
     def _receive(self, stream: WorkerStream, news: list[Contribution | None]) -> StreamState:
-        """The clock is the mean rank's count, so a rank that falls idle fades as the rest go on."""
-        held = self._held.setdefault(name := stream.spec.name, {})
-        changed = {str(rank): new for rank, new in enumerate(news) if new}
-        held |= {rank: held.get(rank, new).updated(new) for rank, new in changed.items()}
-        clock = sum(part.count for part in held.values()) // len(news)
-        held |= {
-            rank: replace(held[rank], clock=clock) for rank, new in changed.items() if new.count
-        }
-        self._behind |= {name} if changed else set()
+        """Statistics that come in one call are all of one age."""
+        name, given = stream.spec.name, {str(rank): new for rank, new in enumerate(news)}
+        held = self._held.setdefault(name, dict.fromkeys(given, Contribution()))
+        changed = {rank: held[rank].updated(new) for rank, new in given.items() if new}
+        clock = sum(part.count for part in (held | changed).values())
+        for rank, part in changed.items():
+            held[rank] = replace(part, clock=clock) if part.count > held[rank].count else part
+            self._behind.add(name)
         return StreamState(name, stream.spec.method, held, clock)
 
     def _solve(self, ranks: list[Whole]) -> Result:
@@ -92,15 +90,25 @@ class LocalCoordinator(Coordinator):
 
 
 class GroupCoordinator(LocalCoordinator):
-    """For the ranks of a process group, however many. Rank 0 does the maths, on the CPU."""
+    """For the ranks of a process group, however many. Rank 0 does the maths, on the CPU.
+
+    Ranks hear of each other's rows in `latest`, and fade by them. Ranks that never call it are not
+    `synced`. Each then fades by its share of the half-life, and is weighed by its count at the end.
+    At steady rates that gives every rank its due weight, and the rows their due mean age.
+    """
+
+    def __init__(self, ranks: RankGroup, *, synced: bool = True) -> None:
+        super().__init__(ranks)
+        self._synced = synced
 
     def open(self, spec: StreamSpec) -> WorkerStream:
-        """Each rank counts only its own rows, so it gets its share of the half-life."""
-        if half_life := (method := spec.method).settings.half_life:
-            settings = replace(method.settings, half_life=half_life / self.ranks.place[1])
-            method = replace(method, settings=settings)
-        return super().open(replace(spec, method=method))
+        if not self._synced and (half_life := spec.method.settings.half_life):
+            settings = replace(spec.method.settings, half_life=half_life / self.ranks.place[1])
+            spec = replace(spec, method=replace(spec.method, settings=settings))
+        return super().open(spec)
 
     def _since(self, stream: WorkerStream, sent: Stamps) -> Contribution | None:
         new: Contribution | None = moved(super()._since(stream, sent), CPU)
+        if new and new.weight and not self._synced:
+            return replace(new, age_weight=new.count / new.weight)
         return new

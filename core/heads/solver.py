@@ -57,14 +57,14 @@ class HeadSolver:
         self._models: dict[str, tuple[HeadGradient, Tensor]] = {}
         pooled = pool(list(self._parts.values()))
         if settings.memory == "selected":
-            self._samples: Tensor = torch.cat([memory.samples for memory in aligned.values()])
-            old = live.solver
-            same = old and torch.equal(self._samples, old._samples.to(self._samples))
-            self._system: System = (
-                old._system if old and same else selected_system(self._samples, settings)
-            )
-            if len(self._samples):
-                pooled = replace(Summary.of(self._samples), count=pooled.count)
+            samples: Tensor = torch.cat([memory.samples for memory in aligned.values()])
+            old, self._samples = live.solver, samples
+            if old and old._samples.device == samples.device and old._samples.equal(samples):
+                self._system: System = old._system
+            else:
+                self._system = selected_system(samples, settings)
+            if len(samples):
+                pooled = replace(Summary.of(samples), count=pooled.count)
         else:
             if len(pooled.matrix) >= settings.width:
                 pooled = replace(pooled, matrix=pooled.covariance(), dense=True)

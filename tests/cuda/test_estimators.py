@@ -133,9 +133,11 @@ def test_a_head_takes_rows_that_change_device(before, after):
 
 @pytest.mark.parametrize(("before", "after"), MOVES)
 def test_cross_entropy_takes_rows_that_change_device(before, after):
+    order = torch.randperm(1500)
+
     def weight_on(*devices):
         probe = es.MemoryClassifier("cross-entropy", ridge=1.0)
-        for rows, device in zip(torch.arange(1500).chunk(2), devices, strict=True):
+        for rows, device in zip(order.chunk(10), devices * 5, strict=True):
             probe.partial_fit(FEATURES[rows].to(device), LABELS[rows].to(device))
         return probe.coef_.cpu()
 
@@ -145,7 +147,8 @@ def test_cross_entropy_takes_rows_that_change_device(before, after):
 @pytest.mark.parametrize(("before", "after"), MOVES)
 def test_the_selected_memory_takes_rows_that_change_device(before, after):
     probe, weight = es.MemoryRegressor(memory="selected"), torch.randn(3, 20, dtype=torch.float64)
-    for features, device in zip(FEATURES[:24].double().chunk(2), [before, after], strict=True):
+    batches = FEATURES[:36].double().chunk(3)  # the last adds no sample
+    for features, device in zip(batches, [before, after, before], strict=True):
         probe.partial_fit(features.to(device), (features @ weight.T).to(device))
         assert probe.coef_.device == torch.device(device)
     np.testing.assert_allclose(probe.coef_.cpu(), weight, atol=1e-9)

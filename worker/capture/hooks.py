@@ -40,10 +40,10 @@ class Hooks:
     def add(self, module: nn.Module, on: str, hook: Callable[[Any], Any]) -> None:
         """`hook` gets the module's output, or its (args, kwargs), and may return a replacement."""
         # Both sides get one, since a side with none would go unchecked when the next comes.
-        before, after = (_pass, hook) if on == "output" else (hook, _pass)
-        enter = self._undo.enter_context
-        enter(module.register_forward_pre_hook(lambda _, *given: before(given), with_kwargs=True))
-        enter(module.register_forward_hook(lambda _, __, output: after(output)))
+        before = _Hook(hook) if on == "input" else _Hook()
+        after = _Hook() if on == "input" else _Hook(lambda given: hook(given[1]))
+        self._undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        self._undo.enter_context(module.register_forward_hook(after))
         if not isinstance(forward := vars(module).get("forward"), _HookedForward):
             replaced, forward = forward, _HookedForward(module.forward)
             forward.replaced, module.forward = replaced, forward
@@ -54,15 +54,24 @@ class Hooks:
         self._undo.close()
 
 
+class _Hook:
+    """Calls a function with what torch gives a hook. In a copy of the model it does nothing."""
+
+    def __init__(self, function: Callable[[Any], Any] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, module: nn.Module, *given: Any) -> Any:
+        return self._function(given) if self._function else None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Hook, ()
+
+
 class _HookedForward(partial[Any]):
     """A module's own `forward`, with a count of the hooks that it is there for."""
 
     hooks = 0
     replaced: Any = None  # what the instance had before
-
-
-def _pass(_: object) -> None:
-    return None
 
 
 def _unhook(module: nn.Module, forward: _HookedForward) -> None:

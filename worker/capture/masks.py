@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from threading import Thread, current_thread, main_thread
 from typing import Any
 
 import torch
@@ -55,10 +57,11 @@ class Masks:
         skip_first: int,
         mask_name: str | None = "attention_mask",
     ) -> None:
-        self.own: Tensor | None = None  # takes the place of the model's mask
         self._hooks, self._skip_first, self._mask_name = hooks, skip_first, mask_name
         self._owners = {name: modules[_owner_of(name, modules)] for name in names}
-        self._calls: dict[nn.Module, Call] = {}
+        # Both are by thread, since several may run one model.
+        self._calls: dict[tuple[Thread, nn.Module], Call] = {}
+        self._own: dict[Thread, Tensor] = {}
         for owner in set(self._owners.values()):
             parameters = list(inspect.signature(owner.forward).parameters)
             hooks.add(owner, "input", eagerly(partial(self._enter, owner, parameters)))
@@ -68,21 +71,31 @@ class Masks:
         for owner in set(self._owners.values()):
             self._hooks.add(owner, "output", eagerly(partial(self._leave, owner)))
 
+    @contextmanager
+    def replaced(self, mask: Tensor) -> Iterator[None]:
+        """Use this mask instead of the model's. The main thread's serves any thread with none."""
+        before, self._own[thread] = self._own.get(thread := current_thread()), mask
+        try:
+            yield
+        finally:
+            del self._own[thread]
+            self._own |= {} if before is None else {thread: before}
+
     def keep(self, name: str, tensor: Tensor) -> Tensor | None:
         """A flat mask over the positions of a tensor with its channels last, or None for all."""
-        call = self._calls.get(self._owners[name], Call())
-        if self.own is not None:
-            call = replace(call, mask=self.own)
+        call = self._calls.get((current_thread(), self._owners[name]), Call())
+        if (own := self._own.get(current_thread(), self._own.get(main_thread()))) is not None:
+            call = replace(call, mask=own)
         elif call.mask is None and not self._skip_first:
             return None
         return _rows_to_keep(name, tensor.shape[:-1], call, self._skip_first).to(tensor.device)
 
     def _enter(self, owner: nn.Module, parameters: Sequence[str], given: Any) -> None:
         args, kwargs = given
-        self._calls[owner] = Call.of(parameters, args, kwargs, self._mask_name)
+        self._calls[current_thread(), owner] = Call.of(parameters, args, kwargs, self._mask_name)
 
     def _leave(self, owner: nn.Module, _: Any) -> None:
-        self._calls.pop(owner, None)
+        self._calls.pop((current_thread(), owner), None)
 
 
 def _owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:

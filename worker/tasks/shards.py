@@ -25,6 +25,9 @@ from eigenstream.worker.client.slot import SlotClient
 from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import STEADY, Uplink, retrying
 
+# A worker in the server's own process would starve the other workers' calls of the GIL. Their
+# gradients would then go stale, and weigh too much in a head's average.
+_TURN = 0.0003  # seconds
 FIRST_CONTACT = 10.0  # seconds; a server that was never there is most likely a wrong address
 
 
@@ -75,6 +78,7 @@ class Shard:
         self.uplink.mark(self.uplink.progress)
         while stream.live is before and self.news.phase == phase and time.monotonic() < deadline:
             self.uplink.flush(wait=True)
+            time.sleep(_TURN)
 
 
 class Task(Protocol):
