@@ -1,7 +1,5 @@
 """A live `Projection`'s stream, and where its new bases come from."""
 
-from __future__ import annotations
-
 import logging
 import weakref
 from dataclasses import replace

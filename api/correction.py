@@ -1,7 +1,5 @@
 """`MemoryCorrection`: keeps a model's output layer at the pooled answer, beside any optimiser."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import replace
 from typing import Any, Self

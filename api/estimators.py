@@ -1,7 +1,5 @@
 """`MemoryClassifier` and `MemoryRegressor`: heads in process, as scikit-learn estimators."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, Self
 

@@ -1,7 +1,5 @@
 """`eigenstream.PCA`: the same core, in process, as a scikit-learn estimator."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """`attach`: the subspaces of a live model's layers."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager

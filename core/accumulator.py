@@ -1,10 +1,8 @@
 """`Accumulator`: a worker's side of a method, which turns batches of rows into statistics."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,12 +39,6 @@ class Accumulator(ABC, Generic[Statistics]):
     dropped = 0  # rows left out because they were not finite
     gradient: Any = None  # of the latest rows at the live model, for methods that take one
     _device: torch.device | None = None
-
-    def __copy__(self) -> Self:
-        """The default's work, in a fraction of its time. A hook makes one for each stream."""
-        twin = object.__new__(type(self))
-        twin.__dict__ = vars(self).copy()
-        return twin
 
     def add(self, batch: Batch, live: Any = None) -> None:
         """Take in a batch on its own device, or else raise and stay unchanged.

@@ -1,7 +1,5 @@
 """Running a task to its result: in this process, on local workers, or as one rank of torchrun."""
 
-from __future__ import annotations
-
 import hashlib
 import signal
 import sys

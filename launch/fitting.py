@@ -1,7 +1,5 @@
 """From the flags of `fit` and `fit-head` to a plan."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

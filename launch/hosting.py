@@ -1,7 +1,5 @@
 """Hosting a server: on its own with `serve`, or inside a fit."""
 
-from __future__ import annotations
-
 import ctypes
 import logging
 import platform

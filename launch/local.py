@@ -1,7 +1,5 @@
 """Worker processes on this machine, which never outlive the command that started them."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import pickle

@@ -1,7 +1,5 @@
 """A fit's progress on stderr: a bar on a terminal, and a line now and then in a log."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The `transform` command, and picking a stream from a result file."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass

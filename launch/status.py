@@ -1,7 +1,5 @@
 """The `status` command. It needs no torch, so it answers quickly."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Iterator

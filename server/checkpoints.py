@@ -4,8 +4,6 @@ A slot's file holds its summaries together with its place in the data, so files 
 still agree, and a shard's final push costs one write however many shards there are.
 """
 
-from __future__ import annotations
-
 import copy
 import fcntl
 import hashlib

@@ -4,8 +4,6 @@ It has no threads and no sockets. A call holds the lock only to look at or swap 
 push waits for no other worker's decoding, and for no update unless it asks to.
 """
 
-from __future__ import annotations
-
 import copy
 import logging
 import math

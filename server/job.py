@@ -1,7 +1,5 @@
 """What live jobs and fits share: streams, and slots that feed them. The hub's lock guards a job."""
 
-from __future__ import annotations
-
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The gRPC face of a hub: access, parsing, statuses and the health service."""
 
-from __future__ import annotations
-
 import hmac
 import logging
 from collections.abc import Callable, Iterator

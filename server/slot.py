@@ -1,7 +1,5 @@
 """One shard's or live worker's place on the server."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

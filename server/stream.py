@@ -1,7 +1,5 @@
 """One stream on the server: its clock, its live model, and when that is next updated."""
 
-from __future__ import annotations
-
 import math
 import threading
 from typing import Any

@@ -1,7 +1,5 @@
 """Rows in .npy and .safetensors files, read in runs without mapping the file."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

@@ -1,7 +1,5 @@
 """Streaming a function of rows to a .npy or Parquet file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO

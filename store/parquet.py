@@ -1,7 +1,5 @@
 """Rows in a Parquet vector column. They can be read only in order, a batch at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path

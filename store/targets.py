@@ -1,7 +1,5 @@
 """Labels or regression targets, one a row, from .npy, Parquet or text files."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

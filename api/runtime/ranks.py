@@ -1,7 +1,5 @@
 """Collective calls among the ranks of a process group. None runs in a hook or in the background."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """The coordinator for a live worker of a job on a server."""
 
-from __future__ import annotations
-
 import logging
 import os
 import secrets

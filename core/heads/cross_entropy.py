@@ -1,7 +1,5 @@
 """The worker's side of cross-entropy: a cached gradient that stands for all of its rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

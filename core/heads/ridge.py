@@ -1,7 +1,5 @@
 """From pooled memories to the orthonormal system that the correction solves."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

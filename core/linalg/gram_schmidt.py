@@ -67,11 +67,6 @@ def eliminate(panel: Tensor, width: int, floor: float) -> tuple[Tensor, Tensor]:
     """
     size = len(panel)
     gram = panel[:, :width] @ panel[:, :width].T
-    # Among rows that hardly overlap no pivot changes, and the steps are Cholesky's.
-    factor, failed = torch.linalg.cholesky_ex(gram)
-    if not failed and (factor.diagonal() > (0.999 * gram.diagonal().sqrt()).clamp_min(floor)).all():
-        every = torch.arange(size, device=panel.device)
-        return torch.linalg.solve_triangular(factor, panel, upper=False), every
     least = (DECAY * gram.diagonal()).clamp_min(floor**2)
     state = torch.cat([gram, torch.eye(size).to(gram)], 1)
     residual = state.diagonal()

@@ -1,7 +1,5 @@
 """What the accumulators of a `Summary` share: batching, masks, the finite check and fading."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The exact summary: the whole covariance."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

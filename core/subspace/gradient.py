@@ -1,7 +1,5 @@
 """The worker's side of the plain rule: the covariance gradient of the latest batch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from torch import Tensor

@@ -12,7 +12,7 @@ from torch import Tensor
 from eigenstream.core.devices import has_kernels
 from eigenstream.core.linalg.blocks import block_size, padded_length, shifted_blocks
 from eigenstream.core.linalg.precision import finite_rows, working_type
-from eigenstream.core.linalg.products import matmul
+from eigenstream.core.linalg.products import gram, matmul
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Sums:
 
 def most_unseen(energies: Tensor, codes: Tensor) -> Tensor:
     """`Sums.unseen`, from each row's energy and codes, with 3% to spare for bfloat16's rounding."""
-    outside = energies - 1.03 * torch.linalg.vector_norm(codes, dim=1).square()
+    outside = energies - 1.03 * codes.square().sum(1)
     return torch.cat([outside, outside.new_zeros(1)]).max()
 
 
@@ -89,7 +89,7 @@ def blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, dropped: int 
     energies = torch.cat(norms).double().square()
     if not (energy := energies.sum()).isfinite() and not (finite := finite_rows(rows)).all():
         return blocked_scan(rows[finite], shift, test_matrix, int((~finite).sum()))
-    code = torch.cat(codes).to(wide)
+    code = torch.cat([part.T for part in codes], 1).to(wide).T  # by column, as `gram` reads them
     return Sums(
         count=len(rows),
         dropped=dropped,
@@ -97,7 +97,7 @@ def blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, dropped: int 
         energy=float(energy),
         total=torch.cat(totals).sum(0, dtype=torch.float64),
         code_total=code.sum(0).double(),
-        code_gram=matmul(code.T, code).double(),
+        code_gram=gram(code.T).double(),
         cross=reduce(Tensor.add_, cross),
         unseen=float(most_unseen(energies, code)),
     )

@@ -1,7 +1,5 @@
 """Forward hooks that get along with torch.compile and activation checkpointing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial

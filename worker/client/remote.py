@@ -1,7 +1,5 @@
 """A server at the other end of a gRPC channel."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """The worker's side of the protocol for one slot. It has no thread, and retries nothing."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field

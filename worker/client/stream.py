@@ -1,7 +1,5 @@
 """One stream on one worker: what it has accumulated, published and heard."""
 
-from __future__ import annotations
-
 import copy
 import logging
 import time

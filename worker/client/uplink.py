@@ -1,7 +1,5 @@
 """The background thread that keeps one slot's pushes going."""
 
-from __future__ import annotations
-
 import logging
 import math
 import random

@@ -1,7 +1,5 @@
 """Fitting a head to row files and their targets."""
 
-from __future__ import annotations
-
 import itertools
 import tempfile
 import time

@@ -1,7 +1,5 @@
 """Fitting subspaces to a Hugging Face model's layers, over text files."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

@@ -3,8 +3,6 @@
 It stays because a server that has lost its disk needs the shards pushed again.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 import time

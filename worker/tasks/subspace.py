@@ -1,7 +1,5 @@
 """Fitting a subspace to row files."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
