@@ -15,21 +15,16 @@ from eigenstream.store.arrays import tensor_of
 def rows_of(given: Any, *, least: int = 1) -> Tensor:
     """A tensor with the channels last. It shares the input's memory, so it must only be read."""
     if isinstance(given, Tensor):
-        if (
-            given.ndim < 2
-            or given.is_complex()
-            or given.layout != torch.strided
-            or not given.shape[-1]
-        ):
+        dense = given.layout == torch.strided and not given.is_complex()
+        if not (dense and given.ndim > 1 and given.shape[-1]):
             raise InputError(
                 f"expected dense real rows, not {given.dtype} of shape {tuple(given.shape)}"
             )
         if least and not given.numel():
             raise InputError("there are no rows")
         return given.detach()
-    return tensor_of(
-        check_array(given, ensure_all_finite=False, allow_nd=True, ensure_min_samples=least)
-    )
+    checked = check_array(given, ensure_all_finite=False, allow_nd=True, ensure_min_samples=least)
+    return tensor_of(checked)
 
 
 def like(given: Any, values: Tensor) -> Any:

@@ -51,10 +51,7 @@ class BasisSync:
             self._recomputations += 1  # reentrant checkpointing's first run, which has no graph
         self._unsynced += 1
         if self._unsynced == _FORGOTTEN_SYNC:
-            log.warning(
-                "a live Projection has run %d times without sync(), so it has not moved",
-                self._unsynced,
-            )
+            log.warning("a live Projection has run %d times without sync()", self._unsynced)
 
     def newer(self, basis: Tensor) -> LiveBasis | None:
         """The basis that every rank should take now, if there is one."""

@@ -153,9 +153,8 @@ class MemoryCorrection:
         if self._tracking:
             return
         changed = self._backbone is not None and _versions(self._backbone) != self._versions
-        if self._moving or (
-            changed and self._backbone and _fingerprint(self._backbone) != self._settings.source
-        ):
+        other = changed and self._backbone and _fingerprint(self._backbone) != self._settings.source
+        if self._moving or other:
             raise InputError(
                 "the backbone is changing, so the memory would mix features from different ones; "
                 "freeze it, or follow it with half_life= or refresh="
@@ -167,9 +166,7 @@ class MemoryCorrection:
     ) -> tuple[Tensor, Targets, Tensor | None]:
         outputs = self._head.out_features
         if targets.is_floating_point():
-            wanted = (
-                targets.reshape(-1, 1) if outputs == 1 else torch.atleast_2d(targets).flatten(0, -2)
-            )
+            wanted = targets.reshape(-1, targets.shape[-1] if outputs > 1 and targets.ndim else 1)
             if wanted.shape[1] != outputs:
                 raise InputError(
                     f"the targets have width {wanted.shape[1]}, but the head has {outputs}"
@@ -235,9 +232,8 @@ class MemoryCorrection:
     ) -> None:
         if self._best is None or self._best[0] is not live:
             logits = self._worker is not None and self._worker.settings.loss != "squared"
-            best = best_adapter(
-                weight, bias, live.head, excitation, down.out_features, logits=logits
-            )
+            rank = down.out_features
+            best = best_adapter(weight, bias, live.head, excitation, rank, logits=logits)
             self._best = live, *best
         _, outward, inward = self._best
         present = outward.T @ up.weight.to(weight) @ down.weight.to(weight)

@@ -176,9 +176,8 @@ class MemoryClassifier(ClassifierMixin, _MemoryEstimator):  # type: ignore[misc]
         if classes is not None:
             every = tuple(sorted({*targets.labels, *np.asarray(_on_host(classes)).tolist()}))
             targets = Classes(every, targets.among(every))
-        self._learn(
-            X, rows.flatten(0, -2), targets, afresh=afresh, loss=self.loss, passes=self.passes
-        )
+        more = {"loss": self.loss, "passes": self.passes}
+        self._learn(X, rows.flatten(0, -2), targets, afresh=afresh, **more)
         self.classes_ = np.asarray(self._worker.memory.labels)
         return self
 

@@ -48,10 +48,8 @@ class HeadWorker:
         self.stream.add(Batch(features, targets))
         self._live(publish=True)
         if self.settings.loss == "cross-entropy" and isinstance(targets, Classes):
-            count, stream = len(features), self.stream
-            rounds = gradient_rounds(
-                lambda: [(features, targets)], count, lambda: stream.live.iterate
-            )
+            count, stream, whole = len(features), self.stream, (features, targets)
+            rounds = gradient_rounds(lambda: [whole], count, lambda: stream.live.iterate)
             for gradient in islice(rounds, rounds_for(count, self.settings.width, passes)):
                 stream.publish_parts(gradient=gradient)
                 self._live(publish=False)

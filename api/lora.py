@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import safetensors.torch
-import torch
 from torch import nn
 
 from eigenstream.core.errors import InputError
@@ -35,9 +34,7 @@ def export_lora(result: Result, model: nn.Module, folder: str | os.PathLike[str]
         if inputs != site.width:
             raise InputError(f"{name!r} takes {inputs} channels, not {site.width} as fitted")
         tensors[f"base_model.model.{name}.lora_A.weight"] = basis.contiguous()
-        tensors[f"base_model.model.{name}.lora_B.weight"] = torch.zeros(
-            outputs, len(basis), dtype=basis.dtype
-        )
+        tensors[f"base_model.model.{name}.lora_B.weight"] = basis.new_zeros(outputs, len(basis))
         ranks[re.escape(name)] = len(basis)
     usual = max(ranks.values())
     # PEFT matches these against the ends of names, so each is anchored at the start too.

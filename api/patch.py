@@ -1,5 +1,6 @@
 """`apply`: run a model with activations reconstructed from their subspaces."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -30,10 +31,8 @@ def apply(
     `rank` uses fewer components than were fitted. `skip_first` leaves each sequence's first tokens
     as they are, for a result that was learned without them.
     """
-    modules, groups = (
-        named_modules(model),
-        dict[tuple[str, str, int], list[tuple[ActivationSite, Projection]]](),
-    )
+    modules = named_modules(model)
+    groups: dict[tuple[str, str, int], list[tuple[ActivationSite, Projection]]] = defaultdict(list)
     for name in result:
         if name not in result.layers:
             raise InputError(
@@ -41,14 +40,11 @@ def apply(
             )
         site, subspace = ActivationSite(**result.layers[name]), result.subspace(name)
         layer = Projection(subspace if rank is None else subspace.truncated(rank), "reconstruct")
-        groups.setdefault((find(site.module, modules), site.on, site.index), []).append(
-            (site, layer)
-        )
+        groups[find(site.module, modules), site.on, site.index].append((site, layer))
     hooks = Hooks()
     try:
-        masks = (
-            Masks(hooks, modules, [key[0] for key in groups], skip_first) if skip_first else None
-        )
+        names = [module for module, _, _ in groups]
+        masks = Masks(hooks, modules, names, skip_first) if skip_first else None
         for (module, on, _), parts in groups.items():
             hooks.add(modules[module], on, partial(_reconstruct, module, parts, masks))
         yield

@@ -166,9 +166,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     @property
     def singular_values_(self) -> Any:
         variances = self.subspace_.explained_variance
-        return self._attribute(
-            (variances * (self.n_samples_ - self._fitted.method.settings.center)).sqrt()
-        )
+        freedom = self.n_samples_ - self._fitted.method.settings.center
+        return self._attribute((variances * freedom).sqrt())
 
     @property
     def noise_variance_(self) -> float:

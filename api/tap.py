@@ -154,9 +154,8 @@ class Tap:
     def _rank_of(self, site: ActivationSite, layer: Layer) -> int:
         rank = self._rank if layer.rank is None else layer.rank
         if isinstance(rank, Mapping):
-            fitting = (
-                k for glob, k in rank.items() if matches(glob, site.module, self._watcher.modules)
-            )
+            modules = self._watcher.modules
+            fitting = (k for glob, k in rank.items() if matches(glob, site.module, modules))
             rank = next(fitting, None)
         if rank is None:
             raise InputError("no glob in rank= matches it")

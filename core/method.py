@@ -57,11 +57,8 @@ class Contribution:
         return self.statistics.weight * self.age_weight if self.statistics else 0.0
 
     def updated(self, new: Contribution) -> Contribution:
-        return replace(
-            new if new.statistics else self,
-            gradient=new.gradient or self.gradient,
-            measurement=new.measurement or self.measurement,
-        )
+        gradient, measurement = new.gradient or self.gradient, new.measurement or self.measurement
+        return replace(new if new.statistics else self, gradient=gradient, measurement=measurement)
 
     def aged(self, clock: int, settings: Settings) -> Contribution:
         """With the weight that is left to it when the stream's clock reads `clock`."""

@@ -64,9 +64,8 @@ def run(plan: Plan, launch: Launch, access: Access) -> None:
 
                 far = ranks if ranks and not ranks.one_node else None
                 own, shared = fresh_access(tls=far is not None)
-                address = stack.enter_context(
-                    listening(hub, "[::]:0" if far else "127.0.0.1:0", own)
-                )
+                where = "[::]:0" if far else "127.0.0.1:0"
+                address = stack.enter_context(listening(hub, where, own))
                 address = f"{far.first_host}:{split_address(address)[1]}" if far else address
         total = plan.rows if config.sites == 1 else None
         with showing_progress(lambda: job_reading(link, config.job), total):

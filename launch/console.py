@@ -40,10 +40,8 @@ def cause_of(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    if (
-        isinstance(error, ModuleNotFoundError)
-        and (name := (error.name or "").split(".")[0]) in _EXTRAS
-    ):
+    name = (error.name or "").split(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    if name in _EXTRAS:
         return f"this needs {name}: install eigenstream with its [{_EXTRAS[name]}] extra"
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return "out of memory; try fewer workers, a lower rank or --method sketch"

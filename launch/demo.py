@@ -66,12 +66,11 @@ def feed_server(address: str) -> None:
     centred = range(40 * len(rows) // 81, 41 * len(rows) // 81)  # a linear head needs them in place
     pixels, head = torch.nn.Identity(), torch.nn.Linear(256, 10)
     shared: dict[str, Any] = {"server": address, "half_life": 50_000}
-    say(f"Feeding the jobs demo-subspace and demo-head at {address}")
+    subspace_job, head_job = "demo-subspace", "demo-head"
+    say(f"Feeding the jobs {subspace_job} and {head_job} at {address}")
     with (
-        attach(
-            torch.nn.ModuleDict({"pixels": pixels}), "pixels", RANK, job="demo-subspace", **shared
-        ),
-        MemoryCorrection(head, job="demo-head", **shared) as correction,
+        attach(torch.nn.ModuleDict({"pixels": pixels}), "pixels", RANK, job=subspace_job, **shared),
+        MemoryCorrection(head, job=head_job, **shared) as correction,
         suppress(KeyboardInterrupt),
     ):
         while True:

@@ -65,9 +65,8 @@ def plan_head(
     dataset, subspace = Dataset.open(patterns, column), options.subspace
     paths = find_files(target_patterns, target_files.SUFFIXES)
     check_not_among(out, [*dataset.paths, *paths])
-    kind = (
-        "classify" if options.loss == "cross-entropy" and options.task == "auto" else options.task
-    )
+    kind = options.task
+    kind = "classify" if kind == "auto" and options.loss == "cross-entropy" else kind
     targets = target_files.read_targets(paths, target_column, kind, dataset.count)
     settings = HeadSettings(
         width=len(subspace.components) if subspace else dataset.width,
@@ -104,14 +103,11 @@ def plan_model(
         raise InputError("the plain rule is for row files")
     paths = find_files(patterns, text_files.SUFFIXES)
     check_not_among(out, paths)
-    weights = sorted(
-        path for path in Path(model).glob("*") if path.suffix in (".safetensors", ".bin")
-    )
+    weights = sorted(p for p in Path(model).glob("*") if p.suffix in (".safetensors", ".bin"))
     weights = [path for path in weights if path.resolve() != out.resolve()]
+    watched = [Layer(pattern, on=side) for pattern in layers]
     return Plan(
-        task=ModelTask(
-            model, paths, [Layer(pattern, on=side) for pattern in layers], text, options
-        ),
+        task=ModelTask(model, paths, watched, text, options),
         out=out,
         settings=job_names.of_layers(options, layers, side),
         data=fingerprint([*paths, *weights], model, job_names.of_text(text)),

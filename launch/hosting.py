@@ -29,11 +29,8 @@ def tune_malloc() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        for setting, value in (
-            (trim_threshold, 256 << 20),
-            (mmap_threshold, 32 << 20),
-            (arena_max, 1),
-        ):
+        settings = {trim_threshold: 256 << 20, mmap_threshold: 32 << 20, arena_max: 1}
+        for setting, value in settings.items():
             ctypes.CDLL(None).mallopt(setting, value)
 
 
@@ -53,9 +50,8 @@ def serve_until_stopped(
         with running(hub, seconds), ExitStack() as stack:
             address = stack.enter_context(listening(hub, listen, access, health=True))
             if metrics != "off":
-                log.info(
-                    "metrics on http://%s/metrics", stack.enter_context(exporting(hub, metrics))
-                )
+                scraped = stack.enter_context(exporting(hub, metrics))
+                log.info("metrics on http://%s/metrics", scraped)
             log.info("listening on %s", address)
             while not stopped.wait(1):  # a signal may land on another thread, and not wake this one
                 pass
@@ -103,12 +99,9 @@ def self_signed(name: str) -> tuple[bytes, bytes]:
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     span = now - timedelta(days=1), now + timedelta(days=365)
-    cert = (
-        x509.CertificateBuilder(
-            subject, subject, key.public_key(), x509.random_serial_number(), *span
-        )
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
-        .sign(key, hashes.SHA256())
-    )
+    serial = x509.random_serial_number()
+    builder = x509.CertificateBuilder(subject, subject, key.public_key(), serial, *span)
+    names = x509.SubjectAlternativeName([x509.DNSName(name)])
+    cert = builder.add_extension(names, critical=False).sign(key, hashes.SHA256())
     pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
     return cert.public_bytes(pem), key.private_bytes(pem, form, serialization.NoEncryption())

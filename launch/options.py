@@ -91,9 +91,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
             given[name] = makers[name](**{flag: given.pop(flag) for flag in flags})
         command(**given)
 
-    flags = [
-        flag for name in own for flag in (groups[name].values() if name in groups else [own[name]])
-    ]
+    flags = [flag for name in own for flag in groups.get(name, {name: own[name]}).values()]
     signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
     vars(call)["__signature__"] = signature
     return call

@@ -52,17 +52,15 @@ def _show(read: Callable[[], Reading], total: int | None, stop: threading.Event)
         rich.TextColumn("{task.completed:,} rows"),
         rich.TimeElapsedColumn(),
     )
-    with rich.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    hidden = not console.is_terminal
+    with rich.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task("starting", total=None)
         while not stop.wait(0.5):
             with suppress(EigenstreamError):  # the workers report a lost server
                 doing, rows = read()
                 # One past the end keeps the spinner and the timer going through a second pass.
-                bar.update(
-                    task, description=printable(doing), completed=rows, total=total and total + 1
-                )
+                end = total and total + 1
+                bar.update(task, description=printable(doing), completed=rows, total=end)
                 if not console.is_terminal and time.monotonic() - said_at > _LOG_SECONDS:
                     said_at = time.monotonic()
                     say(f"{doing}: {rows:,} rows" + (f" of {total:,}" if total else ""))

@@ -23,9 +23,8 @@ def show_result(path: Path, stream: str | None, plot: Path | None) -> None:
     subspaces = {name: found for name in names if isinstance(found := result[name], Subspace)}
     heads = {name: found for name in names if isinstance(found := result[name], Head)}
     if result.lacking:
-        console.print(
-            line(f"A partial result: the fit was still waiting for {result.lacking}.", "red")
-        )
+        warning = f"A partial result: the fit was still waiting for {result.lacking}."
+        console.print(line(warning, "red"))
     if subspaces:
         _show_subspaces(console, subspaces)
     for name, head in heads.items():
@@ -33,25 +32,16 @@ def show_result(path: Path, stream: str | None, plot: Path | None) -> None:
     if plot is not None:
         spectra = {name: subspace.explained_variance_ratio for name, subspace in subspaces.items()}
         label = "share of the variance" if spectra else "singular value of the weights"
-        _plot(
-            spectra or {name: torch.linalg.svdvals(h.weight) for name, h in heads.items()},
-            label,
-            plot,
-        )
+        spectra = spectra or {name: torch.linalg.svdvals(h.weight) for name, h in heads.items()}
+        _plot(spectra, label, plot)
 
 
 def _show_subspaces(console: Console, subspaces: Mapping[str, Subspace]) -> None:
     def facts(name: str, subspace: Subspace) -> list[object]:
         shares, size = subspace.explained_variance_ratio, len(subspace.components)
         rank = size if subspace.rank == size else f"{subspace.rank} of {size}"
-        return [
-            name,
-            f"{subspace.count:,}",
-            subspace.width,
-            rank,
-            f"{shares.sum():.2%}",
-            f"{shares[0]:.2%}",
-        ]
+        kept, first = f"{shares.sum():.2%}", f"{shares[0]:.2%}"
+        return [name, f"{subspace.count:,}", subspace.width, rank, kept, first]
 
     headings = ["stream", "rows", "width", "rank", "variance kept", "in the first"]
     console.print(table(headings, (facts(*item) for item in subspaces.items())))
@@ -59,14 +49,9 @@ def _show_subspaces(console: Console, subspaces: Mapping[str, Subspace]) -> None
         (only,) = subspaces.values()
         shares, size = only.explained_variance_ratio, len(only.components)
         places = [i for i in range(size) if i < 8 or i == size - 1 or not i & (i + 1)]
+        variances, so_far = only.explained_variance, shares.cumsum(0)
         rows = (
-            [
-                i + 1,
-                f"{only.explained_variance[i]:.5g}",
-                f"{shares[i]:.2%}",
-                f"{shares[: i + 1].sum():.2%}",
-            ]
-            for i in places
+            [i + 1, f"{variances[i]:.5g}", f"{shares[i]:.2%}", f"{so_far[i]:.2%}"] for i in places
         )
         console.print()
         console.print(table(["component", "variance", "share", "so far"], rows))
@@ -78,15 +63,12 @@ def _show_subspaces(console: Console, subspaces: Mapping[str, Subspace]) -> None
 
 def _head_facts(head: Head) -> list[tuple[str, object]]:
     labels = ", ".join(map(str, head.labels[:10])) + (", …" if len(head.labels) > 10 else "")
+    through = f", through rank {head.weight.shape[1]}" if head.subspace else ""
+    classes = "classes", f"{len(head.labels)}: {labels}"
     return [
         ("rows", f"{head.count:,}"),
-        (
-            "width",
-            f"{head.width}" + (f", through rank {head.weight.shape[1]}" if head.subspace else ""),
-        ),
-        ("classes", f"{len(head.labels)}: {labels}")
-        if head.labels
-        else ("outputs", len(head.weight)),
+        ("width", f"{head.width}{through}"),
+        classes if head.labels else ("outputs", len(head.weight)),
         ("excited rank", head.excited_rank),
         ("smallest singular value", f"{head.smallest_singular_value:.4g}"),
         ("ridge", f"{head.ridge:.4g}"),

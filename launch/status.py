@@ -58,13 +58,11 @@ def picture(status: pb.StatusReply) -> RenderableType:
 def _job(job: pb.JobStatus, now: float) -> Iterator[RenderableType]:
     live = sum(worker.live for worker in job.workers)
     yield line("")
-    yield line(
-        f"{job.name}: {_phase(job.phase)}, {live} live, {size(job.pushed_bytes)} received", "bold"
-    )
+    facts = f"{_phase(job.phase)}, {live} live, {size(job.pushed_bytes)} received"
+    yield line(f"{job.name}: {facts}", "bold")
     if job.trouble:
-        yield line(
-            job.trouble if job.phase == pb.PHASE_FAILED else f"waiting for {job.trouble}", "red"
-        )
+        failed = job.phase == pb.PHASE_FAILED
+        yield line(job.trouble if failed else f"waiting for {job.trouble}", "red")
     subspaces = [
         [s.name, f"{s.rows:,}", f"{s.rank}/{s.width}", s.version, f"{s.captured_variance:.2%}",
          f"{s.basis_drift:.1e}", f"{s.orthogonality_defect:.0e}"]
@@ -104,12 +102,11 @@ def _phase(phase: pb.Phase) -> str:
 def _plain(value: Any) -> Any:
     """A message as JSON values. Protobuf's own mapping would turn every count into a string."""
     if isinstance(value, Message):
-        names = [
-            f.name for f in value.DESCRIPTOR.fields if not f.has_presence or value.HasField(f.name)
-        ]
+        fields = value.DESCRIPTOR.fields
+        names = [f.name for f in fields if not f.has_presence or value.HasField(f.name)]
         found = {name: getattr(value, name) for name in names}
         return {
-            name: _phase(item) if name == "phase" else _plain(item) for name, item in found.items()
+            key: _phase(item) if key == "phase" else _plain(item) for key, item in found.items()
         }
     if isinstance(value, str | int | float):
         return value

@@ -50,9 +50,7 @@ class Access:
 
         stored = read(token_file, "TOKEN_FILE")
         token = (
-            stored.decode("utf-8-sig", "replace")
-            if stored
-            else os.environ.get("EIGENSTREAM_TOKEN", "")
+            stored.decode("utf-8-sig", "replace") if stored else os.getenv("EIGENSTREAM_TOKEN", "")
         )
         return cls(
             token=token.strip(),

@@ -63,9 +63,8 @@ class FitJob(Job):
         return not self.over and not self.lacking()
 
     def trouble(self, now: float) -> str:
-        if (
-            not self.over and now - self._absent[0] >= 1
-        ):  # every push asks, so once a second will do
+        """Every push asks, so it is worked out only once a second."""
+        if not self.over and now - self._absent[0] >= 1:
             silent = [slot for slot in self.unfinished() if now - slot.seen_at > LIVE_SECONDS]
             self._absent = now, self._missing(silent)
         return self.failure if self.over else self._absent[1]
@@ -122,10 +121,8 @@ class FitJob(Job):
         for name, answer in Result.from_bytes(result).items():
             stream = self.streams[name]
             method = replace(stream.spec.method)  # a fresh one holds no CUDA graph
-            stream.spec, stream.figures = (
-                replace(stream.spec, method=method),
-                method.figures(answer),
-            )
+            stream.spec = replace(stream.spec, method=method)
+            stream.figures = method.figures(answer)
             stream.live, stream.clock, stream.owed = None, answer.count, 0
         self.phase, self.result, self.draft = pb.PHASE_DONE, result, b""
         self.slots, self.slot_bytes = {}, 0
@@ -152,7 +149,5 @@ class FitJob(Job):
             raise InputError("a site needs at least one shard")
         if len(self.sites) == self.expected_sites:
             raise self._conflict(f"its {self.expected_sites} sites, without {request.site!r}")
-        at_most(
-            "the number of shards", max(shards + request.shards, self.expected_sites), MAX_SLOTS
-        )
+        at_most("the number of shards", max(shards + request.shards, request.sites), MAX_SLOTS)
         return shards + request.shards

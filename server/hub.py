@@ -70,9 +70,8 @@ class Hub:
         if not specs or len({spec.name for spec in specs}) < len(specs):
             raise InputError("a job needs one or more streams, with distinct names")
         with self._lock:
-            job = self._jobs.get(request.job) or (
-                FitJob(request) if request.sites else LiveJob(request.job)
-            )
+            fresh = FitJob(request) if request.sites else LiveJob(request.job)
+            job = self._jobs.get(request.job, fresh)
             if new := job.name not in self._jobs:
                 at_most("the number of jobs", len(self._jobs) + 1, MAX_JOBS)
             reply = job.join(request, specs, self._now(), self._admit)

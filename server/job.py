@@ -47,9 +47,9 @@ class Job(ABC):
     ) -> pb.OpenReply:
         """Add a worker's streams, if they fit and `admit` allows. Returns what is now fixed."""
         shards = self._check_joining(request, specs)
-        every = {spec.name: spec for spec in specs} | {n: s.spec for n, s in self.streams.items()}
+        every = {name: stream.spec for name, stream in self.streams.items()}
         for spec in specs:
-            self._check_same(every[spec.name], spec)
+            self._check_same(every.setdefault(spec.name, spec), spec)
         methods = [spec.method for spec in every.values()]
         at_most("the number of streams in a job", len(methods), MAX_STREAMS)
         at_most("one worker's push, in bytes,", sum(m.wire_bytes for m in methods), MAX_SLOT_BYTES)
@@ -59,9 +59,7 @@ class Job(ABC):
             admit(model + max(reserved, self.slot_bytes) - self.nbytes())
         self._model_bytes, self._reserved_bytes = model, reserved
         # Rebound, so that other threads can read it without the lock.
-        self.streams = self.streams | {
-            s.name: Stream(s) for s in specs if s.name not in self.streams
-        }
+        self.streams = {name: self.streams.get(name) or Stream(s) for name, s in every.items()}
         return pb.OpenReply(streams=[every[spec.name].to_message() for spec in specs])
 
     def stream(self, name: str) -> Stream:

@@ -29,10 +29,8 @@ def running(hub: Hub, checkpoint_seconds: float = CHECKPOINT_SECONDS) -> Iterato
             # At most a fifth of the time goes on writing.
             pause = max(checkpoint_seconds, 4 * (time.monotonic() - began))
 
-    threads = [
-        threading.Thread(target=loop, name=f"eigenstream-{loop.__name__}", daemon=True)
-        for loop in (update, checkpoint)
-    ]
+    loops = {"eigenstream-update": update, "eigenstream-checkpoint": checkpoint}
+    threads = [threading.Thread(target=run, name=name, daemon=True) for name, run in loops.items()]
     for thread in threads:
         thread.start()
     try:

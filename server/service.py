@@ -138,17 +138,13 @@ def _handlers(hub: Hub, token: str) -> grpc.GenericRpcHandler:
         finally:
             hub.reserve(-2 * first.total)
 
-    return grpc.method_handlers_generic_handler(
-        SERVICE,
-        {
-            "Open": unary(hub.open, pb.OpenRequest),
-            "Claim": unary(hub.claim, pb.ClaimRequest),
-            "Push": grpc.unary_unary_rpc_method_handler(guarded(push, pushing=True)),
-            "PushInPieces": grpc.stream_unary_rpc_method_handler(
-                guarded(push_in_pieces, pushing=True)
-            ),
-            "Export": unary(hub.export, pb.ExportRequest),
-            "Status": unary(hub.status, pb.StatusRequest),
-            "Delete": unary(hub.delete, pb.DeleteRequest),
-        },
-    )
+    handlers = {
+        "Open": unary(hub.open, pb.OpenRequest),
+        "Claim": unary(hub.claim, pb.ClaimRequest),
+        "Push": grpc.unary_unary_rpc_method_handler(guarded(push, pushing=True)),
+        "PushInPieces": grpc.stream_unary_rpc_method_handler(guarded(push_in_pieces, pushing=True)),
+        "Export": unary(hub.export, pb.ExportRequest),
+        "Status": unary(hub.status, pb.StatusRequest),
+        "Delete": unary(hub.delete, pb.DeleteRequest),
+    }
+    return grpc.method_handlers_generic_handler(SERVICE, handlers)

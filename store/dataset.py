@@ -63,9 +63,8 @@ def find_files(patterns: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
         matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
         if not matches:
             raise InputError(f"{pattern}: no such file")
-        if not (
-            found := sorted({f for match in matches for f in within(Path(match))}, key=natural)
-        ):
+        found = sorted({f for match in matches for f in within(Path(match))}, key=natural)
+        if not found:
             raise InputError(f"{pattern} holds no {' or '.join(suffixes)} file")
         for path in found:
             if path.resolve() in files:
@@ -136,10 +135,8 @@ class Dataset:
     def span(self, shard: int, shards: int) -> Run:
         """The rows of one of `shards` consecutive parts."""
         chunks = -(-self.count // CHUNK)
-        start, stop = (
-            min(end * chunks // shards * CHUNK, self.count) for end in (shard, shard + 1)
-        )
-        return start, stop
+        start, stop = (end * chunks // shards * CHUNK for end in (shard, shard + 1))
+        return min(start, self.count), min(stop, self.count)
 
     def window(self, start: int, stop: int) -> Dataset:
         """A dataset of these rows alone."""

@@ -74,18 +74,14 @@ def _record_batches(
 
     def arrow(values: NDArray[Any]) -> Any:
         flat = pa.array(values.reshape(-1))
-        return (
-            flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
-        )
+        return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, len(values.T))
 
     for file in dataset.files:
         alone = Dataset([file])
         if not isinstance(file, ParquetFile):
             for piece in _pieces(alone):
-                yield (
-                    file.path,
-                    pa.record_batch({column or "vector": arrow(_mapped(alone, mapper, piece))}),
-                )
+                vectors = arrow(_mapped(alone, mapper, piece))
+                yield file.path, pa.record_batch({column or "vector": vectors})
             continue
         for first, batch in file.batches():
             name = column or file.column

@@ -127,9 +127,8 @@ def _describe(value: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, 
         tensors[f"{prefix}/{name}"] = tensor.clone(memory_format=torch.contiguous_format)
     entry = {"kind": kind} | {name: getattr(value, name) for name in layout.values}
     for name in layout.parts:
-        entry[name] = (part := getattr(value, name)) and _describe(
-            part, f"{prefix}/{name}", tensors
-        )
+        part = getattr(value, name)
+        entry[name] = part and _describe(part, f"{prefix}/{name}", tensors)
     return entry
 
 

@@ -35,11 +35,8 @@ def read_targets(paths: Sequence[Path], column: str | None, task: str, count: in
     else:
         raise InputError(f"{paths[0]} and the other target files differ in shape or kind")
     # Rows lose their leading axes, and so do their targets.
-    values = (
-        values.reshape(count, -1)
-        if values.size == count or values[..., 0].size == count
-        else values
-    )
+    if values.size == count or values[..., 0].size == count:
+        values = values.reshape(count, -1)
     if len(values) != count:
         raise InputError(f"there are {count:,} rows but {len(values):,} targets in {paths[0]}")
     kind = values.dtype.kind

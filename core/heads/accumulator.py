@@ -93,10 +93,8 @@ class CondensedMemory(HeadAccumulator):
         self._sums.restore(statistics.summary)
 
     def _take(self, features: Tensor, targets: Targets) -> None:
-        self._sums, size = (
-            copy.copy(self._sums),
-            max(_PIECE_ROWS, _PIECE_VALUES // features.shape[1]),
-        )
+        self._sums = copy.copy(self._sums)
+        size = max(_PIECE_ROWS, _PIECE_VALUES // features.shape[1])
         for own in (slice(start, start + size) for start in range(0, len(features), size)):
             self._sums.add(Batch(self._joined(features[own], targets[own])))
 

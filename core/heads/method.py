@@ -24,9 +24,8 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
     def accumulator(self) -> HeadAccumulator:
         if self.settings.memory == "selected":
             return SelectedMemory(self.settings)
-        return (CondensedMemory if self.settings.loss == "squared" else GradientMemory)(
-            self.settings
-        )
+        squared = self.settings.loss == "squared"
+        return CondensedMemory(self.settings) if squared else GradientMemory(self.settings)
 
     def step(self, contributions: Contributions, live: LiveHead | None) -> LiveHead:
         live = live or LiveHead.start(self.settings)

@@ -93,9 +93,8 @@ class HeadSolver:
             )
 
         heads = renewed(live.head), renewed(live.iterate)
-        return LiveHead(
-            live.version, *heads, live.version + 1, system.excitation, self, live.averaged
-        )
+        built = live.version + 1
+        return LiveHead(live.version, *heads, built, system.excitation, self, live.averaged)
 
     def step(self, contributions: Contributions, live: LiveHead) -> LiveHead:
         """Correct the iterate to the solution of the memories and the workers' gradients."""
@@ -119,9 +118,8 @@ class HeadSolver:
             bias=head.bias.lerp(iterate.bias, rate),
             loss=self._squared_error(iterate) if squared else head.loss + rate * (loss - head.loss),
         )
-        return replace(
-            live, version=live.version + 1, head=head, iterate=iterate, averaged=averaged
-        )
+        version = live.version + 1
+        return replace(live, version=version, head=head, iterate=iterate, averaged=averaged)
 
     def _refinement(self, contributions: Contributions) -> tuple[Tensor, float, float]:
         """What the gradients add to the first guess, the trust in them, and their loss."""

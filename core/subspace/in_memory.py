@@ -30,9 +30,8 @@ def golden_order(count: int, start: int, stop: int) -> list[int]:
 
 def piece_rows(settings: SubspaceSettings) -> int:
     """How many rows to read at a time: enough for a round's check, and a few tens of MB."""
-    return max(
-        8 * (settings.height or settings.rank), 1024, min((1 << 22) // settings.width, 16384)
-    )
+    least = max(8 * (settings.height or settings.rank), 1024)
+    return max(least, min((1 << 22) // settings.width, 16384))
 
 
 def strided_pieces(rows: Tensor, size: int) -> list[Tensor]:

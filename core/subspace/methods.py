@@ -118,9 +118,8 @@ class SummaryRule(SubspaceMethod):
             basis = tracking.escape(basis, terms)
         if not any(part.dense for part in parts) and self._fusable(centre):
             factors = [(share, matrix) for share, matrix, _ in terms]
-            return live.successor(
-                *self._fused.summary_step(basis, factors, centre.variance), centre
-            )
+            turned, gram = self._fused.summary_step(basis, factors, centre.variance)
+            return live.successor(turned, gram, centre)
         image = tracking.image(basis, terms)
         turned = polar.summary_step(basis, image, self.settings.step or polar.GAIN)
         return live.successor(turned, image @ basis.T, centre)

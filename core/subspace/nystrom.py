@@ -76,18 +76,16 @@ class TestMatrix:
         roomy = fits_float32(summary.variance) and residual > least * summary.variance
         if roomy and fast_bfloat16(like.device):
             rows = rows.bfloat16()
-        unseen = max(
-            ROW_OUTLIER_RATIO * missed * width,
-            ROW_OUTLIER_SHARE * weight * float(expected[settings.rank - 1]),
-        )
+        last = weight * float(expected[settings.rank - 1])
+        unseen = max(ROW_OUTLIER_RATIO * missed * width, ROW_OUTLIER_SHARE * last)
         return cls(rows, mean.to(working_type(like.dtype)).double(), expected, unseen)
 
     def surprised_by(self, sums: Sums) -> bool:
         found = sums.code_gram.diagonal() / max(sums.weight, 1)
         residual, due = found[-RANDOM_ROWS:].sum(), self.expected[-RANDOM_ROWS:].sum()
-        usual = (residual <= RESIDUAL_RATIO * due) & (
-            found <= DIRECTION_RATIO * self.expected
-        ).all()
+        usual = (found <= DIRECTION_RATIO * self.expected).all() & (
+            residual <= RESIDUAL_RATIO * due
+        )
         return not (math.isfinite(sums.energy) and sums.unseen <= self.most_unseen and usual)
 
     def sums_for(self, summary: Summary) -> Sums:
@@ -121,9 +119,8 @@ class TestMatrix:
         cross.addr_(code_mean.to(dtype), offset.to(dtype), alpha=-1)
         spread = sums.code_gram / sums.weight
         scale = spread.diagonal().rsqrt().nan_to_num(posinf=0)
-        values, vectors = descending_eigh(
-            spread.addr(code_mean, code_mean, alpha=-1) * scale * scale[:, None]
-        )
+        correlation = spread.addr(code_mean, code_mean, alpha=-1) * scale * scale[:, None]
+        values, vectors = descending_eigh(correlation)
         gains = torch.where(values > _RESOLUTION[self.rows.dtype], values.rsqrt(), 0)
         factor = matmul((gains[:, None] * vectors * scale).to(dtype), cross)
         variance = max(sums.energy / sums.weight - float(offset.square().sum()), 0.0)

@@ -49,10 +49,8 @@ def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, test_matrix: Tensor) 
 
     `shift` must be exact in the rows' working type, and should lie near their mean.
     """
-    if has_kernels(rows.device) and torch.float64 not in (
-        working_type(rows.dtype),
-        test_matrix.dtype,
-    ):
+    narrow = torch.float64 not in (working_type(rows.dtype), test_matrix.dtype)
+    if narrow and has_kernels(rows.device):
         from eigenstream.core.kernels.scan import fused_scan
 
         return fused_scan(rows, mask, shift, test_matrix)
@@ -61,18 +59,14 @@ def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, test_matrix: Tensor) 
 
 def blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, dropped: int = 0) -> Sums:
     """`scan` in plain torch."""
-    wide = torch.promote_types(test_matrix.dtype, torch.float32)
+    wide = torch.promote_types(dtype := test_matrix.dtype, torch.float32)
     shift = shift.to(torch.promote_types(working_type(rows.dtype), wide))
     size = block_size(rows)
     longest = padded_length(len(rows), size)
-    narrow = (
-        None if test_matrix.dtype == shift.dtype else test_matrix.new_empty(longest, len(shift))
-    )
+    narrow = None if dtype == shift.dtype else test_matrix.new_empty(longest, len(shift))
     # A thread that sums the very rows it has just centred finds them in its own cache.
     most = max(1, min(torch.get_num_threads(), longest // 512))
-    cross = test_matrix.new_zeros(
-        most if test_matrix.dtype == torch.bfloat16 else 1, *test_matrix.shape, dtype=wide
-    )
+    cross = shift.new_zeros(most if dtype == torch.bfloat16 else 1, *test_matrix.shape, dtype=wide)
     codes, totals, norms = [], [], []
     for block in shifted_blocks(rows, shift, size):
         lanes = math.gcd(len(block), most)
@@ -82,7 +76,7 @@ def blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, dropped: int 
         if narrow is not None:
             block = narrow[: len(block)].copy_(block)
         codes.append(matmul(block, test_matrix.T))
-        if test_matrix.dtype == torch.bfloat16:
+        if dtype == torch.bfloat16:
             cross[:lanes].add_(codes[-1].unflatten(0, split).mT @ block.unflatten(0, split))
         else:
             cross += matmul(codes[-1].T, block)

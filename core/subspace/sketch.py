@@ -65,15 +65,9 @@ class Sketch(SummaryAccumulator):
         Only the `last` step's rounding reaches the result.
         """
         after, summary = Sketch(self._settings), self.folded()
-        long = not last or self.count >= LONG
+        seed, long = self.count + last, not last or self.count >= LONG
         after._test_matrix = TestMatrix.along(
-            summary,
-            summary.mean,
-            like,
-            self._settings,
-            seed=self.count + last,
-            weight=self.count,
-            long=long,
+            summary, summary.mean, like, self._settings, seed=seed, weight=self.count, long=long
         )
         after._one_round = True
         return after
@@ -84,9 +78,8 @@ class Sketch(SummaryAccumulator):
         elif self._shuffled:  # a test matrix is only as good as the rows that aimed it
             rows = self._recent.count + min(self._past.count, self._recent.count)
         else:
-            rows = min(
-                self._recent.count, max(_LONGEST_ROUND * self._settings.rank, _LONGEST_SMALL_ROUND)
-            )
+            longest = max(_LONGEST_ROUND * self._settings.rank, _LONGEST_SMALL_ROUND)
+            rows = min(self._recent.count, longest)
         return min(max(_LEAST_ROUND * self._settings.height, rows), 2 * self._span)
 
     def _piece_size(self) -> int:
@@ -115,10 +108,8 @@ class Sketch(SummaryAccumulator):
             self._retire(products=dtype)
         mean = test_matrix.shift + sums.total / sums.weight
         sums = test_matrix.sums_for(self._recent) + sums if self._recent.count else sums
-        self._recent, self._round = (
-            self._merge(test_matrix.nystrom(sums, dtype), products=dtype),
-            None,
-        )
+        self._recent = self._merge(test_matrix.nystrom(sums, dtype), products=dtype)
+        self._round = None
         self._aim(mean, like)
 
     def _start_afresh(self, rows: Tensor) -> None:
@@ -161,11 +152,8 @@ class Sketch(SummaryAccumulator):
         return torch.float32 if alike else torch.float64
 
     def _pending(self, dtype: torch.dtype = torch.float64) -> list[Summary]:
-        return (
-            [self._test_matrix.nystrom(self._round, dtype)]
-            if self._test_matrix and self._round
-            else []
-        )
+        matrix, sums = self._test_matrix, self._round
+        return [matrix.nystrom(sums, dtype)] if matrix and sums else []
 
     def _aim(self, mean: Tensor, like: Tensor) -> None:
         seed = self._past.count + self._recent.count

@@ -61,6 +61,5 @@ def _tidy(subspace: Subspace, dtype: torch.dtype) -> Subspace:
     values, order = values.sort(descending=True, stable=True)
     basis = basis[order]
     basis = basis * basis.gather(1, basis.abs().argmax(1, keepdim=True)).sign()
-    return replace(
-        subspace, components=basis.to(dtype), mean=mean.to(dtype), explained_variance=values
-    )
+    basis, mean = basis.to(dtype), mean.to(dtype)
+    return replace(subspace, components=basis, mean=mean, explained_variance=values)

@@ -25,6 +25,10 @@ _CHANNELS_FIRST = (
     nn.GroupNorm,
 )
 _CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm)
+_DECLARED_WIDTHS = {
+    "output": ("out_features", "output_size"),
+    "input": ("in_features", "input_size"),
+}
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,8 @@ class Layer:
                 )
             for head, first in enumerate(range(start, stop, step)):
                 name = stem + (f".{part}" if part else "") + (f".{head}" if self.head_width else "")
-                yield (
-                    name,
-                    ActivationSite(module, self.on, self.index, axis, first, first + step, width),
-                )
+                channels = first, first + step, width
+                yield name, ActivationSite(module, self.on, self.index, axis, *channels)
 
     def _ranges(self, module: str, width: int) -> Mapping[str, tuple[int, int]]:
         if isinstance(self.parts, Mapping):
@@ -74,9 +76,8 @@ class Layer:
             raise InputError(
                 f"{module!r} has {width} channels, which is not {len(names)} equal parts"
             )
-        return {
-            name: (i * each, (i + 1) * each) for i, name in enumerate(names) if name is not None
-        }
+        kept = ((i, name) for i, name in enumerate(names) if name is not None)
+        return {name: (i * each, (i + 1) * each) for i, name in kept}
 
 
 @dataclass(frozen=True)
@@ -136,9 +137,8 @@ def matches(pattern: str, name: str, modules: Mapping[str, nn.Module]) -> bool:
 
 
 def select(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
-    if found := [
-        name for name in modules if (name or not pattern) and matches(pattern, name, modules)
-    ]:
+    named = (name for name in modules if name or not pattern)  # only "" picks the whole model
+    if found := [name for name in named if matches(pattern, name, modules)]:
         return found
     raise _no_such(pattern, modules)
 
@@ -177,12 +177,8 @@ def channel_axis(name: str, tensor: Tensor, modules: Mapping[str, nn.Module]) ->
     if isinstance(module, _CHANNELS_FIRST):
         return 1
     convolutions = [m for m in modules.values() if isinstance(m, nn.modules.conv._ConvNd)]
-    first = {
-        n
-        for m in convolutions
-        if len(m.kernel_size) == tensor.ndim - 2
-        for n in (m.in_channels, m.out_channels)
-    }
+    fitting = [m for m in convolutions if len(m.kernel_size) == tensor.ndim - 2]
+    first = {n for m in fitting for n in (m.in_channels, m.out_channels)}
     if tensor.ndim == 3 and not first:
         return -1
     last = {n for m in modules.values() if isinstance(m, _CHANNELS_LAST) for n in _widths(m)}
@@ -204,16 +200,14 @@ def refuse_shards(
 ) -> None:
     """Under tensor parallelism each rank sees other channels, which must never be pooled."""
     module = modules[name]
-    attributes = (
-        ("out_features", "output_size") if on == "output" else ("in_features", "input_size")
-    )
     linear = getattr(getattr(module, "weight", None), "ndim", 0) == 2
-    sharded = linear and any(getattr(module, attribute, width) != width for attribute in attributes)
+    sharded = linear and any(
+        getattr(module, attribute, width) != width for attribute in _DECLARED_WIDTHS[on]
+    )
     if distributed := sys.modules.get("torch.distributed.tensor"):
         sharded |= isinstance(tensor, distributed.DTensor)
-        if (
-            next(module.parameters(), None) is None
-        ):  # an activation, between a layer's two sharded halves
+        # An activation has no weights, and may lie between a layer's two sharded halves.
+        if next(module.parameters(), None) is None:
             siblings = modules[name.rpartition(".")[0]].parameters()
             sizes = [
                 (weight.to_local().shape[placement.dim], weight.shape[placement.dim])
@@ -222,9 +216,7 @@ def refuse_shards(
                 for placement in weight.placements
                 if isinstance(placement, distributed.Shard)
             ]
-            sharded |= any(width == part for part, _ in sizes) and all(
-                width != whole for _, whole in sizes
-            )
+            sharded |= width in {part for part, _ in sizes} - {whole for _, whole in sizes}
     if sharded:
         raise InputError(
             f"{name!r} is a tensor-parallel shard; watch a layer whose channels are whole"

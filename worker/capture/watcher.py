@@ -99,10 +99,7 @@ class Watcher:
         streams = dict(layer.cut(name, axis, tensor.shape[axis]))
         if twice := self._names.intersection(streams):
             raise InputError(f"two of the layers given both match {min(twice)!r}")
-        outlets = [
-            (site, self._sinks(stream, site, layer, tensor.dtype))
-            for stream, site in streams.items()
-        ]
+        outlets = [(s, self._sinks(name, s, layer, tensor.dtype)) for name, s in streams.items()]
         self._names.update(streams)
         return outlets
 

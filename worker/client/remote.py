@@ -43,23 +43,13 @@ class Remote:
         self._metadata = (("authorization", f"Bearer {access.token}"),) if access.token else None
         self._secure = not is_loopback(address) or bool(access.ca or access.cert)
         self._secure &= not access.plaintext
+        target, name = f"dns:///{address}", access.server_name
         if self._secure:
             credentials = grpc.ssl_channel_credentials(access.ca, access.key, access.cert)
-            name = [("grpc.ssl_target_name_override", access.server_name)] * bool(
-                access.server_name
-            )
-            self._channel = grpc.secure_channel(
-                f"dns:///{address}", credentials, [*_OPTIONS, *name]
-            )
+            override = [("grpc.ssl_target_name_override", name)] if name else []
+            self._channel = grpc.secure_channel(target, credentials, [*_OPTIONS, *override])
         else:
-            self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
-        methods = pb.DESCRIPTOR.services_by_name["ParameterServer"].methods
-        self._methods: dict[str, Any] = {}
-        for method in methods:
-            make = (
-                self._channel.stream_unary if method.client_streaming else self._channel.unary_unary
-            )
-            self._methods[method.name] = make(f"/{SERVICE}/{method.name}")
+            self._channel = grpc.insecure_channel(target, _OPTIONS)
 
     def close(self) -> None:
         self._channel.close()
@@ -95,8 +85,10 @@ class Remote:
         reply: type[Reply],
         seconds: float = _CALL_SECONDS,
     ) -> Reply:
+        channel: Any = self._channel
+        make = channel.unary_unary if isinstance(request, bytes) else channel.stream_unary
         try:
-            return reply.FromString(self._methods[method](request, seconds, self._metadata))
+            return reply.FromString(make(f"/{SERVICE}/{method}")(request, seconds, self._metadata))
         except grpc.RpcError as error:
             raise self._translate(error.code().name, error.details() or "") from None
 

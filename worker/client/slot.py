@@ -121,9 +121,7 @@ class SlotClient:
     def _ask_and_report(self, request: pb.PushRequest, streams: Streams) -> None:
         for name, stream in streams.items():
             if stream.pulls:
-                want = request.wants.add(
-                    stream=name, version=stream.live.version if stream.live else 0
-                )
+                want = request.wants.add(stream=name, version=getattr(stream.live, "version", 0))
                 if stream.pulls_detail:
                     stream.spec.encoding.want_detail(want, stream.live)
         self.report.dropped_rows = sum(stream.accumulator.dropped for stream in streams.values())

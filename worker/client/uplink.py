@@ -98,9 +98,8 @@ class Uplink:
     def flush(self, patience: float | None = None, *, wait: bool = False) -> None:
         """Return once the server holds all that is published. With `wait`, its models do too."""
         self.check()
-        retrying(
-            partial(self._exchange, wait=wait), self._patience if patience is None else patience
-        )
+        patience = self._patience if patience is None else patience
+        retrying(partial(self._exchange, wait=wait), patience)
 
     def _marked(self, progress: pb.Progress) -> Mark:
         return Mark({name: stream.pending for name, stream in self.streams.items()}, progress)

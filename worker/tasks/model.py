@@ -1,10 +1,10 @@
 """Fitting subspaces to a Hugging Face model's layers, over text files."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +70,7 @@ class ModelTask:
 
     def collect(self, shard: Shard) -> None:
         done = shard.uplink.progress.position
-        batches = itertools.islice(
-            self._batches(), shard.index + done * shard.count, None, shard.count
-        )
+        batches = islice(self._batches(), shard.index + done * shard.count, None, shard.count)
         with self._watching(lambda name, *_: shard.uplink.streams[name].capture):
             for position, batch in enumerate(batches, done + 1):
                 self._forward(batch, shard.device)
@@ -83,25 +81,19 @@ class ModelTask:
         return iter(())
 
     def _load(self, device: torch.device) -> None:
-        import transformers
+        from transformers import AutoModel, AutoTokenizer, logging
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
         try:
             dtype = getattr(torch, self.text_options.dtype)
-            model = transformers.AutoModel.from_pretrained(
-                self.name, dtype=dtype, trust_remote_code=False
-            )
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.name, trust_remote_code=False
-            )
+            model = AutoModel.from_pretrained(self.name, dtype=dtype, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"cannot load the model {self.name!r}: {cause}") from error
-        limit = min(
-            getattr(model.config, "max_position_embeddings", math.inf),
-            self._tokenizer.model_max_length,
-        )
+        positions = getattr(model.config, "max_position_embeddings", math.inf)
+        limit = min(positions, self._tokenizer.model_max_length)
         if self.text_options.seq_len > limit:
             raise InputError(f"{self.name!r} takes at most {limit} tokens; lower --seq-len")
         self._model = model.to(device).eval()
@@ -112,9 +104,8 @@ class ModelTask:
     def _sequences(self) -> Iterator[list[int]]:
         """The same on every worker, so that the token budget does not depend on their number."""
         left, size = self.text_options.max_tokens or math.inf, self.text_options.seq_len
-        for text in (
-            text for path in self.paths for text in documents(path, self.text_options.field)
-        ):
+        field = self.text_options.field
+        for text in (text for path in self.paths for text in documents(path, field)):
             encoded = self._tokenizer(text, return_special_tokens_mask=True, verbose=False)
             ids, special = encoded.input_ids, encoded.special_tokens_mask
             if 0 not in special:
@@ -129,9 +120,7 @@ class ModelTask:
 
     def _batches(self) -> Iterator[list[list[int]]]:
         sequences = self._sequences()
-        while window := sorted(
-            itertools.islice(sequences, _SORTED_TOGETHER), key=len, reverse=True
-        ):
+        while window := sorted(islice(sequences, _SORTED_TOGETHER), key=len, reverse=True):
             while window:
                 size = max(1, _BATCH_TOKENS // len(window[0]))
                 yield window[:size]
@@ -143,11 +132,7 @@ class ModelTask:
             return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
 
         ids = [torch.tensor(sequence) for sequence in batch]
-        inputs = {
-            "input_ids": padded(ids),
-            "attention_mask": padded([torch.ones_like(row) for row in ids]),
-        }
+        mask = padded([torch.ones_like(row) for row in ids])
         # With text alone, only an encoder-decoder's encoder has anything to read.
-        (self._model.get_encoder() if self._model.config.is_encoder_decoder else self._model)(
-            **inputs
-        )
+        model = self._model.get_encoder() if self._model.config.is_encoder_decoder else self._model
+        model(input_ids=padded(ids), attention_mask=mask)

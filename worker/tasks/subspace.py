@@ -30,9 +30,8 @@ class SubspaceTask:
         dataset, alone = self.dataset, sites == 1
         # Several sites must all come to the same method, whatever rows each has.
         count, shuffled = (dataset.count, dataset.seekable) if alone else (FEW_ROWS + 1, False)
-        settings = self.options.resolve(
-            dataset.width, dataset.dtype, count, shards, shuffled=shuffled
-        )
+        width, dtype = dataset.width, dataset.dtype
+        settings = self.options.resolve(width, dtype, count, shards, shuffled=shuffled)
         # Under a half-life there is no fixed set of rows to measure the variances on.
         measured = settings.rule == "plain" or not (settings.exact or settings.half_life)
         return [StreamSpec(ROWS_STREAM, subspace_method(settings))], measured
@@ -47,9 +46,8 @@ class SubspaceTask:
         if plain:  # so that the first gradient is taken where other shards have left the basis
             stream.pulls = True
             shard.uplink.flush()
-        for piece in self.dataset.pieces(
-            size, shard.index, shard.count, position, shuffled=shuffled
-        ):
+        pieces = self.dataset.pieces(size, shard.index, shard.count, position, shuffled=shuffled)
+        for piece in pieces:
             with self.dataset.naming_rows(piece):
                 stream.add(Batch(piece.rows.to(shard.device), shuffled=shuffled))
             stream.publish()
