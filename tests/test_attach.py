@@ -308,6 +308,28 @@ def test_threads_follow_their_own_masks():
     assert_is_pca(tap.result()["layer"], ROWS[keep.flatten()])
 
 
+def test_a_layer_that_the_model_runs_on_another_thread_follows_its_mask():
+    class Delegating(Masked):
+        def forward(self, rows, attention_mask=None):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(self.layer, rows).result()
+
+    with es.attach(model := Delegating(), "layer", 2) as tap:
+        model(ROWS, torch.arange(600) < 70)
+    assert_is_pca(tap.result()["layer"], ROWS[:70])
+
+
+def test_apply_spares_first_tokens_in_a_compiled_model():
+    model, ids = gpt2(), tokens(8, 30)
+    with es.attach(model, "h.0", 2, skip_first=1) as tap:
+        model(ids)
+    compiled = torch.compile(model, backend="eager")
+    with es.apply(model, tap.result(), skip_first=1):
+        for mask in (torch.ones_like(ids), (torch.arange(30) > 4).expand(8, 30).long()):
+            found, expected = (run(ids, attention_mask=mask).logits for run in (compiled, model))
+            torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_of_a_model_is_neither_watched_nor_compressed(duplicate):
     model = mlp()

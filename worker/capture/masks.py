@@ -59,7 +59,7 @@ class Masks:
     ) -> None:
         self._hooks, self._skip_first, self._mask_name = hooks, skip_first, mask_name
         self._owners = {name: modules[_owner_of(name, modules)] for name in names}
-        # Both are by thread, since several may run one model.
+        # By thread, since several may run one model. The main thread's serve any that has none.
         self._calls: dict[tuple[Thread, nn.Module], Call] = {}
         self._own: dict[Thread, Tensor] = {}
         for owner in set(self._owners.values()):
@@ -73,7 +73,7 @@ class Masks:
 
     @contextmanager
     def replaced(self, mask: Tensor) -> Iterator[None]:
-        """Use this mask instead of the model's. The main thread's serves any thread with none."""
+        """Use this mask instead of the model's."""
         before, self._own[thread] = self._own.get(thread := current_thread()), mask
         try:
             yield
@@ -83,8 +83,9 @@ class Masks:
 
     def keep(self, name: str, tensor: Tensor) -> Tensor | None:
         """A flat mask over the positions of a tensor with its channels last, or None for all."""
-        call = self._calls.get((current_thread(), self._owners[name]), Call())
-        if (own := self._own.get(current_thread(), self._own.get(main_thread()))) is not None:
+        thread, main, owner = current_thread(), main_thread(), self._owners[name]
+        call = self._calls.get((thread, owner)) or self._calls.get((main, owner), Call())
+        if (own := self._own.get(thread, self._own.get(main))) is not None:
             call = replace(call, mask=own)
         elif call.mask is None and not self._skip_first:
             return None
