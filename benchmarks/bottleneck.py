@@ -27,6 +27,7 @@ from eigenstream.core.linalg import polar
 from eigenstream.core.method import Contribution, StreamState, age_weight
 from eigenstream.core.subspace.methods import subspace_method
 from eigenstream.core.subspace.settings import SubspaceOptions
+from eigenstream.core.subspace.tracking import LiveBasis
 from eigenstream.projection import GAIN, HALF_LIFE
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import StreamSpec
@@ -76,7 +77,7 @@ class Oja(Fixed):
         self.basis = (orthonormal * triangle.diagonal().sign()).T
 
 
-class Covariance(Fixed):
+class Exact(Fixed):
     """Exact PCA of a running covariance, turned to lie nearest the basis before it."""
 
     covariance = 0
@@ -106,7 +107,7 @@ class Served(Fixed):
     def observe(self, hidden, now):
         worker = self.workers[now % WORKERS]
         worker.fade((WORKERS - 1) * BATCH)
-        worker.add(Batch(hidden, at_once=True), self.live)
+        worker.add(Batch(hidden, at_once=True), LiveBasis(0, self.basis, self.mean, None))
         pushed = Contribution(worker.snapshot(), now * BATCH, worker.gradient)
         self.travelling.append((now + self.chance.randint(0, self.delay), now % WORKERS, pushed))
         for _, slot, arrived in (push for push in self.travelling if push[0] == now):
@@ -120,7 +121,7 @@ class Served(Fixed):
             self.live = StreamState("data", self.method, self.slots, now * BATCH, self.live).step()
             self.basis, self.mean = self.live.basis, self.live.mean
             self.ages += [now - part.clock // BATCH for part in self.slots.values()]
-        self.age = sum(self.ages) / len(self.ages)
+            self.age = sum(self.ages) / len(self.ages)
 
 
 @cache
@@ -188,7 +189,7 @@ def train(folder, name, step, delay, seed):
 RULES = {
     "no bottleneck": Fixed,
     "fixed random": Fixed,
-    "synchronous PCA": Covariance,
+    "synchronous PCA": Exact,
     "synchronous Oja": Oja,
 }
 COLUMNS = {

@@ -19,6 +19,11 @@ import eigenstream as es
 from benchmarks import data
 from benchmarks.serving import processes
 from benchmarks.timing import FIGURES, table
+from eigenstream.core.accumulator import Batch
+from eigenstream.core.heads.adapter import corrected_layer
+from eigenstream.core.heads.method import HeadMethod
+from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.method import Contribution
 
 WIDTH, BATCH, SEEDS, NOISE = 512, 128, 8, 0.2
 KEPT = 544  # float32 samples that take as many bytes as the condensed memory's float64 triangle
@@ -143,20 +148,16 @@ def error_curves(folder):
     features, labels = dataset(folder, 0)[:2]
     teacher = es.MemoryClassifier(fit_intercept=False).fit(features, labels).coef_
     samples = features[labels.argsort(stable=True)[:: len(labels) // 1600]].double()
-    layer, curves = torch.nn.Linear(WIDTH, 10, bias=False, dtype=torch.float64), []
-    torch.nn.init.zeros_(layer.weight)
-    for turn in range(
-        2
-    ):  # the second is a reset: a new teacher, an empty memory, and the same layer
-        teacher = teacher.roll(turn, 0)
-        figures = es.MemoryRegressor(ridge=0, fit_intercept=False)  # reading them corrects nothing
-        with es.MemoryCorrection(layer, ridge=0, gain=0.3) as correction:
-            for batch in samples.split(32):
-                layer(batch)
-                correction.step(targets := batch @ teacher.T)
-                head = figures.partial_fit(batch, targets).head_
-                error = float((layer.weight.detach() - teacher).norm() / teacher.norm())
-                curves.append((error, head.excited_rank, head.smallest_singular_value))
+    method = HeadMethod(HeadSettings(WIDTH, 10, ridge=0, intercept=False))
+    weight, bias, curves = torch.zeros_like(teacher), teacher.new_zeros(10), []
+    for turn in range(2):  # the second is a reset: a new teacher, an empty memory, the same layer
+        teacher, memory = teacher.roll(turn, 0), method.accumulator()
+        for batch in samples.split(32):
+            memory.add(Batch(batch, batch @ teacher.T))
+            live = method.step({"": Contribution(memory.snapshot())}, None)
+            weight, bias = corrected_layer(weight, bias, live.head, live.excitation, gain=0.3)
+            error = float((weight - teacher).norm() / teacher.norm())
+            curves.append((error, live.head.excited_rank, live.head.smallest_singular_value))
     error, rank, weakest = np.array(curves).T
     figure, half = Figure(figsize=(12, 3.2), layout="constrained"), len(curves) // 2
     first, second, third = figure.subplots(1, 3, sharey=True)
