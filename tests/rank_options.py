@@ -1,7 +1,9 @@
 """Run under torchrun with two ranks, by `test_rank_options.py`."""
 
 import os
+import weakref
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import torch
@@ -94,6 +96,21 @@ def unequal_ranks_get_their_due():
     np.testing.assert_allclose(tap.result()["0:input"].mean, due, rtol=0.05)
 
 
+def the_group_goes_with_torchs_own():
+    """Threads of a group that is still there at exit abort the process about half of the time."""
+    made, make = [], dist.new_group
+
+    def new_group(**how):
+        made.append(weakref.ref(group := make(**how)))
+        return group
+
+    with mock.patch.object(dist, "new_group", new_group):
+        (layer := es.Projection.live(10, 2))(OWN_ROWS)
+        assert [layer.sync(), layer.sync(), len(made)] == [1, 1, 1]
+    dist.destroy_process_group()
+    assert made[0]() is None
+
+
 def main():
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     for turn in range(2):
@@ -107,7 +124,7 @@ def main():
     attach_fades([0, 1])
     projection_fades([0, 1])
     unequal_ranks_get_their_due()
-    dist.destroy_process_group()
+    the_group_goes_with_torchs_own()
 
 
 if __name__ == "__main__":

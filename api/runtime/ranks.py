@@ -1,6 +1,7 @@
 """Collective calls among the ranks of a process group. None runs in a hook or in the background."""
 
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
@@ -19,7 +20,8 @@ class RankGroup:
 
     def __init__(self, pooled: bool, timeout: float) -> None:
         self._pooled, self.timeout = pooled, timeout
-        self._group: Any = None
+        # Weak, since a group that outlives `destroy_process_group` can abort the process at exit.
+        self._group: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_group": None}
@@ -56,8 +58,9 @@ class RankGroup:
     def _joined(self, stack: ExitStack, rank: int, world: int) -> Any:
         timeout = timedelta(seconds=self.timeout)
         if dist.is_initialized():
-            self._group = self._group or dist.new_group(backend="gloo", timeout=timeout)
-            return self._group
+            if (group := self._group and self._group()) is None:
+                self._group = weakref.ref(group := dist.new_group(backend="gloo", timeout=timeout))
+            return group
         # Under torchrun with no process group: make one for this call, under keys of its own.
         store = next(dist.rendezvous("env://", timeout=timeout))[0]
         turn = (store.add("eigenstream/arrivals", 1) - 1) // world
