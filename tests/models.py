@@ -2,10 +2,20 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 WORDS = [f"w{number}" for number in range(50)]
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Identity()
+
+    def forward(self, rows, attention_mask=None):
+        return self.layer(rows)
 
 
 def gpt2():

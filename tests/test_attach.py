@@ -18,19 +18,10 @@ from transformers import T5Config, T5ForConditionalGeneration
 
 import eigenstream as es
 from tests import truth
-from tests.models import gpt2, recorded, tokens
+from tests.models import Masked, gpt2, recorded, tokens
 from tests.processes import free_port, hosted, status_of, until
 
 ROWS = truth.decaying_rows(600, 10)
-
-
-class Masked(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Identity()
-
-    def forward(self, rows, attention_mask=None):
-        return self.layer(rows)
 
 
 def mlp():

@@ -10,17 +10,9 @@ from torch import nn
 import eigenstream as es
 from tests import truth
 from tests.cuda.moves import MOVES
+from tests.models import Masked
 
 ROWS = truth.decaying_rows(8192, 300)
-
-
-class Masked(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Identity()
-
-    def forward(self, rows, attention_mask=None):
-        return self.layer(rows)
 
 
 @pytest.fixture(params=["alone", "with a server"])
