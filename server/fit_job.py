@@ -10,10 +10,13 @@ from eigenstream.core.checks import at_most
 from eigenstream.core.errors import IncompleteError, InputError, NotFoundError
 from eigenstream.core.method import StreamState
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.encoding import write_fields
 from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name, shard_name
 from eigenstream.server.job import Admit, Job
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.store.results import Result
+
+_SITE = ("job", "sites", "site", "shards", "data", "second_pass")  # what a checkpoint keeps of one
 
 
 class FitJob(Job):
@@ -42,8 +45,7 @@ class FitJob(Job):
             self.phase, self.failure = pb.PHASE_REFINE if self.draft else pb.PHASE_COLLECT, ""
         if request.site not in self.sites:
             site = self.sites[request.site] = pb.OpenRequest()
-            site.CopyFrom(request)
-            site.ClearField("streams")
+            write_fields(site, request, _SITE)
             for name in (shard_name(site.site, shard) for shard in range(site.shards)):
                 self.slots[name] = Slot(name, seen_at=now)
         reply.shards, reply.second_pass = self.sites[request.site].shards, self.second_pass

@@ -90,8 +90,9 @@ class WorkerStream:
 
     def restore(self, held: Contribution) -> None:
         """Go on from an earlier contribution, and offer it again in case it has been lost."""
-        parts = {"gradient": held.gradient, "measurement": held.measurement}
         if held.statistics:
             self.accumulator.restore(held.statistics)
-            parts["statistics"] = copy.copy(self.accumulator)
+            self._unpublished = True
+            self.publish()
+        parts = {"gradient": held.gradient, "measurement": held.measurement}
         self.publish_parts(**{name: part for name, part in parts.items() if part})
