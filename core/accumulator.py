@@ -23,6 +23,7 @@ class Batch:
     shuffled: bool = False  # a fair sample of all the rows, as every other batch will be
     at_once: bool = False  # all of one age, as from one forward of a model
     strict: bool = True  # whether a row that is not finite is refused, or only dropped
+    finite: bool = False  # known to be so, which spares a wait for the device
 
 
 class Accumulator(ABC, Generic[Statistics]):

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sysconfig
+from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from functools import cache
 from importlib.util import find_spec
@@ -16,15 +17,20 @@ from torch import Tensor
 CPU = torch.device("cpu")
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    """A tensor, or the tuples and dataclasses around some, on a device. All else stays."""
+def mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """A function of a tensor, or of each one in some tuples and dataclasses. All else stays."""
     if isinstance(value, Tensor):
-        return value.to(device)
+        return function(value)
     if isinstance(value, tuple):
-        return tuple(moved(part, device) for part in value)
+        return tuple(mapped(part, function) for part in value)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{name: moved(part, device) for name, part in vars(value).items()})
+        parts = {name: mapped(part, function) for name, part in vars(value).items()}
+        return replace(value, **parts)
     return value
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    return mapped(value, lambda tensor: tensor.to(device))
 
 
 def bytes_in(value: object) -> int:
