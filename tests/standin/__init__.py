@@ -5,19 +5,29 @@
 
 Its tensors say that they are on `cuda:0` or `cuda:1`, and keep their numbers on the host. Like a
 card, it refuses mixed devices, `.numpy()`, a wait during a graph's capture and a Triton launch with
-no C compiler, and it rounds products to TF32 when asked. It holds in every thread and subprocess.
-It has no streams, events, pinned memory or NCCL, and says nothing about speed.
+no C compiler, and it rounds products to TF32 when asked. It also refuses a race between streams,
+and a non-blocking copy to the host holds wrong numbers until the host has waited for it. It holds
+in every thread and subprocess.
+
+It has no NCCL, and says nothing about speed. It does not notice a tensor that is freed while
+another stream uses it, or pinned memory that the host overwrites while a device reads it.
 
 | File | Job |
 | --- | --- |
 | `build.py` | Compiles `guard.cpp`, and gives the environment for a process on the stand-in |
 | `startup/` | Installs it in each Python process that has that environment |
 | `install.py` | Replaces the parts of torch that would ask a driver |
-| `devices.py` | The current device |
+| `devices.py` | The devices, and the current one |
 | `tensor.py` | The tensor, and how its operators run |
+| `waits.py` | Which operators wait |
+| `copies.py` | Copies to, from and between devices |
+| `streams.py` | Streams, events, and what the host has waited for |
+| `races.py` | The check of each tensor's use by several streams |
+| `generators.py` | Seeded random numbers |
 | `tf32.py` | Rounding of float32 products |
 | `graphs.py` | Capture and replay |
 | `launches.py` | Triton's launches |
+| `compilations.py` | Which launches would compile |
 | `interpreter.py` | A repair to Triton's interpreter, which is of use without the stand-in too |
 | `counts.py` | Counts of waits, captures and launches, for tests |
 """

@@ -2,8 +2,10 @@
 
 | Kind | One for each |
 | --- | --- |
-| `wait:CAUSE` | Time that the host would wait for a card |
+| `wait:CAUSE` | Time that the host would wait for a card. All but `wait:event` drain its stream. |
+| `aside:CAUSE` | Such a wait on, or for, a stream that is not its device's default |
 | `launch:KERNEL` | Triton launch, leaving out those of a replay |
+| `compile:KERNEL` | Launch with a specialisation that is new to the process. `reset` keeps those. |
 | `capture`, `replay` | Capture or replay of a graph |
 | `linalg:NAME` | Factorisation or solve |
 | `operator` | Operator that is not a view |

@@ -1,11 +1,10 @@
 """CUDA graphs. A capture lists its thread's steps, and a replay runs them on the same tensors."""
 
-import threading
 from contextlib import contextmanager
 
-from tests.standin import counts
+import torch
 
-_thread = threading.local()
+from tests.standin import counts, streams
 
 
 class Graph:
@@ -16,34 +15,29 @@ class Graph:
 
     def replay(self):
         counts.note("replay")
-        for step in self.steps:
-            step()
+        with torch.inference_mode():  # a replay writes to memory, whatever kind of tensor holds it
+            for step in self.steps:
+                step()
 
 
 @contextmanager
 def capture(graph, *_, **__):
     """`torch.cuda.graph`, which begins by waiting for the device."""
-    wait("capture")
+    streams.synchronize(cause="capture")
     counts.note("capture")
-    _thread.graph = graph
+    streams.thread.graph = graph
     try:
         yield
     finally:
-        _thread.graph = None
+        streams.thread.graph = None
+    streams.current().finish()  # on a card, a capture queues nothing
 
 
 def capturing():
-    return getattr(_thread, "graph", None) is not None
+    return streams.thread.graph is not None
 
 
 def record(step):
     """Add a function to the graph that this thread is capturing, if there is one."""
     if capturing():
-        _thread.graph.steps.append(step)
-
-
-def wait(cause):
-    """Count a wait for the device, or refuse it during a capture."""
-    if capturing():
-        raise RuntimeError(f"operation not permitted when stream is capturing: {cause}")
-    counts.note(f"wait:{cause}")
+        streams.thread.graph.steps.append(step)

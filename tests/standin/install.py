@@ -5,7 +5,7 @@ from functools import partial, wraps
 
 import torch
 
-from tests.standin import devices, graphs, tensor
+from tests.standin import devices, graphs, streams, tensor
 
 _aten = torch.ops.aten
 # Every other way to make a tensor on a device goes through one of these.
@@ -16,16 +16,24 @@ _library = torch.library.Library("aten", "IMPL")  # its kernels last as long as 
 _CUDA_FUNCTIONS = {
     "_lazy_init": lambda: None,
     "empty_cache": lambda: None,
-    "synchronize": lambda device=None: graphs.wait("synchronize"),
+    "synchronize": streams.synchronize,
     "is_available": lambda: True,
     "is_bf16_supported": lambda including_emulation=True: True,
     "get_device_capability": lambda device=None: (9, 0),
     "get_device_name": lambda device=None: "stand-in",
+    "get_device_properties": devices.properties,
+    "mem_get_info": devices.free_and_total_memory,
     "device_count": lambda: devices.COUNT,
     "current_device": devices.current,
     "set_device": devices.select,
     "device": devices.Selected,
     "device_of": devices.selected_for,
+    "Stream": streams.Stream,
+    "Event": streams.Event,
+    "default_stream": streams.default,
+    "current_stream": streams.current,
+    "set_stream": streams.select,
+    "stream": streams.selected,
     "CUDAGraph": graphs.Graph,
     "graph": graphs.capture,
     "is_current_stream_capturing": graphs.capturing,

@@ -4,6 +4,7 @@ The two scan kernels run as torch code instead, since the interpreter cannot mul
 `tests/kernels/checks.py` tests the kernels themselves.
 """
 
+import ctypes
 import os
 import shutil
 import threading
@@ -11,34 +12,46 @@ from functools import partial
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
-from triton.runtime.interpreter import GridExecutor
+from triton.runtime.interpreter import InterpretedFunction
 
-from tests.standin import counts, devices, graphs, interpreter
+from tests.standin import compilations, counts, devices, graphs, interpreter, races, streams
 from tests.standin.tensor import on_host
 
-_interpret = GridExecutor.__call__
+_interpret = InterpretedFunction.run
 _one_at_a_time = threading.Lock()  # the interpreter keeps its place in the grid in a global
 
 
 def into_triton():
     interpreter.allow_runtime_bounds()
-    GridExecutor.__call__ = _launch
+    InterpretedFunction.run = _launch
 
 
-def _launch(executor, *args, **kwargs):
-    name, device = executor.fn.__name__, devices.resolve("cuda")
+def _launch(function, *args, grid, warmup, **kwargs):
+    name, device = function.fn.__name__, devices.resolve("cuda")
     if not ("CC" in os.environ or shutil.which("gcc") or shutil.which("clang")):
         raise RuntimeError("Failed to find C compiler")  # Triton builds its launchers with one
     for argument in tree_leaves((args, kwargs)):
         if isinstance(argument, torch.Tensor) and argument.device != device:
             raise ValueError(f"{name} runs on {device}, but has a pointer to {argument.device}")
-    counts.note_launch(name)
-    kernel = _IN_TORCH.get(name) or partial(_interpret, executor)
+    kernel = _IN_TORCH.get(name) or partial(_interpret, function, grid=grid, warmup=False)
     args, kwargs = tree_map(on_host, (args, kwargs))
+    compilations.note(function, device, args, kwargs)
+    if warmup:
+        return
+    counts.note_launch(name)
+    hosts = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    def contents(host):
+        start, stop = races.span(host)
+        return ctypes.string_at(start, stop - start)
 
     def step():
+        """A kernel does not declare its outputs, so they are the tensors that it changes."""
         with _one_at_a_time, torch.autocast("cpu", enabled=False):
+            before = [(host, contents(host)) for host in hosts]
             kernel(*args, **kwargs)
+            changed = [host for host, old in before if contents(host) != old]
+        races.queue(streams.current(device), hosts, changed)
 
     step()
     graphs.record(step)

@@ -1,19 +1,18 @@
 """A tensor that says it is on a CUDA device, and whose operators run on a host tensor within it."""
 
+from functools import cache
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tests.standin import counts, devices, graphs, tf32
+from tests.standin import copies, counts, devices, generators, graphs, races, streams, tf32, waits
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# The host must read a value, a size or an error code before these can return.
-_WAITING = {"_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "bincount"}
-_WAITING |= {"_unique2", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_pinv"}
 _LINALG = {"_linalg_eigh", "_linalg_svd", "linalg_pinv", "linalg_qr", "linalg_cholesky_ex"}
-_LINALG |= {"_linalg_solve_ex", "linalg_solve_triangular"}
-_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_LINALG |= {"_linalg_solve_ex", "linalg_solve_triangular", "cholesky_solve", "linalg_inv_ex"}
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}  # only on CUDA do these take an `out_dtype`
 # Beside the pointwise operators, these take a host tensor that has no axes as a number.
-_TAKING_SCALARS = _INDEXING | {"fill_", "masked_fill_", "add_", "sub_", "mul_", "div_"}
+_TAKING_SCALARS = waits.INDEXING | {"fill_", "masked_fill_", "add_", "sub_", "mul_", "div_"}
 
 
 class CudaTensor(torch.Tensor):
@@ -50,6 +49,9 @@ class CudaTensor(torch.Tensor):
 
     def new_tensor(self, data, **options):
         return torch.tensor(data, **{"dtype": self.dtype, "device": self.device} | options)
+
+    def record_stream(self, stream):
+        """The stand-in reuses no memory early."""
 
     def tolist(self):
         return self.cpu().tolist()
@@ -90,13 +92,17 @@ def on_host(value):
 def run(operator, /, *args, **kwargs):
     """Run an operator that takes or makes a tensor on the stand-in."""
     name = operator.overloadpacket.__name__
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    if name == "copy_":
+        return _copy(*args, **kwargs)
+    tensors = _tensors_in((args, kwargs))
     named = kwargs.get("device") or next(tensor.device for tensor in tensors if tensor.is_cuda)
     device = devices.resolve(named)
-    if name not in ("copy_", "_to_copy"):
-        _check_devices(operator, name, args, kwargs, tensors)
-    if cause := _cause_of_wait(name, args, device):
-        graphs.wait(cause)
+    if name == "_to_copy" and device != args[0].device:
+        return _copy_to(device, *args, **kwargs)
+    _check_devices(operator, name, args, kwargs, tensors)
+    if cause := waits.cause(name, args, kwargs):
+        streams.count_wait(cause, device)
+        streams.current(device).finish()
     if name in _LINALG:
         counts.note(f"linalg:{name.lstrip('_').removeprefix('linalg_')}")
 
@@ -106,16 +112,62 @@ def run(operator, /, *args, **kwargs):
         with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
             return _wrapped(out, device)
     counts.note("operator")
-    if operator._schema.is_mutable:
-        graphs.record(compute)
+    mutable = operator._schema.is_mutable
+    if "empty" not in name and torch.Tag.inplace_view not in operator.tags:  # these touch no memory
+        by_shape = name.endswith("_like") or name.startswith("new_")
+        read = [] if by_shape else [tensor.host for tensor in tensors if tensor.is_cuda]
+        written = _written(operator, args, kwargs) if mutable else _tensors_in(out)
+        races.queue(streams.current(device), read, written)
+
+        def replay():
+            races.queue(streams.current(device), read, written)
+            fresh = compute()
+            if written and not mutable:
+                torch._foreach_copy_(written, _tensors_in(fresh))
+
+        graphs.record(replay)
+    if mutable:
         return tree_map_only(torch.Tensor, lambda host: _owner(host, tensors, device), out)
-    if name != "empty":  # a replay allocates nothing, and the tensor may have been resized since
-        graphs.record(lambda: torch._foreach_copy_(tree_leaves(out), tree_leaves(compute())))
     return _wrapped(out, device) if device.type == "cuda" else out
 
 
+def _copy(target, source, non_blocking=False):
+    if cause := copies.cause_of_wait(target, source, non_blocking):
+        streams.count_wait(cause, (target if target.is_cuda else source).device)
+    counts.note("operator")
+    copies.copy(target, source, waits=bool(cause))
+    graphs.record(lambda: copies.copy(target, source, waits=False))
+    return target
+
+
+def _copy_to(place, source, *, non_blocking=False, dtype=None, memory_format=None, **_):
+    """`Tensor.to` from a device. torch pins the target of a non-blocking copy to the host."""
+    pinned = non_blocking and place.type == "cpu"
+    like = torch.empty_like(source.host, dtype=dtype, memory_format=memory_format)
+    host = like.pin_memory() if pinned else like
+    return _copy(CudaTensor(host, place) if place.type == "cuda" else host, source, non_blocking)
+
+
+def _tensors_in(values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _written(operator, args, kwargs):
+    given = [args[at] if at < len(args) else kwargs.get(name) for at, name in _outputs(operator)]
+    return [tensor.host for tensor in _tensors_in(given) if tensor.is_cuda]
+
+
+@cache
+def _outputs(operator):
+    """The place and name of each argument that an operator writes to."""
+    arguments = enumerate(operator._schema.arguments)
+    return [
+        (at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write
+    ]
+
+
 def _check_devices(operator, name, args, kwargs, tensors):
-    if name in _INDEXING and args[0].is_cuda:  # its indices may be on the host
+    if name in waits.INDEXING and args[0].is_cuda:  # its indices may be on the host
         tensors = [args[0], *args[2:3], *(i for i in args[1] if i is not None and i.is_cuda)]
     takes_scalars = torch.Tag.pointwise in operator.tags or name in _TAKING_SCALARS
     written = kwargs.get("out", args[0]) if operator._schema.is_mutable else None
@@ -128,22 +180,8 @@ def _check_devices(operator, name, args, kwargs, tensors):
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {operator} got {sorted(places)}"
         )
-    if kwargs.get("generator") is not None:
-        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-
-
-def _cause_of_wait(name, args, device):
-    if name == "copy_" and args[0].numel() and args[0].is_cuda != args[1].is_cuda:
-        return "to_device" if args[0].is_cuda else "to_host"
-    if name == "_to_copy" and args[0].numel() and device.type == "cpu":
-        return "to_host"
-    if name in _INDEXING:
-        indices = [index for index in args[1] if index is not None]
-        if not all(index.is_cuda for index in indices):
-            return "to_device"
-        if any(index.dtype == torch.bool for index in indices):
-            return "mask"
-    return name.lstrip("_") if name in _WAITING else None
+    if kwargs.get("pin_memory"):
+        raise RuntimeError("Only dense CPU tensors can be pinned")
 
 
 def _on_the_host(operator, name, args, kwargs):
@@ -151,14 +189,27 @@ def _on_the_host(operator, name, args, kwargs):
     args, kwargs = tree_map(on_host, (args, kwargs))
     if kwargs.get("device"):
         kwargs["device"] = torch.device("cpu")
-    if kwargs.get("pin_memory"):
-        kwargs["pin_memory"] = False
+    if generator := kwargs.pop("generator", None):
+        generators.check(generator)
+        return lambda: operator(*args, generator=generators.for_one_draw(generator), **kwargs)
+    if name in _PRODUCTS and operator._overloadname.startswith("dtype"):
+        return _product_in(args[-1], operator.overloadpacket, args[:-1], kwargs)
     if factors := tf32.factors_to_round(name):
         return lambda: operator(
             *(tf32.rounded(arg) if place in factors else arg for place, arg in enumerate(args)),
             **kwargs,
         )
     return lambda: operator(*args, **kwargs)
+
+
+def _product_in(dtype, product, operands, kwargs):
+    """A product with an `out_dtype`, which may widen 16-bit factors' sums to float32."""
+    left, right = (factor.dtype for factor in operands[-2:])
+    if left != right:
+        raise RuntimeError(f"input dtypes must be the same, got: {left} and {right}")
+    if dtype != left and (left.itemsize, dtype) != (2, torch.float32):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    return lambda: product(*(operand.to(dtype) for operand in operands), **kwargs)
 
 
 def _wrapped(out, device):
