@@ -45,7 +45,8 @@ class Reading:
         if not values.is_cuda:
             return values.cpu()
         self._device = values.device
-        return values.to("cpu", non_blocking=True)  # torch pins the memory
+        # torch pins the memory. To fill another layout it may go by pageable memory, and wait.
+        return values.to("cpu", non_blocking=True, memory_format=torch.contiguous_format)
 
 
 def to_host(value: Any) -> Any:
@@ -75,13 +76,15 @@ class Marker:
         """Run a block after this place, on a stream that is independent of the user's.
 
         The block's work is over when it ends, so the tensors that it read may then be freed.
+        Those that it makes on the device belong to that stream: keep only copies on the host.
         """
         if not self._event:
             yield
             return
         stream = _side_stream(self._stream.device)
         stream.wait_event(self._event)
-        with torch.cuda.stream(stream):
+        # Alone, `stream` would end by selecting a new thread's card 0, and take memory there.
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             try:
                 yield
             finally:
@@ -90,4 +93,5 @@ class Marker:
 
 @cache
 def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
+    """Streams come from a small pool for each priority, and a user's are seldom of this one."""
+    return torch.cuda.Stream(device, priority=-1)
