@@ -2,20 +2,24 @@
 
 import hashlib
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from eigenstream.core.accumulator import Batch
+from eigenstream.core.devices import mapped
 from eigenstream.core.errors import IncompleteError, InputError
 from eigenstream.core.heads.accumulator import SelectedMemory
 from eigenstream.core.heads.adapter import best_adapter, corrected_layer
 from eigenstream.core.heads.ridge import Excitation
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.solver import LiveHead
-from eigenstream.core.heads.targets import Classes, Targets, check_batch
+from eigenstream.core.heads.targets import Classes, check_batch, surely_finite
 from eigenstream.core.linalg.gram_schmidt import correct
 from eigenstream.core.linalg.precision import isolated
+from eigenstream.core.transfers import to_device, to_host
 from eigenstream.head_worker import HeadWorker
 from eigenstream.runtime.local import LocalCoordinator
 from eigenstream.runtime.ranks import ALONE, RankGroup
@@ -26,6 +30,7 @@ from eigenstream.worker.capture.layers import tensor_in
 from eigenstream.worker.client.uplink import BRISK
 
 IGNORED = -100  # the label that torch's own losses skip
+Value = TypeVar("Value")
 
 
 class MemoryCorrection:
@@ -98,6 +103,7 @@ class MemoryCorrection:
         self._inputs: Tensor | None = None  # of the selected samples
         self._moving, self._steps = False, 0
         self._best: tuple[LiveHead, Tensor, Tensor] | None = None
+        self._placed: tuple[Excitation, Excitation] | None = None  # and its copy beside the layer
         self._hooks = Hooks()
         self._hooks.add(head, "input", eagerly(self._see))
 
@@ -122,9 +128,9 @@ class MemoryCorrection:
         self._check_backbone()
         if self._refresh and (inputs is None or len(inputs) != len(features)):
             raise InputError("with refresh, step() needs inputs=, one for each row of features")
-        features, wanted, inputs = self._examples(features, targets.detach(), inputs)
-        worker = self._worker = self._worker or self._open(features, wanted)
-        worker.observe(features, wanted)
+        batch, inputs = self._examples(features, targets.detach(), inputs)
+        worker = self._worker = self._worker or self._open(batch)
+        worker.observe(batch)
         self._features, self._steps = None, self._steps + 1
         if self._refresh and inputs is not None and isinstance(worker.memory, SelectedMemory):
             self._keep_inputs(worker, worker.memory, inputs.detach())
@@ -163,7 +169,7 @@ class MemoryCorrection:
 
     def _examples(
         self, features: Tensor, targets: Tensor, inputs: Tensor | None
-    ) -> tuple[Tensor, Targets, Tensor | None]:
+    ) -> tuple[Batch, Tensor | None]:
         outputs = self._head.out_features
         if targets.is_floating_point():
             wanted = targets.reshape(-1, targets.shape[-1] if outputs > 1 and targets.ndim else 1)
@@ -171,30 +177,34 @@ class MemoryCorrection:
                 raise InputError(
                     f"the targets have width {wanted.shape[1]}, but the head has {outputs}"
                 )
-            return features, wanted, inputs
-        index = targets.flatten().long()
-        if len(index) == len(features) and not (counted := index != IGNORED).all():
-            index, features = index[counted], features[counted.to(features.device)]
-            inputs = None if inputs is None else inputs[counted.to(inputs.device)]
+            return Batch(features, wanted), inputs
+        # One wait brings both the labels and the check of the features.
+        index = to_device(targets.flatten().long(), features.device)
+        index, finite = to_host((index, surely_finite(features)))
+        if len(index) == len(features) and (index == IGNORED).any():
+            kept = (index != IGNORED).nonzero()[:, 0]
+            index, finite, features = index[kept], finite[kept], _rows(features, kept)
+            inputs = None if inputs is None else _rows(inputs, kept)
         if outputs < 2 or ((index < 0) | (index >= outputs)).any():
             raise InputError(f"integer targets must be classes of a head with {outputs} outputs")
-        return features, Classes(tuple(range(outputs)), index), inputs
+        classes = Classes(tuple(range(outputs)), index)
+        return Batch(features, classes, finite=bool(finite.all())), inputs
 
-    def _open(self, features: Tensor, targets: Targets) -> HeadWorker:
+    def _open(self, batch: Batch) -> HeadWorker:
         """The first batch settles whether this is a classifier, unless it is refused."""
-        labelled = isinstance(targets, Classes)
+        labelled = isinstance(batch.targets, Classes)
         softmax = labelled and self._settings.memory == "condensed"
         settings = replace(
             self._settings,
             outputs=0 if labelled else self._head.out_features,
             loss=self._loss or ("cross-entropy" if softmax else "squared"),
         )
-        check_batch(features, targets, settings)
+        check_batch(batch, settings)
         return HeadWorker(self._coordinator, self._stream, settings)
 
     def _keep_inputs(self, worker: HeadWorker, memory: SelectedMemory, inputs: Tensor) -> None:
         known = inputs if self._inputs is None else torch.cat([self._inputs.to(inputs), inputs])
-        self._inputs = known[memory.picked.to(known.device)]
+        self._inputs = _rows(known, memory.picked)
         if self._backbone and self._refresh and self._steps % self._refresh == 0:
             modes = [(module, module.training) for module in self._backbone.modules()]
             try:
@@ -209,16 +219,23 @@ class MemoryCorrection:
     def _correct(self, live: LiveHead | None, gain: float) -> None:
         if live is None or live.excitation is None:
             return
-        layer, device = self._head, live.head.weight.device
-        weight = layer.weight.to(device, torch.float64)
+        layer, weight = self._head, self._head.weight.double()
         bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.to(weight)
+        excitation = self._beside_the_layer(live.excitation)
         if self._adapter:
-            self._correct_adapter(*self._adapter, weight, bias, live, live.excitation, gain)
+            self._correct_adapter(*self._adapter, weight, bias, live, excitation, gain)
             return
-        weight, bias = corrected_layer(weight, bias, live.head, live.excitation, gain)
+        weight, bias = corrected_layer(weight, bias, _beside(live.head, weight), excitation, gain)
         layer.weight.copy_(weight)
         if layer.bias is not None:
             layer.bias.copy_(bias)
+
+    def _beside_the_layer(self, excitation: Excitation) -> Excitation:
+        """A server's excitation arrives on the CPU. It is large, so it is copied only once."""
+        known, placed = self._placed or (None, excitation)
+        placed = _beside(placed if known is excitation else excitation, self._head.weight)
+        self._placed = excitation, placed
+        return placed
 
     def _correct_adapter(
         self,
@@ -232,14 +249,24 @@ class MemoryCorrection:
     ) -> None:
         if self._best is None or self._best[0] is not live:
             logits = self._worker is not None and self._worker.settings.loss != "squared"
-            rank = down.out_features
-            best = best_adapter(weight, bias, live.head, excitation, rank, logits=logits)
+            rank, head = down.out_features, _beside(live.head, weight)
+            best = best_adapter(weight, bias, head, excitation, rank, logits=logits)
             self._best = live, *best
-        _, outward, inward = self._best
+        outward, inward = _beside(self._best[1:], weight)
         present = outward.T @ up.weight.to(weight) @ down.weight.to(weight)
         basis = excitation.basis
         down.weight.copy_(correct(present, basis, basis @ inward.T / self._scale, gain))
         up.weight.copy_(outward)
+
+
+def _rows(values: Tensor, index: Tensor) -> Tensor:
+    return values[to_device(index, values.device)]
+
+
+def _beside(value: Value, tensor: Tensor) -> Value:
+    """The value with its tensors on another tensor's device."""
+    placed: Value = mapped(value, partial(to_device, device=tensor.device))
+    return placed
 
 
 def _versions(backbone: nn.Module | None) -> list[int]:

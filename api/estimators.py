@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
 from eigenstream.arrays import blank, like, match_features, rows_of
+from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.settings import HeadSettings
@@ -56,7 +57,7 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
         if afresh:
             worker.fit(features, targets, passes)
         else:
-            worker.observe(features, targets)
+            worker.observe(Batch(features, targets))
         if first:
             match_features(self, X, rows, reset=True)
         self._worker: HeadWorker = worker

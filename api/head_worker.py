@@ -8,7 +8,7 @@ from torch import Tensor
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.heads.accumulator import HeadAccumulator
 from eigenstream.core.heads.cross_entropy import batch_rows, gradient_rounds, rounds_for
-from eigenstream.core.heads.method import HeadMethod
+from eigenstream.core.heads.method import InProcessHeadMethod
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.solver import LiveHead
 from eigenstream.core.heads.targets import Classes, Targets, check_batch
@@ -24,47 +24,57 @@ class HeadWorker:
 
     def __init__(self, coordinator: Coordinator, name: str, settings: HeadSettings) -> None:
         self.settings, self._coordinator = settings, coordinator
-        self.stream = coordinator.open(StreamSpec(name, HeadMethod(settings)))
+        self.stream = coordinator.open(StreamSpec(name, InProcessHeadMethod(settings)))
         self.stream.pulls = self.stream.pulls_detail = True
 
     @property
     def memory(self) -> HeadAccumulator:
         return cast(HeadAccumulator, self.stream.accumulator)
 
-    def observe(self, features: Tensor, targets: Targets) -> None:
+    def observe(self, batch: Batch) -> None:
         """Take in a batch. If it is refused, nothing changes."""
         if self.settings.loss == "squared" or not isinstance(self._coordinator, LocalCoordinator):
-            self.stream.add(Batch(features, targets))
+            self.stream.add(batch)
             return
         # No server takes steps meanwhile, so take one for each gradient that the batch can give.
-        check_batch(features, targets, self.settings)
+        check_batch(batch, self.settings)
         size = batch_rows(self.settings.width)
-        for own in (slice(start, start + size) for start in range(0, len(features), size)):
-            self.stream.add(Batch(features[own], targets[own]))
-            self._live(publish=self.memory.count > _ROUGH * self.stream.pending.count)
+        for own in (slice(start, start + size) for start in range(0, len(batch.rows), size)):
+            self.stream.add(Batch(batch.rows[own], batch.targets[own], finite=True))
+            self._update(publish=self.memory.count > _ROUGH * self.stream.pending.count)
 
     def fit(self, features: Tensor, targets: Targets, passes: int | None) -> None:
         """Take in rows that can be read again, in any order."""
         self.stream.add(Batch(features, targets))
-        self._live(publish=True)
+        self._update(publish=True)
         if self.settings.loss == "cross-entropy" and isinstance(targets, Classes):
             count, stream, whole = len(features), self.stream, (features, targets)
             rounds = gradient_rounds(lambda: [whole], count, lambda: stream.live.iterate)
             for gradient in islice(rounds, rounds_for(count, self.settings.width, passes)):
                 stream.publish_parts(gradient=gradient)
-                self._live(publish=False)
+                self._update(publish=False)
+            self._check()
 
     def live(self, *, fresh: bool) -> LiveHead | None:
-        """The head of every row so far or, if not `fresh`, of nearly all of them."""
+        """The head of every row so far or, if not `fresh`, of nearly all of them.
+
+        Only a fresh one is sure to have been checked for an overflow, and to have its loss.
+        """
         published = self.stream.pending.count
         if fresh:
             self.stream.publish()
             self._coordinator.catch_up()
-        return self._live(publish=not published or self.memory.outgrown(published))
+        self._update(publish=not published or self.memory.outgrown(published))
+        if fresh:
+            self._check()
+        live: LiveHead | None = self.stream.live
+        return live
 
-    def _live(self, *, publish: bool) -> LiveHead | None:
+    def _update(self, *, publish: bool) -> None:
         if publish:
             self.stream.publish()
         self._coordinator.latest(self.stream.spec.name)
-        live: LiveHead | None = self.stream.live
-        return live
+
+    def _check(self) -> None:
+        if (live := self.stream.live) and live.unread:
+            self.stream.live = live.checked()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from eigenstream.core.checks import at_most
@@ -15,6 +16,7 @@ from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.solver import LiveHead
 from eigenstream.core.heads.targets import Label, united
 from eigenstream.core.method import Contribution
+from eigenstream.core.transfers import to_host
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto import tensors
 from eigenstream.proto.encoding import MAX_COUNT, Encoding, read_fields, write_fields
@@ -43,8 +45,8 @@ class HeadEncoding(Encoding[HeadSettings, LiveHead]):
             _write_labels(message.labels, memory.labels)
             if memory.samples is not None:
                 tensors.write(message.samples, memory.samples)
-        if gradient := contribution.gradient:
-            write_fields(message.gradient, gradient, ("count", "loss"))
+        if gradient := to_host(contribution.gradient):
+            message.gradient.count, message.gradient.loss = gradient.count, float(gradient.loss)
             _write_labels(message.gradient.labels, gradient.labels)
             tensors.write(message.gradient.matrix, gradient.matrix)
             tensors.write(message.gradient.anchor, gradient.anchor)
@@ -66,9 +68,10 @@ class HeadEncoding(Encoding[HeadSettings, LiveHead]):
         out.built = live.built
         write_fields(out, live.head, _FIGURES)
         _write_labels(out.labels, live.head.labels)
-        tensors.write(out.mean, live.head.mean)
-        tensors.write(out.head, live.head.affine())
-        tensors.write(out.iterate, live.iterate.affine())
+        mean, head, iterate = to_host((live.head.mean, live.head.affine(), live.iterate.affine()))
+        tensors.write(out.mean, mean)
+        tensors.write(out.head, head)
+        tensors.write(out.iterate, iterate)
         if want.HasField("built") and want.built != live.built and live.excitation:
             tensors.write(out.basis, live.excitation.basis)
             tensors.write(out.spread, live.excitation.spread)
@@ -124,4 +127,5 @@ def _read_gradient(message: pb.Gradient, settings: HeadSettings) -> HeadGradient
     shape = len(labels), settings.width + 1
     anchor = tensors.read(message.anchor, "the gradient's anchor", *shape)
     matrix = tensors.read(message.matrix, "the gradient", *shape)
-    return HeadGradient(labels, anchor, matrix, message.count, message.loss)
+    loss = torch.tensor(message.loss, dtype=torch.float64, device="cpu")
+    return HeadGradient(labels, anchor, matrix, message.count, loss)

@@ -160,3 +160,17 @@ def test_bad_targets_change_nothing_and_ignored_ones_are_skipped():
             correction.step(targets)
     correction.step(torch.tensor([-100, -100, *range(4), *range(4)]))
     assert correction.result()["data"].count == 8
+
+
+def test_a_gradient_that_overflows_leaves_the_layer_alone_and_is_reported():
+    head = nn.Linear(24, 5)
+    correction = es.MemoryCorrection(head, ridge=1.0)
+    head(FEATURES[SHUFFLED] * 1e-3)
+    correction.step(LABELS[SHUFFLED])
+    correction.flush()
+    before = correction.result()["data"].weight
+    head(FEATURES[SHUFFLED[:256]].sign() * 3e38)
+    correction.step(LABELS[SHUFFLED[:256]])
+    torch.testing.assert_close(head.weight.double(), before, rtol=0, atol=0.1 * before.abs().max())
+    with pytest.raises(ArithmeticError, match="overflowed"):
+        correction.flush()

@@ -21,6 +21,7 @@ from eigenstream.core.linalg.products import new_rows
 from eigenstream.core.method import age_weight
 from eigenstream.core.subspace.covariance import Covariance
 from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.transfers import to_device
 
 if TYPE_CHECKING:
     from eigenstream.core.heads.solver import LiveHead
@@ -51,7 +52,7 @@ class HeadAccumulator(Accumulator[Memory]):
 
     def _add(self, batch: Batch, live: LiveHead | None) -> None:
         features, targets = batch.rows, batch.targets
-        check_batch(features, targets, self.settings)
+        check_batch(batch, self.settings)
         if isinstance(targets, Classes) and not set(targets.labels) <= set(self.labels):
             self.restore(self.snapshot().relabelled(united(self.labels, targets.labels)))
         self._take(features, targets)
@@ -69,10 +70,11 @@ class HeadAccumulator(Accumulator[Memory]):
         rows = new_rows(features.new_empty(0, dtype=dtype), len(features), columns)
         rows[:, :width] = features
         if isinstance(targets, Tensor):
-            rows[:, width:] = targets
+            rows[:, width:] = to_device(targets, rows.device)
             return rows
         rows[:, width:] = 0
-        return rows.scatter_(1, width + targets.among(self.labels).to(rows.device)[:, None], 1)
+        places = to_device(width + targets.among(self.labels), rows.device)
+        return rows.scatter_(1, places[:, None], 1)
 
 
 class CondensedMemory(HeadAccumulator):
@@ -96,7 +98,7 @@ class CondensedMemory(HeadAccumulator):
         self._sums = copy.copy(self._sums)
         size = max(_PIECE_ROWS, _PIECE_VALUES // features.shape[1])
         for own in (slice(start, start + size) for start in range(0, len(features), size)):
-            self._sums.add(Batch(self._joined(features[own], targets[own])))
+            self._sums.add(Batch(self._joined(features[own], targets[own]), finite=True))
 
 
 class GradientMemory(CondensedMemory):
@@ -164,7 +166,7 @@ class SelectedMemory(HeadAccumulator):
                 samples = rows if kept is None else torch.cat([kept, rows])
                 places = torch.cat([self.picked, before + start + torch.arange(len(rows))])
                 chosen = exciting(samples, settings, stale=old if settings.half_life else 0)
-                kept, self.picked = samples[chosen], places[chosen.cpu()]
+                kept, self.picked = samples[to_device(chosen, samples.device)], places[chosen]
         weight = summary.weight * age_weight(len(features), settings.half_life) + len(features)
         summary = replace(summary, count=summary.count + len(features), weight=weight)
         self._memory = Memory(summary, self.labels, kept)

@@ -11,6 +11,7 @@ from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.targets import Classes, Label
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.linalg.products import matmul
+from eigenstream.core.transfers import to_device
 
 CURVATURE = 0.5  # Böhning's bound on the softmax loss's, so no model promises more than its loss
 LOGIT_SCALE = 8.0  # turns a least-squares fit of one-hot targets into a good first guess at logits
@@ -24,7 +25,7 @@ class HeadGradient:
     anchor: Tensor  # [weight | bias], where the gradient was taken
     matrix: Tensor
     count: int  # how many of the worker's rows the batch stands for
-    loss: float
+    loss: Tensor  # with no axes
 
 
 def batch_rows(width: int, share: float = 1.0) -> int:
@@ -66,27 +67,30 @@ def gradient_rounds(
             if len(features) >= min(size, count):
                 order = torch.randperm(len(features), generator=generator, device="cpu")
                 for rows in order.tensor_split(max(len(order) // size, 1))[::-1]:
-                    batch = features.index_select(0, rows.to(features.device))
+                    batch = features.index_select(0, to_device(rows, features.device))
                     yield head_gradient(iterate(), batch, classes[rows], count)
 
 
 @isolated()
 def head_gradient(head: Head, features: Tensor, classes: Classes, count: int) -> HeadGradient:
-    mean = head.mean.to(features.device, working_type(features.dtype))
-    centred, exact_mean = features.to(mean) - mean, mean.to(head.weight)
-    at_mean = head.bias + head.weight @ exact_mean
-    logits = matmul(centred, head.weight.to(mean).T) + at_mean.to(mean)
-    index = classes.among(head.labels).to(features.device)[:, None]
+    """The gradient is on the features' device, wherever the head is, and makes no wait for it."""
+    device, anchor = features.device, head.affine()
+    affine, mean = to_device(anchor, device), to_device(head.mean, device)
+    weight, mean = affine[:, :-1], mean.to(working_type(features.dtype))
+    centred, exact_mean = features.to(mean) - mean, mean.to(weight)
+    at_mean = affine[:, -1] + weight @ exact_mean
+    logits = matmul(centred, weight.to(mean).T) + at_mean.to(mean)
+    index = to_device(classes.among(head.labels), device)[:, None]
     logs = logits.log_softmax(1)
     errors = logs.exp().scatter_add_(1, index, mean.new_full(index.shape, -1)) / len(index)
-    intercept = errors.sum(0).to(head.weight)
-    slope = matmul(errors.T, centred).to(head.weight).addr_(intercept, exact_mean)
+    intercept = errors.sum(0).to(weight)
+    slope = matmul(errors.T, centred).to(weight).addr_(intercept, exact_mean)
     return HeadGradient(
         labels=head.labels,
-        anchor=head.affine(),
+        anchor=anchor,
         matrix=torch.cat([slope, intercept[:, None]], 1),
         count=count,
-        loss=-float(logs.gather(1, index).mean()),
+        loss=-logs.gather(1, index).mean().double(),
     )
 
 

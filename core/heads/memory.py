@@ -12,6 +12,7 @@ from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import Label, relabelled
 from eigenstream.core.linalg.gram_schmidt import orthogonalise
 from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.transfers import to_device
 
 # Unit rows tie for the longest, which would leave the choice among them to rounding, and so to the
 # device. Lengthening later ones by up to this much decides it.
@@ -53,9 +54,10 @@ def unit_samples(samples: Tensor, settings: HeadSettings) -> tuple[Tensor, Tenso
     """Each sample's features, with the intercept's column, at unit length; and its targets."""
     features, targets = samples[:, : settings.width], samples[:, settings.width :]
     if settings.intercept:  # at a typical feature's size, so that it is neither lost nor dominant
-        scale = float(features.norm()) / math.sqrt(max(features.numel(), 1)) or 1.0
-        features = torch.cat([features, features.new_full((len(features), 1), scale)], 1)
-    lengths = 1 + torch.linspace(0, _TIE_BREAK, len(samples), dtype=torch.float64).to(samples)
+        scale = features.norm() / math.sqrt(max(features.numel(), 1))
+        features = torch.cat([features, scale.where(scale > 0, 1).expand(len(features), 1)], 1)
+    lengths = 1 + torch.linspace(0, _TIE_BREAK, len(samples), dtype=torch.float64, device="cpu")
+    lengths = to_device(lengths, samples.device)
     factor = (lengths / features.norm(dim=1)).nan_to_num(posinf=0)[:, None]
     return features * factor, targets * factor
 
@@ -64,6 +66,7 @@ def exciting(samples: Tensor, settings: HeadSettings, stale: int = 0) -> Tensor:
     """The indices of samples that span all the samples' directions, chosen by Gram-Schmidt.
 
     The first `stale` are chosen only for a direction that the rest excite a hundredth as much.
+    The indices are on the CPU.
     """
     unit = unit_samples(samples, settings)[0]
     unit[:stale] *= 1e-2

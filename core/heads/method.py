@@ -1,5 +1,7 @@
 """The method that learns a linear head."""
 
+from typing import ClassVar
+
 from eigenstream.core.heads.accumulator import (
     CondensedMemory,
     GradientMemory,
@@ -11,7 +13,6 @@ from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.solver import HeadSolver, LiveHead
 from eigenstream.core.heads.targets import Label, united
-from eigenstream.core.linalg.precision import all_finite
 from eigenstream.core.method import Contributions, Method
 
 
@@ -20,6 +21,7 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
 
     kind = "head"
     iterative = True
+    checks_every_step: ClassVar[bool] = True
 
     def accumulator(self) -> HeadAccumulator:
         if self.settings.memory == "selected":
@@ -29,16 +31,14 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
 
     def step(self, contributions: Contributions, live: LiveHead | None) -> LiveHead:
         live = live or LiveHead.start(self.settings)
-        if (solver := live.solver) is None or not solver.stands_for(contributions):
-            solver = HeadSolver(self.settings, contributions, live)
-            live = solver.adopt(live)
-        live = solver.step(contributions, live)
-        if not all_finite(live.head.affine()):
-            raise ArithmeticError("the head overflowed")
-        return live
+        if live.solver and live.solver.stands_for(contributions):
+            live = live.solver.step(contributions, live)
+            return live.checked() if self.checks_every_step else live
+        solver = HeadSolver(self.settings, contributions, live)
+        return solver.step(contributions, solver.adopt(live)).checked()
 
     def solve(self, contributions: Contributions, live: LiveHead) -> Head:
-        return live.head.to_cpu()
+        return live.checked().head.to_cpu()
 
     @property
     def nbytes(self) -> int:
@@ -56,3 +56,12 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
         head = model.head if isinstance(model, LiveHead) else model
         names = ("excited_rank", "smallest_singular_value", "loss")
         return {name: getattr(head, name) for name in names} if head else {}
+
+
+class InProcessHeadMethod(HeadMethod):
+    """For a worker that takes its own steps. One on an unchanged memory makes no wait.
+
+    Whoever needs the loss, or to hear of an overflow, calls `LiveHead.checked`.
+    """
+
+    checks_every_step = False

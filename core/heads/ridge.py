@@ -1,5 +1,6 @@
 """From pooled memories to the orthonormal system that the correction solves."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from eigenstream.core.linalg.decompose import descending_eigh
 from eigenstream.core.linalg.gram_schmidt import EPSILON, orthogonalise
 from eigenstream.core.linalg.products import gram
 from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.transfers import to_device, to_host
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class System:
     targets: Tensor
     mean: Tensor
     target_mean: Tensor
+    weakest: float  # the least spread in any excited direction
     ridge: float = 0.0
     # Turns any features × targets covariance into `targets`. Only cross-entropy needs it.
     operator: Tensor | None = None
@@ -44,26 +47,32 @@ def condensed_system(pooled: Summary, settings: HeadSettings) -> System:
     width = settings.width
     pooled = pooled if settings.intercept else pooled.uncentred()
     values, vectors, cross, total = _moments(pooled, width)
+    along = vectors @ cross
+    variances, covariances, total = to_host((values, along.square().sum(1), total))
+    rank = int((variances > EPSILON**2 * variances[0].clamp_min(0)).sum())
+    values, vectors, variances = values[:rank], vectors[:rank], variances[:rank]
     ridge, softmax = settings.ridge, settings.loss == "cross-entropy"
     if ridge is None:
-        free = pooled.weight - settings.intercept
-        ridge = pooled.weight * _cross_validate(values, vectors @ cross, total, free, pooled.weight)
+        free, explained = pooled.weight - settings.intercept, covariances[:rank] / variances
+        ridge = _cross_validate(variances, explained, float(total), free, pooled.weight)
+        ridge *= pooled.weight
         ridge /= LOGIT_SCALE if softmax else 1  # the same shrinkage, on the scale of logits
     lengths = (values + ridge / pooled.weight / (CURVATURE if softmax else 1)).sqrt()[:, None]
-    operator = vectors / lengths
-    carried = operator if softmax else operator @ cross
-    done = orthogonalise(vectors * lengths, carried, epsilon=0)
-    excitation = Excitation(done.basis, values[done.picked].sqrt())
-    means = pooled.mean[:width], pooled.mean[width:]
+    carried = (vectors if softmax else along[:rank]) / lengths
+    done = orthogonalise(vectors * lengths, carried, EPSILON / 2)  # so low that it drops no row
+    excitation = Excitation(done.basis, values[to_device(done.picked, values.device)].sqrt())
+    weakest = math.sqrt(variances[-1]) if rank else 0.0
+    figures = pooled.mean[:width], pooled.mean[width:], weakest, ridge
     if softmax:
-        return System(excitation, done.targets @ cross, *means, ridge, done.targets)
-    return System(excitation, done.targets, *means, ridge)
+        return System(excitation, done.targets @ cross, *figures, done.targets)
+    return System(excitation, done.targets, *figures)
 
 
-def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, float]:
-    """The excited variances and directions, the covariance with the targets, and their variance.
+def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The principal variances and directions, the covariance with the targets, and their variance.
 
-    A few rows of wide features need only their own small eigensolve.
+    A few rows of wide features need only their own small eigensolve. A direction with no variance
+    may then be NaN.
     """
     if pooled.dense:
         features, cross = pooled.matrix[:width, :width], pooled.matrix[:width, width:]
@@ -74,21 +83,22 @@ def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, float
         values, mixing = descending_eigh(gram(features))
         vectors = (mixing * values[:, None].rsqrt()) @ features
         cross, total = features.T @ targets, targets.square().sum()
-    excited = values > EPSILON**2 * values[0].clamp_min(0)
-    return values[excited], vectors[excited], cross, float(total)
+    return values, vectors, cross, total
 
 
-def _cross_validate(values: Tensor, cross: Tensor, total: float, free: float, rows: float) -> float:
+def _cross_validate(
+    values: Tensor, explained: Tensor, total: float, free: float, rows: float
+) -> float:
     """The ridge, per row, with the least generalised cross-validation error.
 
     The score is that of Golub, Heath and Wahba (1979). It is taken at eight ridges a decade, from
-    float64's rounding of the largest variance to a hundred times that variance.
+    float64's rounding of the largest variance to a hundred times that variance. `explained` is the
+    part of the targets' `total` variance that each direction accounts for.
     """
     if not len(values):
         return 0.0
     ridges = values[0] * torch.logspace(-14, 2, 129).to(values)[:, None]
     kept = values / (values + ridges)
-    explained = cross.square().sum(1) / values
     unexplained = max(total - float(explained.sum()), 0.0)
     error = unexplained + (explained * (1 - kept).square()).sum(1)
     # With under one degree of freedom left, the score is 0/0 and says nothing.
@@ -102,7 +112,7 @@ def selected_system(samples: Tensor, settings: HeadSettings) -> System:
     width = settings.width
     if settings.intercept:
         # Choose the samples with the intercept's column, then fit their differences.
-        samples = samples[exciting(samples, settings)]
+        samples = samples[to_device(exciting(samples, settings), samples.device)]
         centre = samples.mean(0)
         rows, targets = (samples - centre).split([width, len(centre) - width], 1)
     else:
@@ -111,4 +121,5 @@ def selected_system(samples: Tensor, settings: HeadSettings) -> System:
     done = orthogonalise(rows, targets)
     centred = samples[:, :width] - centre[:width]
     spread = torch.linalg.svdvals(centred)[: len(done.basis)] / max(len(samples), 1) ** 0.5
-    return System(Excitation(done.basis, spread), done.targets, centre[:width], centre[width:])
+    means, weakest = (centre[:width], centre[width:]), float(spread[-1]) if len(spread) else 0.0
+    return System(Excitation(done.basis, spread), done.targets, *means, weakest)

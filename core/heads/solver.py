@@ -22,11 +22,12 @@ from eigenstream.core.heads.targets import relabelled, united
 from eigenstream.core.linalg.gram_schmidt import correct
 from eigenstream.core.method import Contributions
 from eigenstream.core.subspace.summary import Summary, pool
+from eigenstream.core.transfers import to_device, to_host
 
 
 @dataclass(frozen=True)
 class LiveHead:
-    """One version of a head. The last two fields stay in the process that steps it."""
+    """One version of a head. The last three fields stay in the process that steps it."""
 
     version: int
     head: Head  # under cross-entropy, a running average of the iterates
@@ -35,12 +36,23 @@ class LiveHead:
     excitation: Excitation | None = None
     solver: HeadSolver | None = None
     averaged: float = 0.0  # how many iterates `head` is the average of
+    # The last step's loss and whether it was finite, until `checked` reads them from the device.
+    unread: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def start(cls, settings: HeadSettings) -> LiveHead:
         weight = torch.zeros(settings.outputs, settings.width, dtype=torch.float64)
         head = Head(weight, weight.new_zeros(len(weight)), weight.new_zeros(settings.width))
         return cls(0, head, head, 0)
+
+    def checked(self) -> LiveHead:
+        """With the last step's loss in `head`, at one wait. It raises if that step overflowed."""
+        if self.unread is None:
+            return self
+        loss, finite = to_host(self.unread)
+        if not finite:
+            raise ArithmeticError("the head overflowed")
+        return replace(self, head=replace(self.head, loss=float(loss)), unread=None)
 
 
 class HeadSolver:
@@ -82,13 +94,13 @@ class HeadSolver:
 
         def renewed(head: Head) -> Head:
             return Head(
-                weight=relabelled(head.weight.to(spread), head.labels, self.labels),
-                bias=relabelled(head.bias.to(spread), head.labels, self.labels),
+                weight=relabelled(to_device(head.weight, spread.device), head.labels, self.labels),
+                bias=relabelled(to_device(head.bias, spread.device), head.labels, self.labels),
                 mean=system.mean,
                 labels=self.labels,
                 count=self._pooled.count,
                 excited_rank=len(spread),
-                smallest_singular_value=float(spread.min()) if len(spread) else 0.0,
+                smallest_singular_value=system.weakest,
                 ridge=system.ridge,
             )
 
@@ -97,34 +109,39 @@ class HeadSolver:
         return LiveHead(live.version, *heads, built, system.excitation, self, live.averaged)
 
     def step(self, contributions: Contributions, live: LiveHead) -> LiveHead:
-        """Correct the iterate to the solution of the memories and the workers' gradients."""
+        """Correct the iterate to the solution of the memories and the workers' gradients.
+
+        It makes no wait, and so cannot raise on an overflow. The iterate then stays where it was.
+        """
         system, head, half_life = self._system, live.head, self.settings.half_life
-        targets, target_mean, trust, loss = system.targets, system.target_mean, 0.0, 0.0
+        targets, target_mean, trust = system.targets, system.target_mean, 0.0
         if system.operator is not None:
             extra, trust, loss = self._refinement(contributions)
             targets = (LOGIT_SCALE * targets).addmm_(system.operator, extra[:, :-1].T)
             target_mean = LOGIT_SCALE * target_mean + extra[:, -1] * self.settings.intercept
         weight = correct(live.iterate.weight, system.excitation.basis, targets, 1.0)
-        iterate = replace(live.iterate, weight=weight, bias=target_mean - weight @ system.mean)
+        bias, old = target_mean - weight @ system.mean, live.iterate
+        finite = bias.isfinite().all()  # every weight has gone into it
+        weight, bias = weight.where(finite, old.weight), bias.where(finite, old.bias)
+        iterate = replace(old, weight=weight, bias=bias)
 
         # Polynomial-decay averaging (Shamir and Zhang, 2013) leans on the last quarter of the
         # steps. It spans at most a half-life's rounds, and starts over as trust is lost.
         longest = half_life / batch_rows(self.settings.width) if half_life else torch.inf
         averaged = min(trust * (live.averaged + 1), longest)
-        rate, squared = 4 / (averaged + 4), system.operator is None
-        head = replace(
-            head,
-            weight=head.weight.lerp(iterate.weight, rate),
-            bias=head.bias.lerp(iterate.bias, rate),
-            loss=self._squared_error(iterate) if squared else head.loss + rate * (loss - head.loss),
-        )
-        version = live.version + 1
-        return replace(live, version=version, head=head, iterate=iterate, averaged=averaged)
+        rate, before = 4 / (averaged + 4), live.unread[0] if live.unread else head.loss
+        head = replace(head, weight=head.weight.lerp(weight, rate), bias=head.bias.lerp(bias, rate))
+        if system.operator is None:
+            loss = self._squared_error(iterate)
+        else:
+            loss = before + rate * (loss - before).where(finite, 0)
+        live = replace(live, version=live.version + 1, head=head, iterate=iterate)
+        return replace(live, averaged=averaged, unread=(loss, finite))
 
-    def _refinement(self, contributions: Contributions) -> tuple[Tensor, float, float]:
+    def _refinement(self, contributions: Contributions) -> tuple[Tensor, float, Tensor]:
         """What the gradients add to the first guess, the trust in them, and their loss."""
         extra = self._system.mean.new_zeros(len(self.labels), self.settings.width + 1)
-        trust = loss = 0.0
+        trust, loss = 0.0, extra.new_zeros(())
         for name, part in self._parts.items():
             if not (gradient := contributions[name].gradient) or gradient.labels != self.labels:
                 continue
@@ -134,14 +151,16 @@ class HeadSolver:
                 if name not in self._models or self._models[name][0] is not gradient:
                     self._models[name] = gradient, self._model(part, gradient, self._system.mean)
                 extra.add_(self._models[name][1], alpha=share)
-                trust, loss = trust + share, loss + share * gradient.loss
-        return extra, trust, loss / trust if trust else 0.0
+                loss.add_(to_device(gradient.loss, loss.device), alpha=share)
+                trust += share
+        return extra, trust, loss / (trust or 1)
 
     def _model(self, part: Summary, cached: HeadGradient, centre: Tensor) -> Tensor:
         """The moments, about the centre, of one worker's working targets less its first guess."""
         width = self.settings.width
-        anchor, gradient = cached.anchor.to(centre), cached.matrix.to(centre) / CURVATURE
-        guess = -LOGIT_SCALE * torch.eye(len(anchor)).to(anchor)
+        anchor = to_device(cached.anchor, centre.device).double()
+        gradient = to_device(cached.matrix, centre.device).double() / CURVATURE
+        guess = -LOGIT_SCALE * _identity(anchor)
         mixing = torch.cat([anchor[:, :width], guess], 1)
         rows = part.matrix.double()
         cross = (mixing if part.dense else mixing @ rows.T) @ rows[:, :width]
@@ -150,9 +169,13 @@ class HeadSolver:
         cross -= gradient[:, :width].addr(gradient[:, width], centre, alpha=-1)
         return torch.cat([cross, (at_mean - gradient[:, width])[:, None]], 1)
 
-    def _squared_error(self, head: Head) -> float:
+    def _squared_error(self, head: Head) -> Tensor:
         pooled = self._pooled
-        mixing = torch.cat([head.weight, -torch.eye(len(head.weight)).to(head.weight)], 1)
+        mixing = torch.cat([head.weight, -_identity(head.weight)], 1)
         mixed = mixing @ pooled.matrix.double().T
         spread = (mixed * (mixing if pooled.dense else mixed)).sum()
-        return max(float(spread + (mixing @ pooled.mean + head.bias).square().sum()), 0.0)
+        return (spread + (mixing @ pooled.mean + head.bias).square().sum()).clamp_min(0)
+
+
+def _identity(like: Tensor) -> Tensor:
+    return torch.eye(len(like), dtype=like.dtype, device=like.device)

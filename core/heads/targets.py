@@ -8,17 +8,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from eigenstream.core.accumulator import Batch
 from eigenstream.core.checks import at_most
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import MAX_OUTPUTS, HeadSettings
-from eigenstream.core.linalg.precision import all_finite, finite_rows, refuse_non_finite
+from eigenstream.core.linalg.precision import finite_rows, refuse_non_finite, working_type
+from eigenstream.core.transfers import to_device
 
 Label = int | str
 
 
 @dataclass(frozen=True)
 class Classes:
-    """One class a row, as an index into `labels`."""
+    """One class a row, as an index into `labels`. It is on the CPU, to be counted at no wait."""
 
     labels: tuple[Label, ...]
     index: Tensor
@@ -59,10 +61,17 @@ def relabelled(
     index = torch.tensor([*range(start), *map(place.get, old)], dtype=torch.long)
     shape = list(values.shape)
     shape[dim] = start + len(new)
-    return values.new_zeros(shape).index_copy_(dim, index.to(values.device), values)
+    return values.new_zeros(shape).index_copy_(dim, to_device(index, values.device), values)
 
 
-def check_batch(features: Tensor, targets: Targets, settings: HeadSettings) -> None:
+def surely_finite(rows: Tensor) -> Tensor:
+    """A mask of the rows whose sums are finite. It is quick, but leaves out any that overflow."""
+    return rows.sum(1, dtype=working_type(rows.dtype)).isfinite()
+
+
+def check_batch(batch: Batch, settings: HeadSettings) -> None:
+    """Refuse a batch that does not fit. Unless it is known to be finite, that takes one wait."""
+    features, targets = batch.rows, batch.targets
     if features.shape[1] != settings.width:
         raise InputError(f"the features have width {features.shape[1]}, not {settings.width}")
     if len(features) != len(targets):
@@ -71,7 +80,16 @@ def check_batch(features: Tensor, targets: Targets, settings: HeadSettings) -> N
     if outputs != settings.outputs:
         kinds = [f"{n} targets a row" if n else "class labels" for n in (outputs, settings.outputs)]
         raise InputError(f"got {kinds[0]}, not {kinds[1]} as before")
-    if isinstance(targets, Tensor) and not all_finite(targets):
-        row = int(finite_rows(targets).byte().argmin())
-        raise InputError(f"the target of row {row} is NaN or infinite")
+    if not batch.finite:
+        _check_finite(features, targets)
+
+
+def _check_finite(features: Tensor, targets: Targets) -> None:
+    sure = surely_finite(features)
+    if isinstance(targets, Tensor):
+        sure &= to_device(surely_finite(targets), sure.device)
+    if sure.all():
+        return
+    if isinstance(targets, Tensor) and not (finite := finite_rows(targets)).all():
+        raise InputError(f"the target of row {int(finite.byte().argmin())} is NaN or infinite")
     refuse_non_finite(features)

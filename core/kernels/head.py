@@ -13,57 +13,53 @@ TILE = 32  # float64 takes two registers a value
 PANEL_LAUNCH, CORRECT_LAUNCH = {"num_warps": 8, "num_stages": 1}, {"num_warps": 4, "num_stages": 1}
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["size"])
 def panel_kernel(
-    panel_ptr: tl.tensor,
+    gram_ptr: tl.tensor,
     floor_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    mixing_ptr: tl.tensor,
     order_ptr: tl.tensor,
+    count_ptr: tl.tensor,
     size: tl.tensor,
-    width: tl.tensor,
-    stride: tl.tensor,
     DECAY: tl.constexpr,
     PANEL: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
-    """`gram_schmidt.eliminate` in one launch. Places past the accepted rows get order −1."""
-    index = tl.arange(0, PANEL)
-    gram = tl.zeros((PANEL, PANEL), tl.float64)
-    for start in range(0, width, TILE):
-        column = start + tl.arange(0, TILE)
-        block = load_tile(panel_ptr, index, column, size, stride)
-        block = tl.where((column < width)[None, :], block, 0)  # the targets take no part
-        gram += tl.dot(block, tl.trans(block))
+    """`gram_schmidt.eliminate` in one launch. Each step needs the last, so it is one program."""
+    index, floor = tl.arange(0, PANEL), tl.load(floor_ptr)
+    inside = index < size
+    gram = load_tile(gram_ptr, index, index, size, size)
     mixing = (index[:, None] == index[None, :]).to(tl.float64)
-    eye = mixing
-    least = tl.maximum(DECAY * tl.sum(gram * eye, 1), tl.load(floor_ptr))
-    taken = tl.zeros((PANEL, PANEL), tl.float64)
-    for step in range(size):
-        residual = tl.sum(gram * eye, 1)
-        length, pivot = tl.max(tl.where(residual > least, residual, 0), 0, return_indices=True)
-        tl.store(order_ptr + step, tl.where(length > 0, pivot, -1))
-        scale = tl.where(length > 0, 1 / tl.sqrt(tl.where(length > 0, length, 1)), 0)
-        pick = tl.where(index == pivot, scale, 0)
+    residual = tl.load(gram_ptr + index * (size + 1), mask=inside, other=0)
+    least = tl.maximum(DECAY * residual, floor * floor)
+    length, pivot = tl.max(tl.where(residual > least, residual, 0), 0, return_indices=True)
+    count = 0
+    while length > 0:
+        pick = tl.where(index == pivot, 1 / tl.sqrt(length), 0)
         along = tl.sum(gram * pick[:, None], 0)
         row = tl.sum(mixing * pick[:, None], 0)
+        tl.store(mixing_ptr + count * size + index, row, mask=inside)
+        tl.store(order_ptr + count, pivot)
+        count += 1
         gram -= along[:, None] * along[None, :]
         mixing -= along[:, None] * row[None, :]
-        taken = tl.where((index == step)[:, None], row[None, :], taken)
-    for start in range(0, stride, TILE):
-        column = start + tl.arange(0, TILE)
-        block = tl.dot(taken, load_tile(panel_ptr, index, column, size, stride))
-        store_tile(out_ptr, index, column, size, stride, block)
+        residual = tl.where(index == pivot, 0, residual - along * along)
+        length, pivot = tl.max(tl.where(residual > least, residual, 0), 0, return_indices=True)
+    unused = inside & (index >= count)
+    places = index[:, None] * size + index[None, :]
+    tl.store(mixing_ptr + places, 0, mask=unused[:, None] & inside[None, :])
+    tl.store(order_ptr + index, -1, mask=unused)
+    tl.store(count_ptr, count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "columns", "depth"])
 def correct_kernel(
     base_ptr: tl.tensor,
     left_ptr: tl.tensor,
     right_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     depth: tl.tensor,
     right_row_stride: tl.tensor,
     right_column_stride: tl.tensor,
@@ -76,22 +72,21 @@ def correct_kernel(
     for start in range(0, depth, TILE):
         inner = start + tl.arange(0, TILE)
         places = inner[:, None] * right_row_stride + column[None, :] * right_column_stride
-        inside = (inner < depth)[:, None] & (column < width)[None, :]
+        inside = (inner < depth)[:, None] & (column < columns)[None, :]
         right = tl.load(right_ptr + places, mask=inside, other=0)
-        total += tl.dot(load_tile(left_ptr, row, inner, height, depth), right)
-    total = load_tile(base_ptr, row, column, height, width) + tl.load(factor_ptr) * total
-    store_tile(out_ptr, row, column, height, width, total)
+        total += tl.dot(load_tile(left_ptr, row, inner, rows, depth), right)
+    total = load_tile(base_ptr, row, column, rows, columns) + tl.load(factor_ptr) * total
+    store_tile(out_ptr, row, column, rows, columns, total)
 
 
-def fused_panel(panel: Tensor, width: int, floor: float) -> tuple[Tensor, Tensor]:
-    panel = panel.contiguous()
-    out, order = torch.empty_like(panel), panel.new_empty(len(panel), dtype=torch.long)
-    least = panel.new_full((1,), floor**2)  # a scalar argument would be rounded to float32
-    sizes = len(panel), width, panel.shape[1]
-    with torch.cuda.device_of(panel):
-        panel_kernel[(1,)](panel, least, out, order, *sizes, DECAY, PANEL, TILE, **PANEL_LAUNCH)
-    order = order[order >= 0]
-    return out[: len(order)], order
+def fused_eliminate(gram: Tensor, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The host does not learn how many rows were accepted, so zero rows follow them."""
+    gram, size = gram.contiguous(), len(gram)
+    order, count = (gram.new_empty(shape, dtype=torch.long) for shape in ((size,), ()))
+    found = torch.empty_like(gram), order, count
+    with torch.cuda.device_of(gram):
+        panel_kernel[(1,)](gram, floor, *found, size, DECAY, PANEL, **PANEL_LAUNCH)
+    return found
 
 
 def fused_correct(weight: Tensor, basis: Tensor, targets: Tensor, gain: float) -> Tensor:

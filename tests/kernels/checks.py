@@ -107,13 +107,15 @@ def test_polar_stays_finite_on_rank_deficient_rows():
     assert update.polar(rows.to(DEVICE)).isfinite().all()
 
 
-@pytest.mark.parametrize(("size", "width", "rank"), [(1, 3, 1), (32, 70, 32), (21, 45, 9)])
+@pytest.mark.parametrize(("size", "width", "rank"), [(1, 3, 1), (64, 90, 64), (21, 45, 9)])
 def test_panel(size, width, rank):
-    panel = torch.cat([normal(size, rank) @ normal(rank, width, seed=1), normal(size, 5)], 1)
-    found, order = head.fused_panel(panel.to(DEVICE), width, 1e-6)
-    true, true_order = gram_schmidt.eliminate(panel, width, 1e-6)
-    assert order.tolist() == true_order.tolist()
-    assert error(found, true) < 1e-10
+    panel = normal(size, rank) @ normal(rank, width, seed=1)
+    gram, floor = panel @ panel.T, panel.new_tensor(1e-6)
+    found, order, count = head.fused_eliminate(gram.to(DEVICE), floor.to(DEVICE))
+    true, true_order, true_count = gram_schmidt.eliminate(gram, floor)
+    assert (order.tolist(), int(count)) == (true_order.tolist(), int(true_count))
+    assert error(found[: len(true)], true) < 1e-10
+    assert not found[len(true) :].any()
 
 
 def test_correction():

@@ -41,8 +41,8 @@ VARIANTS = {
     "panel_kernel": (
         head.panel_kernel,
         "*fp64",
-        {"order_ptr": "*i64"},
-        {"DECAY": DECAY, "PANEL": PANEL, "TILE": head.TILE},
+        {"order_ptr": "*i64", "count_ptr": "*i64"},
+        {"DECAY": DECAY, "PANEL": PANEL},
         head.PANEL_LAUNCH,
     ),
     "correct_kernel": (head.correct_kernel, "*fp64", {}, {"TILE": head.TILE}, head.CORRECT_LAUNCH),

@@ -18,6 +18,7 @@ from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import Targets
 from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.transfers import to_device
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.arrays import RawFile
@@ -98,7 +99,7 @@ class HeadTask:
             yield Dataset([copy]), start
 
     def _features(self, rows: Tensor, shard: Shard) -> Tensor:
-        rows = rows.to(shard.device)
+        rows = to_device(rows, shard.device)
         return self.subspace.transform(rows) if self.subspace else rows
 
     def _piece_rows(self) -> int:
