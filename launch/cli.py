@@ -159,18 +159,25 @@ def serve(
         str, option("HOST:PORT to serve Prometheus on, or 'off'.")
     ] = "127.0.0.1:7751",
     state: Annotated[Path, option("The folder for checkpoints.")] = Path("eigenstream-state"),
+    device: Annotated[
+        str | None, option("cpu, cuda or cuda:N. By default, the first GPU if there is one.")
+    ] = None,
     memory: Annotated[
-        float | None, option("The budget in GB. By default, half the RAM.", min=1e-3)
+        float | None,
+        option(
+            "The budget in GB. By default, half the RAM, or half of a GPU's free memory.", min=1e-3
+        ),
     ] = None,
     checkpoint_seconds: Annotated[float, option("How often to save slots.", min=0.01)] = 5.0,
     *,
     access: Access,
 ) -> None:
     """Run a parameter server until SIGTERM or Ctrl-C."""
-    from eigenstream.launch.hosting import serve_until_stopped
+    from eigenstream.launch.hosting import named_device, serve_until_stopped
 
     show_logs(timed=True)
-    serve_until_stopped(listen, metrics, state, memory, checkpoint_seconds, access)
+    chosen = named_device(device)
+    serve_until_stopped(listen, metrics, state, chosen, memory, checkpoint_seconds, access)
 
 
 @app.command()

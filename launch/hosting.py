@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import platform
+import re
 import secrets
 import shutil
 import signal
@@ -12,7 +13,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import torch
+
+from eigenstream.core.devices import CPU
 from eigenstream.core.errors import EigenstreamError, InputError
+from eigenstream.launch.console import size
 from eigenstream.proto.access import Access
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
@@ -34,8 +39,29 @@ def tune_malloc() -> None:
             ctypes.CDLL(None).mallopt(setting, value)
 
 
+def named_device(name: str | None) -> torch.device:
+    """The device that `--device` names. By default it is the first GPU, if there is one."""
+    if name is None:
+        return device_for(0)
+    if name == "cpu":
+        return CPU
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", name)):
+        raise InputError(f"--device must be cpu, cuda or cuda:N, not {name!r}")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (index := int(match[1] or 0)) >= count:
+        found = ", ".join(["cpu", *(f"cuda:{number}" for number in range(count))])
+        raise InputError(f"there is no device {name} here; torch finds only {found}")
+    return torch.device("cuda", index)
+
+
 def serve_until_stopped(
-    listen: str, metrics: str, state: Path, gigabytes: float | None, seconds: float, access: Access
+    listen: str,
+    metrics: str,
+    state: Path,
+    device: torch.device,
+    gigabytes: float | None,
+    seconds: float,
+    access: Access,
 ) -> None:
     from eigenstream.server.metrics import exporting
     from eigenstream.server.service import check_exposure, listening
@@ -46,11 +72,12 @@ def serve_until_stopped(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopped.set())
     with closing(Checkpoints(state)) as checkpoints:
-        hub = Hub(checkpoints, int(gigabytes * 1e9) if gigabytes else None, device_for(0))
+        hub = Hub(checkpoints, int(gigabytes * 1e9) if gigabytes else None, device)
         with running(hub, seconds), ExitStack() as stack:
             address = stack.enter_context(listening(hub, listen, access, health=True))
-            if metrics != "off":
-                scraped = stack.enter_context(exporting(hub, metrics))
+            scraped = None if metrics == "off" else stack.enter_context(exporting(hub, metrics))
+            log.info("computing on %s, with a budget of %s", device, size(hub.budget.limit))
+            if scraped:
                 log.info("metrics on http://%s/metrics", scraped)
             log.info("listening on %s", address)
             while not stopped.wait(1):  # a signal may land on another thread, and not wake this one

@@ -7,7 +7,6 @@ push waits for no other worker's decoding, and for no update unless it asks to.
 import copy
 import logging
 import math
-import os
 import threading
 import time
 from collections import Counter
@@ -17,17 +16,12 @@ import torch
 
 from eigenstream.core.checks import at_most
 from eigenstream.core.devices import CPU
-from eigenstream.core.errors import (
-    ConflictError,
-    EigenstreamError,
-    InputError,
-    LimitError,
-    NotFoundError,
-)
+from eigenstream.core.errors import ConflictError, EigenstreamError, InputError, NotFoundError
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import MAX_JOBS, MAX_STREAMS, StreamSpec, check_name
 from eigenstream.server import status
+from eigenstream.server.budget import Budget
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
@@ -53,12 +47,11 @@ class Hub:
         device: torch.device = CPU,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self.memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        self.budget = Budget(device, memory)
         self.changed = threading.Event()  # wakes the update loop
         self._checkpoints, self._device, self._now = checkpoints, device, clock
         self._lock = threading.Lock()
         self._pushes = Counter(dict.fromkeys([*_OUTCOMES.values(), "refused"], 0))
-        self._in_flight = 0
         self._jobs = checkpoints.load(self._device, clock()) if checkpoints else {}
 
     def open(self, request: pb.OpenRequest) -> pb.OpenReply:
@@ -145,8 +138,8 @@ class Hub:
         with self._lock:
             jobs = [self._job(PROTOCOL, request.job)] if request.job else self._jobs.values()
             now = self._now()
-            reply = pb.StatusReply(now=now, pushes=self._pushes, memory_limit=self.memory)
-            reply.memory_bytes = self._used()
+            reply = pb.StatusReply(now=now, pushes=self._pushes, memory_limit=self.budget.limit)
+            reply.memory_bytes = self.budget.used(self._job_bytes())
             reply.jobs.extend(status.describe(job, now) for job in jobs)
         if self._checkpoints:
             reply.checkpointed_at = self._checkpoints.saved_at
@@ -175,8 +168,7 @@ class Hub:
     def reserve(self, nbytes: int) -> None:
         """Count a message that is still arriving against the budget. A negative size frees it."""
         with self._lock:
-            self._admit(nbytes)
-            self._in_flight += nbytes
+            self.budget.reserve(nbytes, self._job_bytes())
 
     def update(self) -> float:
         """Do the work that is due. Returns the seconds until more will be."""
@@ -267,15 +259,12 @@ class Hub:
             raise InputError("a report's seconds must be finite, and not negative")
         return job.slot(request.slot).judge(request)
 
-    def _used(self) -> int:
-        return self._in_flight + sum(job.nbytes() for job in self._jobs.values())
+    def _job_bytes(self) -> int:
+        return sum(job.nbytes() for job in self._jobs.values())
 
     def _admit(self, growth: int) -> None:
-        if growth > 0 and growth > (free := self.memory - self._used()):
-            raise LimitError(
-                f"this needs {growth / 1e6:,.0f} MB of the server's memory, and only "
-                f"{max(free, 0) / 1e6:,.0f} MB of its budget is free"
-            )
+        if growth > 0:
+            self.budget.admit(growth, self._job_bytes())
 
 
 def _check_protocol(protocol: int) -> None:

@@ -10,11 +10,15 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import eigenstream as es
+from eigenstream.core.errors import LimitError
+from eigenstream.server.hub import Hub
 from tests import truth
-from tests.processes import call, run
+from tests.messages import opening, summary_rule
+from tests.processes import ServerProcess, call, run, status_of
 
 ROWS = truth.decaying_rows(8000, 200).numpy()
 FEATURES, LABELS = truth.blobs(3000, 20, 4)
+RAM = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +78,61 @@ def test_fit_head_with_cross_entropy(tmp_path, cuda_server, launches):
     least = loss(torch.from_numpy(best.decision_function(features)))
     assert loss(head.scores(torch.from_numpy(features))) < 1.02 * least
     launches.include("correct_kernel")
+
+
+@pytest.mark.parametrize("device", ["cpu", f"cuda:{torch.cuda.device_count() - 1}"])
+def test_a_server_computes_on_the_device_that_it_is_given(tmp_path, device, launches):
+    with ServerProcess(tmp_path / "state", "--device", device) as server:
+        head = fitted_head(tmp_path, server.address)
+        budget = server.status().memory_limit
+    np.testing.assert_allclose(
+        head.weight, truth.ridge(FEATURES, np.eye(4)[LABELS], 1)[0], atol=1e-9
+    )
+    launches.include_in_subprocesses(int(device != "cpu"), "correct_kernel")
+    assert f"computing on {device}," in server.log.read_text()
+    if device == "cpu":
+        assert budget == RAM // 2
+    else:
+        assert 0 < budget < torch.cuda.get_device_properties(device).total_memory // 2
+
+
+@pytest.mark.parametrize(
+    ("device", "cause"),
+    [
+        (f"cuda:{torch.cuda.device_count()}", "no device cuda:.* only cpu, cuda:0"),
+        ("cuda:256", "no device cuda:256"),
+        ("cuda:-1", "must be cpu, cuda or cuda:N"),
+        ("mps", "must be cpu, cuda or cuda:N"),
+    ],
+)
+def test_a_server_refuses_a_device_that_is_not_there(tmp_path, device, cause):
+    call("serve", "--device", device, "--state", tmp_path / "state").refused(cause)
+    assert not (tmp_path / "state").exists()
+
+
+def test_a_server_refuses_cuda_where_there_is_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    call("serve", "--device", "cuda", "--state", tmp_path / "state").refused("only cpu$")
+
+
+def test_a_gpu_servers_budget_leaves_out_what_other_programs_hold(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**9, 80 * 10**9))
+    hub = Hub(device=torch.device("cuda"))
+    assert status_of(hub).memory_limit == 10**9 // 2
+    with pytest.raises(LimitError, match="GPU memory"):
+        hub.open(opening(method=summary_rule(4096, 64), sites=1, site="s", shards=1024))
+
+
+@pytest.mark.parametrize(("memory", "for_messages"), [(None, RAM // 2), (10**7, 10**7)])
+def test_a_gpu_server_counts_arriving_messages_against_the_ram(memory, for_messages):
+    hub = Hub(memory=memory, device=torch.device("cuda"))
+    hub.reserve(for_messages)
+    assert status_of(hub).memory_bytes == 0
+    hub.open(opening())
+    with pytest.raises(LimitError, match="RAM"):
+        hub.reserve(1)
+    hub.reserve(-for_messages)
+    hub.reserve(1)
 
 
 def test_transform_by_a_subspace(tmp_path):
