@@ -130,6 +130,16 @@ def test_string_classes_may_appear_at_any_time():
     np.testing.assert_allclose(classifier.coef_, expected, atol=1e-10)
 
 
+def test_a_streams_cross_entropy_outlasts_a_change_of_its_memory():
+    features, labels = map(torch.from_numpy, truth.blobs(12_000, 20, 4, noise=1.5))
+    probe = es.MemoryClassifier("cross-entropy", ridge=1.0)
+    for rows in torch.randperm(12_000, generator=torch.Generator().manual_seed(0)).split(150):
+        probe.partial_fit(features[rows], labels[rows])
+    head = probe.result()["data"]
+    loss = torch.nn.functional.cross_entropy(head.scores(features), labels)
+    assert head.loss == pytest.approx(float(loss), rel=0.1)
+
+
 def test_cross_entropy_nears_logistic_regression():
     features, labels = truth.blobs(6000, 30, classes=6, noise=1.5)
     ours = es.MemoryClassifier("cross-entropy").fit(features, labels).predict_proba(features)

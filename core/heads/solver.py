@@ -10,10 +10,12 @@ it on without end.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from eigenstream.core.devices import mapped
 from eigenstream.core.heads.cross_entropy import CURVATURE, LOGIT_SCALE, HeadGradient, batch_rows
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.ridge import Excitation, System, condensed_system, selected_system
@@ -102,11 +104,14 @@ class HeadSolver:
                 excited_rank=len(spread),
                 smallest_singular_value=system.weakest,
                 ridge=system.ridge,
+                loss=head.loss,
             )
 
-        heads = renewed(live.head), renewed(live.iterate)
-        built = live.version + 1
-        return LiveHead(live.version, *heads, built, system.excitation, self, live.averaged)
+        head, iterate, built = renewed(live.head), renewed(live.iterate), live.version + 1
+        unread = mapped(live.unread, partial(to_device, device=spread.device))
+        return LiveHead(
+            live.version, head, iterate, built, system.excitation, self, live.averaged, unread
+        )
 
     def step(self, contributions: Contributions, live: LiveHead) -> LiveHead:
         """Correct the iterate to the solution of the memories and the workers' gradients.
