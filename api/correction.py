@@ -12,7 +12,7 @@ from eigenstream.core.accumulator import Batch
 from eigenstream.core.devices import mapped
 from eigenstream.core.errors import IncompleteError, InputError
 from eigenstream.core.heads.accumulator import SelectedMemory
-from eigenstream.core.heads.adapter import best_adapter, corrected_layer
+from eigenstream.core.heads.adapter import Adapter, best_adapter, corrected_layer
 from eigenstream.core.heads.ridge import Excitation
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.solver import LiveHead
@@ -102,7 +102,7 @@ class MemoryCorrection:
         self._features: Tensor | None = None
         self._inputs: Tensor | None = None  # of the selected samples
         self._moving, self._steps = False, 0
-        self._best: tuple[LiveHead, Tensor, Tensor] | None = None
+        self._best: tuple[LiveHead, Adapter] | None = None
         self._placed: tuple[Excitation, Excitation] | None = None  # and its copy beside the layer
         self._hooks = Hooks()
         self._hooks.add(head, "input", eagerly(self._see))
@@ -247,16 +247,16 @@ class MemoryCorrection:
         excitation: Excitation,
         gain: float,
     ) -> None:
-        if self._best is None or self._best[0] is not live:
+        known, best = self._best or (None, None)
+        best = _beside(best, weight) if known and known.excitation is live.excitation else None
+        if best is None or known is not live:
             logits = self._worker is not None and self._worker.settings.loss != "squared"
             rank, head = down.out_features, _beside(live.head, weight)
-            best = best_adapter(weight, bias, head, excitation, rank, logits=logits)
-            self._best = live, *best
-        outward, inward = _beside(self._best[1:], weight)
-        present = outward.T @ up.weight.to(weight) @ down.weight.to(weight)
-        basis = excitation.basis
-        down.weight.copy_(correct(present, basis, basis @ inward.T / self._scale, gain))
-        up.weight.copy_(outward)
+            best = best_adapter(weight, bias, head, excitation, rank, logits=logits, earlier=best)
+        self._best, basis = (live, best), excitation.basis
+        present = best.up.T @ up.weight.to(weight) @ down.weight.to(weight)
+        down.weight.copy_(correct(present, basis, basis @ best.down.T / self._scale, gain))
+        up.weight.copy_(best.up)
 
 
 def _rows(values: Tensor, index: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,6 +8,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import eigenstream as es
+from eigenstream.core.heads.adapter import best_adapter
+from eigenstream.core.heads.result import Head
+from eigenstream.core.heads.ridge import Excitation
 from tests import truth
 from tests.processes import status_of
 
@@ -123,6 +127,21 @@ def test_an_adapter_does_not_forget_classes():
     unbiased = es.MemoryClassifier(fit_intercept=False).fit(FEATURES, LABELS)  # the bias is frozen
     best = unbiased.score(FEATURES.numpy(), LABELS)
     assert train(model, torch.arange(6000), correction) > best - 0.01
+
+
+@pytest.mark.parametrize("rank", [2, 7])
+def test_an_adapter_follows_a_head_that_moves_to_the_best_change_of_its_rank(rank):
+    def normal(*shape):
+        return torch.randn(*shape, dtype=torch.float64)
+
+    excitation = Excitation(torch.linalg.qr(normal(24, 20)).Q.T, normal(20).exp())
+    weight, bias, mean = normal(5, 24), normal(5), normal(24)
+    adapt = partial(best_adapter, weight, bias, excitation=excitation, rank=rank, logits=False)
+    adapter, moved = adapt(Head(normal(5, 24), bias, mean)), Head(normal(5, 24), normal(5), mean)
+    for _ in range(100):
+        adapter = adapt(moved, earlier=adapter)
+    best = adapt(moved)
+    torch.testing.assert_close(adapter.up @ adapter.down, best.up @ best.down)
 
 
 def test_a_training_backbone_is_refused_unless_tracked():
