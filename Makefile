@@ -32,7 +32,8 @@ stubs:
 	sh proto/generate.sh build/stubs
 	cp build/stubs/eigenstream/proto/service_pb2.py* proto/
 
-# It installs nothing, since GPU machines often have no network: python3 must bring torch and pytest.
+# It installs nothing, since GPU machines often have no network: python3 must bring the package's
+# dependencies, transformers and pytest.
 PYTHON := python3
 gpu-check: export PYTHONPATH := $(CURDIR)/build/tree$(PYTHONPATH:%=:%)
 gpu-check: tree

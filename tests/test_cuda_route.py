@@ -1,5 +1,6 @@
 """With no card, run each file of `tests/cuda` on the stand-in. With one, pytest collects them."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -21,8 +22,15 @@ pytestmark = [
 
 
 def test_the_gpu_benchmark_runs():
-    said = run("-m", "benchmarks.gpu", command=[sys.executable], **environment()).succeeded().out
-    assert all(name in said for name in ("polar update", "MGS update", "three CUDA workers"))
+    outcome = run("-m", "benchmarks.gpu", "--small", command=[sys.executable], **environment())
+    tables, targets = outcome.succeeded().out.split("\nTargets\n")
+    assert tables.startswith("stand-in, sm_90")
+    assert re.findall(r"attach|server update|PCA\.fit", targets) == (
+        ["attach", "attach", "server update", "PCA.fit", "PCA.fit"]
+    )
+    excesses = re.findall(r"\| (\d+\.\d{5}) \|$", tables, re.MULTILINE)
+    assert len(excesses) == 16  # three hooks at two widths, and five fits in two types
+    assert max(map(float, excesses)) < 1e-3
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
