@@ -17,6 +17,7 @@ from torch import nn
 import eigenstream as es
 from benchmarks import data
 from benchmarks.timing import duration, hardware, race, table
+from eigenstream.core.devices import CPU, fast_bfloat16
 
 # What a user would write instead of `eigenstream fit` and `eigenstream transform`.
 LOADERS = {
@@ -109,12 +110,16 @@ def streams(rows, rank):
                 repeat(model, tensors)
             return tap.result()
 
-        def summed(tensors=tensors):
+        def summed(tensors=tensors, *, narrow=False):
             total, scatter = torch.zeros(rows.shape[1]), torch.zeros(rows.shape[1], rows.shape[1])
 
             def hook(_, __, out):
                 total.add_(out.sum(0))
-                scatter.addmm_(out.T, out)
+                if narrow:
+                    out = out.bfloat16()
+                    scatter.add_(out.T @ out)
+                else:
+                    scatter.addmm_(out.T, out)
 
             with model[0].register_forward_hook(hook):
                 repeat(model, tensors)
@@ -123,6 +128,9 @@ def streams(rows, rank):
         shape = f"{size(rows)} by {count:,}"
         yield compare(f"`partial_fit`, {shape}", ours, "IncrementalPCA", incremental, rounds=2)
         yield compare(f"`attach`, {shape}", attached, "XᵀX in a hook", summed)
+        if fast_bfloat16(CPU):
+            narrow = partial(summed, narrow=True)
+            yield compare(f"`attach`, {shape}", attached, "bfloat16 XᵀX in a hook", narrow)
 
 
 def heads():

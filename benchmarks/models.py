@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import eigenstream as es
 from benchmarks import data
 from benchmarks.timing import duration, hardware, race, table
+from eigenstream.core.devices import CPU, fast_bfloat16
 
 RANK = 64
 
@@ -110,6 +112,14 @@ def floats_held(value, seen):
     return sum(seen.values())
 
 
+def add_scatter(scatter, products, _, __, out):
+    rows = out.flatten(0, 1).to(products)
+    if products == scatter.dtype:
+        scatter.addmm_(rows.T, rows)
+    else:  # only CUDA has one call for this
+        scatter += rows.T @ rows
+
+
 def overhead(model):
     body, ids = (
         model.transformer,
@@ -126,17 +136,18 @@ def overhead(model):
         with es.attach(body, "h.*.mlp.act", RANK) as tap:
             forward(lambda: held.append(floats_held(tap._streams["h.6.mlp.act"], {})))
 
-    def summed():
+    def summed(products, sums=torch.float32):
         with contextlib.ExitStack() as stack:
             for block in body.h:
-
-                def add(_, __, out, scatter=torch.zeros(3072, 3072)):  # noqa: B008
-                    scatter.addmm_(out.flatten(0, 1).T, out.flatten(0, 1))
-
+                add = partial(add_scatter, torch.zeros(3072, 3072, dtype=sums), products)
                 stack.enter_context(block.mlp.act.register_forward_hook(add))
             forward()
 
-    timings = race({"no hooks": forward, "attach": attached, "XᵀX in hooks": summed}, 1, 150)
+    peers = {"XᵀX in hooks": partial(summed, torch.float32)}
+    if fast_bfloat16(CPU):
+        peers["bfloat16 XᵀX, summed in float32"] = partial(summed, torch.bfloat16)
+        peers["bfloat16 XᵀX, summed in bfloat16"] = partial(summed, torch.bfloat16, torch.bfloat16)
+    timings = race({"no hooks": forward, "attach": attached, **peers}, 1, 150)
     bare = timings["no hooks"].seconds
     lines = [
         (name, duration(t.seconds), f"{t.seconds / bare - 1:+.0%}") for name, t in timings.items()

@@ -6,6 +6,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+import scipy.linalg
 import torch
 from matplotlib.figure import Figure
 from sklearn import decomposition
@@ -14,7 +15,7 @@ from threadpoolctl import threadpool_info
 import eigenstream as es
 from benchmarks import data
 from benchmarks.timing import FIGURES, duration, hardware, keep, race, table
-from eigenstream.core.devices import fast_bfloat16
+from eigenstream.core.devices import CPU, fast_bfloat16
 from eigenstream.core.linalg.products import matmul
 from eigenstream.core.subspace import nystrom
 from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceOptions
@@ -42,6 +43,7 @@ OURS, OURS_FLOAT32, INCREMENTAL = (
     "eigenstream, float32",
     "scikit-learn IncrementalPCA",
 )
+BFLOAT16 = "bfloat16 XᵀX"
 GOOD = 1e-3  # an excess residual that is as good as exact for any practical purpose
 
 
@@ -56,6 +58,28 @@ def torch_covariance(rows, rank):
     for block in torch.from_numpy(rows).split(8192):
         total, scatter = total + block.sum(0), scatter + block.T @ block
     return torch.linalg.eigh(scatter - total.outer(total) / len(rows)).eigenvectors[:, -rank:].T
+
+
+def bfloat16_covariance(rows, rank, solve):
+    """On a CPU each block's product is rounded to bfloat16. Short blocks average that error out."""
+    rows = torch.from_numpy(rows)
+    mean, scatter = rows.mean(0), torch.zeros(rows.shape[1], rows.shape[1])
+    buffer = torch.empty(2048, rows.shape[1], dtype=torch.bfloat16)
+    for block in rows.split(len(buffer)):
+        centred = torch.sub(block, mean, out=buffer[: len(block)])
+        scatter += centred.T @ centred
+    return solve(scatter, rank)
+
+
+def partial_eigh(scatter, rank):
+    wanted = len(scatter) - rank, len(scatter) - 1
+    return scipy.linalg.eigh(scatter.numpy(), subset_by_index=wanted, check_finite=False)[1].T
+
+
+def randomised_eigh(scatter, rank):
+    """Quicker than `partial_eigh` or ARPACK at low ranks, and still accurate."""
+    size = min(max(3 * rank // 2, rank + 16), len(scatter))
+    return torch.svd_lowrank(scatter, size)[0][:, :rank].T
 
 
 def faiss_pca(rows, rank):
@@ -87,6 +111,9 @@ def contenders(rows, rank):
         "faiss PCAMatrix": partial(faiss_pca, rows, rank),
         "TorchDR ExactIncrementalPCA": partial(torchdr_exact, rows, rank),
     }
+    if fast_bfloat16(CPU):  # elsewhere it is emulated, and slower than float32
+        for name, solve in (("partial eigh", partial_eigh), ("svd_lowrank", randomised_eigh)):
+            every[f"{BFLOAT16}, {name}"] = partial(bfloat16_covariance, rows, rank, solve)
     if rows.shape[1] > 4096:  # these need minutes there, and scikit-learn's exact solver is quicker
         del every["torch XᵀX, eigh"], every["faiss PCAMatrix"], every["TorchDR ExactIncrementalPCA"]
     elif rank <= 64:
@@ -111,9 +138,15 @@ def share_of_rate(shape, rank, seconds, first_pass, float32):
     return count * width * (4 * settings.height / first_pass + 2 * rank / float32) / seconds
 
 
+def quickest(peers):
+    """The seconds of the fastest peer, and of the fastest accurate one."""
+    accurate = [seconds for seconds, _, error in peers.values() if error < GOOD]
+    return min(seconds for seconds, _, _ in peers.values()), min(accurate)
+
+
 def main(picks):
     float32 = product_rate(torch.float32)
-    best = product_rate(torch.bfloat16) if fast_bfloat16(torch.device("cpu")) else float32
+    best = product_rate(torch.bfloat16) if fast_bfloat16(CPU) else float32
     print(
         f"{hardware()}\nproducts: {float32 / 1e9:.0f} GFLOP/s in float32, {best / 1e9:.0f} at best"
     )
@@ -141,8 +174,8 @@ def main(picks):
             ]
             table(f"{name}, k={rank}", ["", "time", "peak memory", "excess residual"], lines)
             peers = {who: figures for who, figures in found.items() if not who.startswith(OURS)}
-            fastest = min(seconds for seconds, _, _ in peers.values())
-            accurate = min(seconds for seconds, _, error in peers.values() if error < GOOD)
+            plain_peers = {who: peers[who] for who in peers if not who.startswith(BFLOAT16)}
+            rivals = zip(quickest(peers), quickest(plain_peers), strict=True)
             ours, plain = found[OURS][0], found[OURS_FLOAT32][0]
             shares = [
                 share_of_rate(rows.shape, rank, *run, float32)
@@ -154,7 +187,7 @@ def main(picks):
                     f"{duration(ours)} ({duration(plain)})",
                     f"{max(found[OURS][2], 0):.5f}",
                 ]
-                + [f"{peer / ours:.1f}× ({peer / plain:.1f}×)" for peer in (fastest, accurate)]
+                + [f"{peer / ours:.1f}× ({other / plain:.1f}×)" for peer, other in rivals]
                 + [f"{peers[INCREMENTAL][0] / ours:.0f}×" if INCREMENTAL in peers else ""]
                 + [f"{shares[0]:.0%} ({shares[1]:.0%})"]
             )
@@ -167,7 +200,7 @@ def main(picks):
         "IncrementalPCA",
         "share of rate",
     ]
-    table("Speed-ups, with float32 products in brackets", headings, summary)
+    table("Speed-ups, with float32 products on both sides in brackets", headings, summary)
     keep("pca", results)
     if not picks:
         plot(results)
