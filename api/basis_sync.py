@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.tracking import LiveBasis
+from eigenstream.core.transfers import to_device
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.coordinator import Coordinator
 from eigenstream.worker.capture.hooks import recomputing
@@ -42,7 +43,7 @@ class BasisSync:
             raise InputError(
                 f"a mask of shape {tuple(mask.shape)} does not fit rows of {tuple(rows.shape)}"
             )
-        keep = None if mask is None else (mask != 0).flatten().to(rows.device)
+        keep = None if mask is None else to_device((mask != 0).flatten(), rows.device)
         self._stream.capture(rows.detach().reshape(-1, rows.shape[-1]), keep)
         if codes.requires_grad:
             self._awaited.add(token := _Awaited())
@@ -53,14 +54,17 @@ class BasisSync:
         if self._unsynced == _FORGOTTEN_SYNC:
             log.warning("a live Projection has run %d times without sync()", self._unsynced)
 
-    def newer(self, basis: Tensor) -> LiveBasis | None:
-        """The basis that every rank should take now, if there is one."""
+    def newer(self, basis: Tensor | None) -> LiveBasis | None:
+        """The basis that every rank should take now, if there is one.
+
+        `basis` is the layer's own, unless that is still the last one given.
+        """
         stream, busy = self._stream, bool(self._awaited or self._recomputations)
+        stream.settle()
 
         def start() -> LiveBasis:
-            """The layer's own basis, which may have come from a state_dict."""
             last = stream.live or LiveBasis.start(self._spec.method.settings)
-            return replace(last, basis=basis.to(last.basis))
+            return last if basis is None else replace(last, basis=basis.to(last.basis))
 
         live: LiveBasis | None = self.coordinator.latest(self._spec.name, hold=busy, start=start)
         self._unsynced = 0 if live else self._unsynced

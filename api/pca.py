@@ -37,7 +37,7 @@ class _Fitted:
         """Solved only when first needed, so that a stream of small batches pays for it once."""
         if self.measured:
             return self.measured
-        held = {"": Contribution(self.accumulator.snapshot())}
+        held = {"": Contribution(self.accumulator.glance())}
         found: Subspace = StreamState(ROWS_STREAM, self.method, held).solve()
         return found
 
@@ -53,8 +53,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         whiten: Whether `transform` gives each code unit variance.
         half_life: For `partial_fit`, the rows after which a row counts half.
 
-    `fit` measures the rows along its result, so its variances are exact for those components.
-    After `partial_fit` with a sketch they are lower bounds.
+    `fit` measures the rows along its result, so its variances are those of its components, to 0.1%
+    at worst. After `partial_fit` with a sketch they are unbiased estimates, usually within 1%.
     """
 
     def __init__(

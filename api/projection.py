@@ -17,6 +17,7 @@ from eigenstream.core.subspace.methods import subspace_method
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.core.subspace.tracking import LiveBasis
+from eigenstream.core.transfers import to_device
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.local import GroupCoordinator
 from eigenstream.runtime.ranks import RankGroup
@@ -54,6 +55,7 @@ class Projection(nn.Module):
     whitening: Tensor
     version: Tensor
     _sync: BasisSync | None = None  # a frozen layer has none
+    _synced: tuple[int, Tensor, int] | None = None  # the last version, its basis, and its writes
 
     def __init__(self, subspace: Subspace, mode: str = "encode") -> None:
         super().__init__()
@@ -131,14 +133,19 @@ class Projection(nn.Module):
         With several ranks it is a collective call, and all get the same version. It never waits
         for the server. Between a forward and its backward, it leaves the basis as it is.
         """
-        if self._sync and (live := self._sync.newer(self.basis)) is not None:
-            # New tensors, not copies into the old: a graph or a Code may still hold those.
-            self.basis = live.basis.to(self.basis, copy=True)
-            self.mean = live.mean.to(self.mean, copy=True)
+        known = self._known_version()
+        version = int(self.version) if known is None else known
+        if self._sync and (live := self._sync.newer(self.basis if known is None else None)):
+            self.basis, self.mean = _copy(live.basis, self.basis), _copy(live.mean, self.mean)
             if self.mode == "whiten":
-                self.whitening = _inverse_root(live.gram).to(self.whitening)
-            self.version, self._stored = self.version + 1, None
-        return int(self.version)
+                self.whitening = _copy(_inverse_root(live.gram), self.whitening)
+            version += 1
+            self.version, self._stored = (
+                _copy(torch.tensor(version, device="cpu"), self.version),
+                None,
+            )
+            self._synced = version, self.basis, self.basis._version
+        return version
 
     def close(self) -> None:
         """Freeze the layer, and leave its server if it has one."""
@@ -150,9 +157,16 @@ class Projection(nn.Module):
         rank, width = self.basis.shape
         return f"{width}, {rank}, mode={self.mode!r}, live={self._sync is not None}"
 
+    def _known_version(self) -> int | None:
+        """The version, with no wait for the device, unless the basis has changed since `sync`."""
+        if self._synced is None:
+            return None
+        version, basis, writes = self._synced
+        return version if basis is self.basis and writes == basis._version else None
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._stored = None
+        self._stored = self._synced = None
 
     def _codes(self, rows: Tensor) -> Tensor:
         if rows.shape[-1] != self.basis.shape[1]:
@@ -160,6 +174,12 @@ class Projection(nn.Module):
         dtype = working_type(rows.dtype)
         with _no_autocast(rows):
             return nn.functional.linear(rows.to(dtype) - self.mean.to(dtype), self.basis.to(dtype))
+
+
+@isolated()
+def _copy(values: Tensor, like: Tensor) -> Tensor:
+    """A new tensor, not a copy into the old: a graph or a Code may still hold that."""
+    return to_device(values.to(like.dtype, copy=True), like.device)
 
 
 def _no_autocast(tensor: Tensor) -> AbstractContextManager[object]:

@@ -21,7 +21,8 @@ from eigenstream.runtime.server import ServerCoordinator
 from eigenstream.store.results import Result
 from eigenstream.store.states import read_state, write_state
 from eigenstream.worker.capture.layers import ActivationSite, Layer, matches
-from eigenstream.worker.capture.watcher import RowSink, Watcher
+from eigenstream.worker.capture.watcher import RowSink, Sites, Watcher
+from eigenstream.worker.client.feeds import Feeds
 from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import WATCHFUL
 
@@ -78,7 +79,7 @@ class Tap:
             if server
             else GroupCoordinator(ranks, synced=False)
         )
-        self._streams = self._coordinator.streams
+        self._streams, self._feeds = self._coordinator.streams, Feeds()
         self._watcher = Watcher(model, chosen, self._open, skip_first, mask)
 
     def __enter__(self) -> Self:
@@ -89,6 +90,7 @@ class Tap:
 
     def close(self, *, flush: bool = True) -> None:
         self._watcher.close()
+        self._feeds.settle()
         self._coordinator.close(flush=flush)
 
     def masked(self, mask: Tensor) -> AbstractContextManager[None]:
@@ -98,15 +100,17 @@ class Tap:
     @property
     def counts(self) -> dict[str, int]:
         """This worker's rows so far, by stream."""
-        return {name: stream.accumulator.count for name, stream in self._streams.items()}
+        return {name: stream.pending.count for name, stream in self._streams.items()}
 
     @property
     def dropped(self) -> dict[str, int]:
         """The non-finite rows that it has left out, by stream."""
-        return {name: stream.accumulator.dropped for name, stream in self._streams.items()}
+        self._feeds.settle()
+        return {name: stream.dropped for name, stream in self._streams.items()}
 
     def result(self) -> Result:
         """The subspaces of all rows so far: the whole job's, or else every rank's."""
+        self._feeds.settle()
         result = self._coordinator.result()
         self._watcher.check_all_ran(ActivationSite(**layer) for layer in result.layers.values())
         return result
@@ -114,7 +118,7 @@ class Tap:
     def state_dict(self) -> dict[str, Any]:
         """This rank's rows, as tensors and plain values. Each rank saves and loads its own."""
         streams = {
-            name: (stream.spec.method.settings, stream.spec.layer, moved(whole.statistics, CPU))
+            name: (stream.spec.method.settings, stream.spec.layer, whole.statistics)
             for name, stream in self._streams.items()
             if (whole := stream.pending.since({}))
         }
@@ -143,13 +147,19 @@ class Tap:
     def _own_rank(self) -> int:
         return self._coordinator.ranks.place[0] or int(os.environ.get("RANK", 0))
 
-    def _open(self, name: str, site: ActivationSite, layer: Layer, dtype: torch.dtype) -> RowSink:
+    def _open(self, sites: Sites, layer: Layer, dtype: torch.dtype) -> RowSink:
+        specs = [self._spec(name, site, layer, dtype) for name, site in sites.items()]
+        return self._feeds.sink([self._coordinator.open(spec) for spec in specs])
+
+    def _spec(
+        self, name: str, site: ActivationSite, layer: Layer, dtype: torch.dtype
+    ) -> StreamSpec:
         try:
             options = replace(self._options, rank=self._rank_of(site, layer))
             method = SummaryRule(options.resolve(site.stop - site.start, dtype))
         except InputError as error:
             raise type(error)(f"{name!r}: {error}") from None
-        return self._coordinator.open(StreamSpec(name, method, site.describe())).capture
+        return StreamSpec(name, method, site.describe())
 
     def _rank_of(self, site: ActivationSite, layer: Layer) -> int:
         rank = self._rank if layer.rank is None else layer.rank

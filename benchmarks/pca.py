@@ -17,6 +17,7 @@ from benchmarks import data
 from benchmarks.timing import FIGURES, duration, hardware, keep, race, table
 from eigenstream.core.devices import CPU, fast_bfloat16
 from eigenstream.core.linalg.products import matmul
+from eigenstream.core.subspace import covariance as covariances
 from eigenstream.core.subspace import nystrom
 from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceOptions
 
@@ -48,7 +49,10 @@ GOOD = 1e-3  # an excess residual that is as good as exact for any practical pur
 
 
 def in_float32(rows, rank):
-    with mock.patch.object(nystrom, "fast_bfloat16", return_value=False):
+    with (
+        mock.patch.object(nystrom, "fast_bfloat16", return_value=False),
+        mock.patch.object(covariances, "fast_bfloat16", return_value=False),
+    ):
         return es.PCA(rank).fit(rows).components_
 
 

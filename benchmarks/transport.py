@@ -13,6 +13,7 @@ import torch
 
 from benchmarks.serving import server
 from benchmarks.timing import duration, hardware, table
+from eigenstream.core.subspace.lost import LOST_ROWS
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.proto import service_pb2 as pb
@@ -29,9 +30,9 @@ def random_summary(method, seed=0):
         settings.height, settings.width, generator=torch.Generator().manual_seed(seed)
     )
     rows /= torch.arange(1, settings.height + 1)[:, None]
-    return Summary(
-        1, 1.0, torch.zeros(settings.width, dtype=torch.float64), float(rows.square().sum()), rows
-    )
+    lost = (rows[-1] * torch.randn(LOST_ROWS, settings.width)).to(settings.lost_dtype)
+    mean = torch.zeros(settings.width, dtype=torch.float64)
+    return Summary(1, 1.0, mean, rows.double().square().sum(), rows, lost=lost)
 
 
 def echo_server(pipe):

@@ -39,7 +39,7 @@ class Accumulator(ABC, Generic[Statistics]):
     count = 0
     dropped = 0  # rows left out because they were not finite
     gradient: Any = None  # of the latest rows at the live model, for methods that take one
-    _device: torch.device | None = None
+    device: torch.device | None = None  # of the latest batch
 
     def add(self, batch: Batch, live: Any = None) -> None:
         """Take in a batch on its own device, or else raise and stay unchanged.
@@ -49,9 +49,9 @@ class Accumulator(ABC, Generic[Statistics]):
         before, dropped, device = vars(self).copy(), self.dropped, batch.rows.device
         try:
             with isolated():
-                if device != self._device:
+                if device != self.device:
                     self.__dict__ = {name: moved(part, device) for name, part in before.items()}
-                    self._device, self.gradient = device, before.get("gradient")  # not a new one
+                    self.device, self.gradient = device, before.get("gradient")  # not a new one
                 self._add(batch, live)
             if self.dropped > dropped and batch.strict:
                 refuse_non_finite(batch.rows)
@@ -70,6 +70,18 @@ class Accumulator(ABC, Generic[Statistics]):
     @abstractmethod
     def snapshot(self) -> Statistics:
         """The statistics of every row so far. It changes nothing, and may take a while."""
+
+    def glance(self) -> Statistics:
+        """A `snapshot` for this process's own use. It may be larger, where that saves work."""
+        return self.snapshot()
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether the last batch is only begun. `dropped` then lacks it, and `count` waits."""
+        return False
+
+    def settle(self) -> None:
+        """Finish that batch, and free its copy. It waits for the work queued in `add`, no more."""
 
     @abstractmethod
     def restore(self, statistics: Statistics) -> None:

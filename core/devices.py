@@ -17,7 +17,7 @@ from torch import Tensor
 CPU = torch.device("cpu")
 
 
-def mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+def mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
     """A function of a tensor, or of each one in some tuples and dataclasses. All else stays."""
     if isinstance(value, Tensor):
         return function(value)

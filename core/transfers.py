@@ -4,15 +4,17 @@ A plain copy either way blocks the host until the device has done all its queued
 then idles until the host has queued more.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from eigenstream.core.devices import mapped
+from eigenstream.core.errors import InputError
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
@@ -21,6 +23,11 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
         staged = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
         return staged.copy_(values).to(device, non_blocking=True)
     return values.to(device)
+
+
+def numbers(values: Sequence[float], device: torch.device, repeats: Any = 1) -> Tensor:
+    """Python's numbers in float64 on a device, each repeated so many times."""
+    return to_device(torch.from_numpy(np.repeat(np.array(values, np.float64), repeats)), device)
 
 
 class Reading:
@@ -68,6 +75,11 @@ class Marker:
             self._event.synchronize()
             self._passed = True
 
+    def wait_on_device(self) -> None:
+        """Have the current stream wait for this place."""
+        if self._event:
+            torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+
     def __reduce__(self) -> tuple[type, tuple[None]]:
         return Marker, (None,)
 
@@ -89,6 +101,29 @@ class Marker:
                 yield
             finally:
                 stream.synchronize()
+
+
+@contextmanager
+def on_default_stream(device: torch.device | None) -> Iterator[None]:
+    """Run a block in order with the current stream's work, but on the device's default stream.
+
+    What it keeps from call to call then stays on one stream, whichever ones its callers are on.
+    """
+    if device is None or device.type != "cuda":
+        yield
+        return
+    if torch.cuda.is_current_stream_capturing():
+        raise InputError("a CUDA graph is being captured, and its replays would not be counted")
+    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    if current == default:
+        yield
+        return
+    default.wait_stream(current)
+    try:
+        with torch.cuda.stream(default):
+            yield
+    finally:
+        current.wait_stream(default)
 
 
 @cache

@@ -56,7 +56,9 @@ def _show_subspaces(console: Console, subspaces: Mapping[str, Subspace]) -> None
         console.print()
         console.print(table(["component", "variance", "share", "so far"], rows))
     if any(subspace.lower_bounds for subspace in subspaces.values()):
-        console.print(line("The variances come from one pass, so they are lower bounds."))
+        console.print(
+            line("The variances come from an older release's sketch, and are lower bounds.")
+        )
     if any(s.rank > 1 and s.explained_variance_ratio[0] > _DOMINANT for s in subspaces.values()):
         console.print(line("One direction dominates: look for outlier rows, such as first tokens."))
 

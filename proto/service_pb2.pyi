@@ -28,9 +28,11 @@ class Tensor(_message.Message):
         TYPE_UNSPECIFIED: _ClassVar[Tensor.Type]
         TYPE_FLOAT32: _ClassVar[Tensor.Type]
         TYPE_FLOAT64: _ClassVar[Tensor.Type]
+        TYPE_BFLOAT16: _ClassVar[Tensor.Type]
     TYPE_UNSPECIFIED: Tensor.Type
     TYPE_FLOAT32: Tensor.Type
     TYPE_FLOAT64: Tensor.Type
+    TYPE_BFLOAT16: Tensor.Type
     TYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -154,18 +156,22 @@ class OpenReply(_message.Message):
     def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., second_pass: bool = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("count", "weight", "variance", "mean", "matrix")
+    __slots__ = ("count", "weight", "variance", "mean", "matrix", "lost", "unbiased")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     VARIANCE_FIELD_NUMBER: _ClassVar[int]
     MEAN_FIELD_NUMBER: _ClassVar[int]
     MATRIX_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    UNBIASED_FIELD_NUMBER: _ClassVar[int]
     count: int
     weight: float
     variance: float
     mean: Tensor
     matrix: Tensor
-    def __init__(self, count: _Optional[int] = ..., weight: _Optional[float] = ..., variance: _Optional[float] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., matrix: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    lost: Tensor
+    unbiased: bool
+    def __init__(self, count: _Optional[int] = ..., weight: _Optional[float] = ..., variance: _Optional[float] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., matrix: _Optional[_Union[Tensor, _Mapping]] = ..., lost: _Optional[_Union[Tensor, _Mapping]] = ..., unbiased: bool = ...) -> None: ...
 
 class Gradient(_message.Message):
     __slots__ = ("count", "matrix", "anchor", "labels", "loss")

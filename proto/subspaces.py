@@ -6,6 +6,7 @@ from eigenstream.core.checks import at_most
 from eigenstream.core.errors import InputError
 from eigenstream.core.method import Contribution
 from eigenstream.core.subspace.gradient import Gradient
+from eigenstream.core.subspace.lost import LOST_ROWS
 from eigenstream.core.subspace.methods import SubspaceMethod, subspace_method
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
@@ -77,7 +78,10 @@ class SubspaceEncoding(Encoding[SubspaceSettings, LiveBasis]):
 
 
 def write_summary(message: pb.Summary, summary: Summary) -> None:
-    write_fields(message, summary, ("count", "weight", "variance"))
+    write_fields(message, summary, ("count", "weight"))
+    message.variance, message.unbiased = float(summary.variance), not summary.lower_bounds
+    if summary.lost is not None:
+        tensors.write(message.lost, summary.lost)
     tensors.write(message.mean, summary.mean)
     (tensors.write_symmetric if summary.dense else tensors.write)(message.matrix, summary.matrix)
 
@@ -94,4 +98,8 @@ def read_summary(message: pb.Summary, width: int, height: int | None) -> Summary
     else:
         rows = range(1 + (width if height is None else height))
         matrix = tensors.read(message.matrix, "the matrix", rows, width)
-    return Summary(count, weight, mean, variance, matrix, dense)
+    summary = Summary(count, weight, mean, mean.new_tensor(variance), matrix, dense)
+    if height and message.HasField("lost"):
+        lost = tensors.read(message.lost, "the lost rows", LOST_ROWS, width, rough=True)
+        summary = replace(summary, lost=lost)
+    return replace(summary, lower_bounds=bool(height and count) and not message.unbiased)

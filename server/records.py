@@ -9,7 +9,9 @@ from google.protobuf.message import Message
 from eigenstream.core.errors import DamagedError, InputError
 from eigenstream.store.atomic import replacing
 
-FORMAT = 2  # format 1 lacks a subspace's `exact` and `height`, which `store.migrations` supplies
+# Format 1 lacks a subspace's `exact` and `height`, which `store.migrations` supplies. Before
+# format 3, a sketch has no lost rows, and is read as giving lower bounds.
+FORMAT = 3
 _MAGIC = b"eigenstream\n"
 log = logging.getLogger("eigenstream.server")
 

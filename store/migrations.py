@@ -1,7 +1,9 @@
-"""What format 1 left for its reader to work out. These rules are part of it: never tune them."""
+"""What older formats left for their reader to work out. These rules are part of them."""
 
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 
 def resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -12,3 +14,9 @@ def resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     summarised = settings["rule"] == "summary"
     exact = summarised and (method == "exact" or (method == "auto" and cheap))
     return {"exact": exact, "height": height if summarised and not exact else 0}
+
+
+def unrecorded(summary: Mapping[str, Any], exact: bool) -> dict[str, Any]:
+    """What a state's summary lacks before format 3. Its sketch kept no record of what it lost."""
+    variance = torch.tensor(summary["variance"], dtype=torch.float64, device="cpu")
+    return {"variance": variance, "lost": None, "lower_bounds": not exact and summary["count"] > 0}

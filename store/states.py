@@ -8,13 +8,13 @@ from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.store import migrations
 
-FORMAT = 2
+FORMAT = 3
 # The stored fields, in a state and in a checkpoint.
 SUBSPACE_SETTINGS = (
     *("width", "rank", "share", "method", "center", "float64", "rule", "step"),
     *("half_life", "max_age", "exact", "height"),
 )
-_SUMMARY = ("count", "weight", "mean", "variance", "matrix", "dense")
+_SUMMARY = ("count", "weight", "mean", "variance", "matrix", "dense", "lost", "lower_bounds")
 
 Streams = Mapping[str, tuple[SubspaceSettings, dict[str, Any] | None, Summary]]  # with their layers
 
@@ -39,6 +39,12 @@ def read_state(state: Mapping[str, Any]) -> tuple[int, str | None, Streams]:
         given = saved["settings"]
         given = given | migrations.resolved(given) if state["format"] == 1 else given
         settings = SubspaceSettings(**{key: given[key] for key in SUBSPACE_SETTINGS})
-        summary = Summary(**{key: saved["summary"][key] for key in _SUMMARY})
+        fields = saved["summary"]
+        fields = (
+            fields | migrations.unrecorded(fields, settings.exact)
+            if state["format"] < 3
+            else fields
+        )
+        summary = Summary(**{key: fields[key] for key in _SUMMARY})
         streams[name] = settings, saved["layer"], summary
     return state["rank"], state["worker"], streams

@@ -189,6 +189,30 @@ def test_non_finite_rows_are_dropped_counted_and_reported_once(caplog):
     assert len(caplog.records) == 1
 
 
+def test_a_row_that_is_not_finite_in_one_head_is_dropped_from_all():
+    model, rows = Masked(), torch.cat([ROWS, ROWS.flip(1)], 1)
+    rows[7, 0] = torch.nan
+    with es.attach(model, es.Layer("layer", head_width=ROWS.shape[1]), 2) as tap:
+        model(rows)
+    assert tap.dropped == {"layer.0": 1, "layer.1": 1}
+    assert_is_pca(tap.result()["layer.1"], torch.cat([ROWS[:7], ROWS[8:]]).flip(1))
+
+
+def test_heads_whose_saved_states_differ_in_rows_go_on_apart():
+    model, layer = Masked(), es.Layer("layer", head_width=ROWS.shape[1])
+    states = []
+    for count in (100, 300):
+        with es.attach(model, layer, 2) as tap:
+            model(ROWS[:count].repeat(1, 2))
+        states.append(tap.state_dict())
+    states[1]["streams"]["layer.0"] = states[0]["streams"]["layer.0"]
+    with es.attach(model, layer, 2) as tap:
+        tap.load_state_dict(states[1])
+        model(ROWS[300:].repeat(1, 2))
+    assert_is_pca(tap.result()["layer.0"], torch.cat([ROWS[:100], ROWS[300:]]))
+    assert_is_pca(tap.result()["layer.1"], ROWS)
+
+
 def test_mistakes_are_named_and_an_exception_removes_every_hook():
     model = gpt2()
     with pytest.raises(ValueError, match=r"nearest are transformer.h.\d.mlp.act"):

@@ -86,7 +86,7 @@ def test_a_share_of_variance_and_no_centring():
 def test_half_life_follows_the_last_rows():
     subspace, said = fit("--rank", 2, "--half-life", 400, "--max-age", 9000, "--method", "sketch")
     assert truth.excess(subspace.components, ROWS[-3001:]) < 0.01
-    assert "at least" in said
+    assert "at least" not in said
 
 
 def test_the_plain_rule():

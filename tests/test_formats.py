@@ -1,7 +1,8 @@
 """Stored formats follow neither the fields of a class nor the rules of tuning.
 
 The files in `fixtures/format-2` hold `ROWS[:1000]`, under "auto" and at rank 3. They have a sketch
-of height 17 and a covariance, each at a width where no release's tuning would choose it.
+of height 17 and a covariance, each at a width where no release's tuning would choose it. Those in
+`format-3` hold a sketch of the first half of `NOISY`, at rank 3, whose lost rows matter.
 """
 
 import json
@@ -11,6 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors
 import torch
@@ -26,11 +28,14 @@ from eigenstream.server.hub import Hub
 from eigenstream.store import results
 from eigenstream.worker.tasks.model import TextOptions
 from tests import test_stored_states as format_1
+from tests import truth
 from tests.messages import exported, opening, summary_rule
+from tests.models import Masked
 from tests.test_stored_states import ROWS, assert_is_pca
 
 FIXTURES = Path(__file__).parent / "fixtures"
 WIDTHS = {"sketch": 40, "covariance": 130}
+NOISY = torch.from_numpy(np.random.RandomState(0).randint(-99, 100, (4000, 160)) / 64).float()
 
 
 def test_a_result_has_only_its_listed_fields_whatever_its_class_gains(tmp_path, monkeypatch):
@@ -83,8 +88,27 @@ def test_a_state_of_format_2_keeps_what_was_resolved():
         assert saved["settings"] == state["streams"][name]["settings"]
         assert tap.result()[name].lower_bounds == (name == "sketch")
         assert_is_pca(tap.result()[name], ROWS[:, : WIDTHS[name]], 1e-3)
-    with pytest.raises(ValueError, match="format 3, which needs a newer"):
-        es.attach(model, "*", 3).load_state_dict(state | {"format": 3})
+    with pytest.raises(ValueError, match="format 4, which needs a newer"):
+        es.attach(model, "*", 3).load_state_dict(state | {"format": 4})
+
+
+def assert_has_true_variances(found, rows):
+    assert (found.count, found.lower_bounds) == (len(rows), False)
+    along = truth.variances_along(found.components, rows)
+    np.testing.assert_allclose(found.explained_variance, along, rtol=0.06)
+
+
+def test_a_checkpoint_of_format_3(tmp_path):
+    state = shutil.copytree(FIXTURES / "format-3" / "state", tmp_path / "state")
+    with closing(Checkpoints(state)) as checkpoints:
+        assert_has_true_variances(exported(Hub(checkpoints))["layer"], NOISY[:2000])
+
+
+def test_a_state_of_format_3():
+    with es.attach(model := Masked(), "layer", 3) as tap:
+        tap.load_state_dict(torch.load(FIXTURES / "format-3" / "tap.pt", weights_only=True))
+        model(NOISY[2000:])
+    assert_has_true_variances(tap.result()["layer"], NOISY)
 
 
 def test_a_live_worker_that_was_tuned_otherwise_is_refused():

@@ -38,9 +38,8 @@ def test_sketch_variances_are_those_along_its_components(center):
     np.testing.assert_allclose(pca.explained_variance_, along, rtol=1e-5)
     assert truth.excess(pca.components_, rows, center) < 5e-4
     assert np.linalg.norm(truth.wide(pca.components_) @ pca.components_.T - np.eye(16)) < 1e-5
-    assert not pca.subspace_.lower_bounds
-    assert pca.partial_fit(rows[:5]).subspace_.lower_bounds
-    assert pca.n_samples_seen_ == 20_006
+    assert pca.partial_fit(rows[:5]).n_samples_seen_ == 20_006
+    np.testing.assert_allclose(pca.explained_variance_, along, rtol=5e-3)
 
 
 def test_tensors_in_give_tensors_out_with_their_leading_axes():

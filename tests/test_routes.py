@@ -8,9 +8,10 @@ import torch
 from threadpoolctl import threadpool_info
 
 import eigenstream as es
-from eigenstream.core.linalg.decompose import cholesky_qr, descending_eigh
+from eigenstream.core.linalg.decompose import cholesky_qr, descending_eigh, iterated_eigh
 from eigenstream.core.linalg.moments import moment_sums
 from eigenstream.core.linalg.threads import THREADED
+from eigenstream.core.subspace import covariance
 from tests import truth
 
 
@@ -136,3 +137,41 @@ def test_a_share_of_ill_conditioned_rows_has_exact_variances():
         pca = es.PCA(share).fit(rows)
         true = truth.pca(rows, pca.n_components_)[0]
         np.testing.assert_allclose(pca.explained_variance_, true, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [600, 9001])
+def test_scatter_in_bfloat16_panels(count):
+    rows = normal(count, 300) @ normal(300, 300) / 17 + 50
+    total, found = moment_sums(rows, torch.full((300,), 50.0), rough=True)
+    true = truth.wide(rows) - 50
+    np.testing.assert_allclose(total, true.sum(0), atol=count * 1e-5, rtol=0)
+    np.testing.assert_allclose(found, true.T @ true, atol=count * 6e-3, rtol=0)
+    assert torch.equal(found, found.T)
+
+
+@pytest.mark.parametrize(("giant", "rough"), [(1, True), (1e3, False)])
+def test_bfloat16_sums_a_covariance_only_where_it_resolves_the_rank(giant, rough, monkeypatch):
+    monkeypatch.setattr(covariance, "fast_bfloat16", lambda _: True)
+    monkeypatch.setattr(covariance, "_BFLOAT16_WIDTH", 0)
+    rows = truth.spectrum_rows(40_000, np.r_[giant, 1 / np.arange(2, 201)]).float() + 3
+    rows[::256] += 0.5  # as first tokens do
+    pca = es.PCA(48).fit(rows)
+    error = np.abs(truth.wide(pca.explained_variance_) / truth.pca(rows, 48)[0] - 1).max()
+    assert 1e-5 < error < 1e-3 if rough else error < 1e-4
+    assert truth.excess(pca.components_, rows) < 1e-5
+
+
+@pytest.mark.parametrize("spectrum", ["falling", "steep", "short", "quiet channels"])
+def test_subspace_iteration_on_a_wide_covariance(spectrum):
+    values = {"steep": np.geomspace(1, 1e-200, 1536), "short": np.r_[np.ones(70), np.zeros(1466)]}
+    values = torch.from_numpy(values.get(spectrum, 1 / np.arange(1.0, 1537)))
+    turn = torch.linalg.qr(normal(1536, 1536)).Q.double()
+    matrix = turn * values @ turn.T
+    if spectrum == "quiet channels":  # which share one direction, and nothing with the others
+        matrix[768:], matrix[:, 768:] = 0, 0
+        matrix[768:, 768:] = 1e-4
+    found, vectors = iterated_eigh(matrix, 80)
+    true = np.linalg.eigvalsh(matrix)[::-1]
+    np.testing.assert_allclose((vectors @ matrix @ vectors.T), found.diag(), atol=1e-7)
+    assert (vectors @ vectors.T - torch.eye(80)).norm() < 1e-12
+    assert true[:80].sum() - found.sum() < 3e-4 * abs(true[80:].sum()) + 1e-12

@@ -93,7 +93,9 @@ def test_the_live_basis_converges_and_is_pulled(link):
 def test_a_summary_longer_than_one_message_travels_both_ways(link):
     method = summary_rule(20_000, 257)
     rows = torch.randn(method.settings.height, 20_000, generator=torch.Generator().manual_seed(0))
-    summary = Summary(1000, 1000.0, torch.zeros(20_000, dtype=torch.float64), 2e7, rows)
+    summary = Summary(
+        1000, 1000.0, torch.zeros(20_000, dtype=torch.float64), torch.tensor(2e7), rows
+    )
     link.open(opening("wide", method, sites=1, site="s", shards=1))
     request = pushing(summary, "s/0", job="wide")
     assert request.ByteSize() > MAX_MESSAGE_BYTES

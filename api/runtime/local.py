@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from eigenstream.core.devices import CPU, moved
 from eigenstream.core.errors import InputError
 from eigenstream.core.method import Contribution, StreamState
 from eigenstream.proto.streams import StreamSpec
@@ -63,7 +62,7 @@ class LocalCoordinator(Coordinator):
         return {name: (s.spec, self._since(s, {})) for name, s in self.streams.items()}
 
     def _since(self, stream: WorkerStream, sent: Stamps) -> Contribution | None:
-        return stream.pending.since(sent)
+        return stream.pending.here(sent)
 
     def _receive(self, stream: WorkerStream, news: list[Contribution | None]) -> StreamState:
         """Statistics that come in one call are all of one age."""
@@ -90,7 +89,7 @@ class LocalCoordinator(Coordinator):
 
 
 class GroupCoordinator(LocalCoordinator):
-    """For the ranks of a process group, however many. Rank 0 does the maths, on the CPU.
+    """For the ranks of a process group, however many. Rank 0 of several does the maths on the CPU.
 
     Ranks hear of each other's rows in `latest`, and fade by them. Ranks that never call it are not
     `synced`. Each then fades by its share of the half-life, and is weighed by its count at the end.
@@ -108,7 +107,7 @@ class GroupCoordinator(LocalCoordinator):
         return super().open(spec)
 
     def _since(self, stream: WorkerStream, sent: Stamps) -> Contribution | None:
-        new: Contribution | None = moved(super()._since(stream, sent), CPU)
+        new = stream.pending.since(sent) if self.ranks.place[1] > 1 else stream.pending.here(sent)
         if new and new.weight and not self._synced:
             return replace(new, age_weight=new.count / new.weight)
         return new

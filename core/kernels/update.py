@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eigenstream.core.kernels.scan import weighted_products
 from eigenstream.core.kernels.tiles import load_tile, store_tile
 from eigenstream.core.linalg.polar import FLOOR
 
@@ -189,28 +188,30 @@ def polar(rows: Tensor) -> Tensor:
     return rows
 
 
-def summary_update(basis: Tensor, image: Tensor, gain: float) -> tuple[Tensor, Tensor]:
-    """`core.linalg.polar.summary_step`. It also returns WAWᵀ."""
+def summary_update(basis: Tensor, image: Tensor, gain: float) -> Tensor:
+    """`core.linalg.polar.summary_step`."""
     codes = gram(image, basis)
     root = inverse_root(codes, FLOOR[torch.float32], _ITERATIONS)
     outward = apply(image, codes, basis, 1.0, -1.0)
-    return polar(apply(basis, root, apply(outward, root, outward, 0.0, 1.0), 1.0, gain)), codes
+    return polar(apply(basis, root, apply(outward, root, outward, 0.0, 1.0), 1.0, gain))
 
 
 class Replay:
-    """Calls a function of tensors, whose shapes never change, through one CUDA graph."""
+    """Calls a function of float32 tensors, whose shapes never change, through one CUDA graph."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._inputs: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> Any:
         if not inputs[0].is_cuda:  # Triton's interpreter
-            return self._function(*inputs)
-        if self._graph is None:
-            self._inputs, graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
+            return self._function(*(x.float().contiguous() for x in inputs))
+        if self._graph is None or self._inputs[0].device != inputs[0].device:
+            self._inputs = [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs]
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(inputs[0].device)
             self._function(*self._inputs)  # compiles the kernels, which a capture cannot
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self._outputs = self._function(*self._inputs)
             self._graph = graph
         for static, fresh in zip(self._inputs, inputs, strict=True):
@@ -229,18 +230,11 @@ class FusedUpdate:
         self._step = step
         self._summary, self._polar = Replay(partial(summary_update, gain=step)), Replay(polar)
 
-    def summary_step(
-        self, basis: Tensor, factors: Sequence[tuple[float, Tensor]], variance: float
-    ) -> tuple[Tensor, Tensor]:
-        """The new basis and WAWᵀ, for A = Σ share·factorᵀfactor."""
-        basis, stack = basis.float().contiguous(), torch.cat([rows.float() for _, rows in factors])
-        shares = torch.tensor([share / variance for share, _ in factors], dtype=torch.float32)
-        weights = shares.repeat_interleave(torch.tensor([len(rows) for _, rows in factors]))
+    def summary_step(self, basis: Tensor, image: Tensor) -> Tensor:
+        """The new basis, given WA over the total variance. The next call overwrites it."""
         with torch.cuda.device_of(basis):
-            origin = basis.new_zeros(basis.shape[1])
-            image = weighted_products(stack, weights.to(stack.device), origin, basis)[2][:-1]
-            turned, codes = self._summary(basis, image)
-        return turned, codes.double() * variance
+            turned: Tensor = self._summary(basis, image)
+        return turned
 
     def plain_step(
         self, basis: Tensor, gradients: Sequence[tuple[float, Tensor]], variance: float

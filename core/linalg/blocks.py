@@ -11,7 +11,7 @@ from eigenstream.core.linalg.products import matmul
 def block_size(rows: Tensor) -> int:
     """How many rows stay in a CPU's cache through several operations, or keep a GPU busy."""
     values = 1 << 20 if rows.is_cpu else 1 << 27
-    return max(256, 1 << (values // rows.shape[1]).bit_length())
+    return max(256, 1 << (values // rows.shape[1:].numel()).bit_length())
 
 
 def padded_length(count: int, most: int) -> int:
@@ -21,8 +21,8 @@ def padded_length(count: int, most: int) -> int:
 
 def shifted_blocks(rows: Tensor, shift: Tensor, size: int) -> Iterator[Tensor]:
     """rows − shift, `size` at a time in one buffer. Zero rows pad the last to a usual length."""
-    shape = padded_length(len(rows), size), len(shift)
-    by_column = rows.stride(0) == 1 < rows.stride(1)  # as from a data frame
+    shape = padded_length(len(rows), size), *shift.shape
+    by_column = rows.ndim == 2 and rows.stride(0) == 1 < rows.stride(1)  # as from a data frame
     buffer = shift.new_empty(shape[::-1]).T if by_column else shift.new_empty(shape)
     for part in rows.split(size):
         block, own = buffer[: padded_length(count := len(part), size)], buffer[:count]

@@ -3,15 +3,18 @@
 import torch
 from torch import Tensor
 
+from eigenstream.core.linalg.draws import noise
+from eigenstream.core.linalg.precision import all_finite
 from eigenstream.core.linalg.products import gram, matmul
 
 _WIDE = 1536  # the size from which a partial eigensolve repays importing SciPy
+_ITERATIONS = 5
 
 
 def descending_eigh(matrix: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]:
     """The largest `count` eigenvalues of a symmetric matrix, and their eigenvectors as rows."""
-    size = len(matrix)
-    if count and matrix.is_cpu and size >= max(_WIDE, 4 * count):
+    size = matrix.shape[-1]
+    if count and matrix.is_cpu and matrix.ndim == 2 and size >= max(_WIDE, 4 * count):
         from scipy.linalg import eigh
 
         found = eigh(matrix.numpy(), subset_by_index=(size - count, size - 1))
@@ -19,13 +22,59 @@ def descending_eigh(matrix: Tensor, count: int | None = None) -> tuple[Tensor, T
         if len(values) == count:  # LAPACK may come up short among equal eigenvalues
             return values.flip(0), cholesky_qr(vectors.T.flip(0))
     values, vectors = torch.linalg.eigh(matrix)
-    return values[-(count or size) :].flip(0), vectors.T[-(count or size) :].flip(0)
+    largest = slice(-(count or size), None)
+    return values[..., largest].flip(-1), vectors.mT[..., largest, :].flip(-2)
+
+
+def iterated_eigh(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`descending_eigh` of a wide float64 covariance on a CPU, to an excess residual near 1e-4.
+
+    It is subspace iteration in float32, with half as many rows to spare, and a shift that centres
+    the eigenvalues beyond those. The values are the true variances along the vectors.
+    """
+    if not (matrix.is_cpu and len(matrix) >= max(_WIDE, 4 * count)):
+        return descending_eigh(matrix, count)
+    unit, spare = (matrix / matrix.trace()).float(), max(count // 2, 32)
+    # The busiest channels are a good start, and the noise reaches whatever they are blind to.
+    rows = noise((count + spare, len(matrix)), seed=0).mul_(0.3 / len(matrix) ** 0.5)
+    rows.scatter_(1, unit.diagonal().topk(len(rows)).indices[:, None], 1.0)
+    for iteration in range(_ITERATIONS):
+        image = matmul(rows, unit)
+        if iteration > 1:
+            last = torch.linalg.vecdot(image[-spare // 4 :], rows[-spare // 4 :]).mean()
+            image -= 0.45 * last * rows
+        overlap = gram(image.double())
+        rows = matmul(inverse_factor(overlap, 1e-13 * overlap.diagonal()).float(), image)
+    if all_finite(rows):
+        wide = rows.double()
+        values, turn = descending_eigh(wide @ matrix @ wide.T, count)
+        if values[-1] > 1e-6 * values[0]:  # or else float32 has not resolved the last
+            return values, cholesky_qr(turn @ wide)
+    return descending_eigh(matrix, count)
 
 
 def orthonormal_rows(rows: Tensor) -> Tensor:
     """QR in row order: each row keeps its precision, and null rows are filled in."""
-    basis: Tensor = torch.linalg.qr(rows.T).Q.T
+    basis: Tensor = torch.linalg.qr(rows.mT).Q.mT
     return basis.contiguous()
+
+
+def inverse_factor(overlap: Tensor, ridge: Tensor) -> Tensor:
+    """L⁻¹, for Cholesky's L·Lᵀ = overlap + diag(ridge). It whitens in row order, with no wait."""
+    factor = torch.linalg.cholesky_ex(overlap + ridge.diag_embed()).L
+    identity = torch.eye(ridge.shape[-1], dtype=factor.dtype, device=factor.device)
+    inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return inverse
+
+
+def whitener(overlap: Tensor, ridge: Tensor) -> Tensor:
+    """W with W·overlap·Wᵀ ⪯ I, and equal to I in directions well above the `ridge`.
+
+    `inverse_factor` falls short by the ridge's share of each eigenvalue. One step of Newton and
+    Schulz squares that share.
+    """
+    inverse = inverse_factor(overlap, ridge)
+    return inverse.add((inverse * ridge[..., None, :]) @ inverse.mT @ inverse, alpha=0.5)
 
 
 def cholesky_qr(rows: Tensor) -> Tensor:

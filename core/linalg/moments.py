@@ -6,18 +6,35 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from eigenstream.core.linalg.blocks import block_size, shifted_blocks
-from eigenstream.core.linalg.products import gram
+from eigenstream.core.linalg.blocks import block_size, padded_length, shifted_blocks
+from eigenstream.core.linalg.products import gram, matmul, wide_matmul
 from eigenstream.core.linalg.threads import repays_threads, side_by_side
 
 _LEAST_ROWS = 512  # for a thread, so that its product outweighs adding up its sums
+_PANEL = 256  # channels
 _MOST_SUMS = 1 << 26  # that the threads may hold between them: 512 MB in float64
 
 
-def moment_sums(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-    """The float64 sums of X's rows and XᵀX, for X = rows − shift, with products in shift's type."""
-    count, width = rows.shape
-    if not repays_threads(rows, width, shift.dtype):
+def sample(rows: Tensor, count: int) -> Tensor:
+    """About `count` of the rows. The stride is odd, so out of step with most sequence lengths."""
+    return rows[:: len(rows) // count | 1]
+
+
+def rough_mean(rows: Tensor, count: int = 32) -> Tensor:
+    """The float64 mean of a sample. For a constant column it is exact."""
+    origin = rows[0].double()
+    return (sample(rows, count) - origin).mean(0).add_(origin)
+
+
+def moment_sums(rows: Tensor, shift: Tensor, *, rough: bool = False) -> tuple[Tensor, Tensor]:
+    """The float64 sums of X's rows and XᵀX, for X = rows − shift.
+
+    The products are in shift's type, or in bfloat16 if they may be `rough`.
+    """
+    if rough:
+        return _panel_sums(rows, shift)
+    count, width = len(rows), rows.shape[-1]
+    if rows.ndim > 2 or not repays_threads(rows, width, shift.dtype):
         return _sums(rows, shift, gram)
     lanes = min(torch.get_num_threads(), max(count // _LEAST_ROWS, 1))
     parts = rows.detach().chunk(lanes if lanes * width**2 <= _MOST_SUMS else 1)
@@ -29,12 +46,34 @@ def moment_sums(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
 def _sums(
     rows: Tensor, shift: Tensor, product: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    total, products = torch.zeros_like(shift, dtype=torch.float64), None
-    for block in shifted_blocks(rows, shift, max(4096, min(block_size(rows), 1 << 15))):
-        total += block.sum(0)
-        products = product(block.T) if products is None else products.add_(product(block.T))
+    totals, products = [], None
+    for block in shifted_blocks(rows, shift, _block_rows(rows)):
+        totals.append(block.sum(0).double())
+        fresh = product(block.movedim(0, -1))
+        products = fresh if products is None else products.add_(fresh)
     assert products is not None
-    return total, products.double()
+    return reduce(Tensor.add_, totals), products.double()
+
+
+def _panel_sums(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """In bfloat16. A CPU makes only the panels on and below the diagonal, which halves the work."""
+    width, total = len(shift), torch.zeros_like(shift, dtype=torch.float64)
+    products, step = shift.new_zeros(width, width), _PANEL if rows.is_cpu else width
+    size, product = _block_rows(rows), matmul if rows.is_cpu else wide_matmul
+    buffer = shift.new_empty(width * padded_length(len(rows), size), dtype=torch.bfloat16)
+    for block in shifted_blocks(rows, shift, size):
+        total += block.sum(0)
+        channels = buffer[: block.numel()].view(width, -1)
+        for target, source in zip(channels.split(step, 1), block.split(step), strict=True):
+            target.copy_(source.T)  # in tiles, which a CPU's cache holds
+        for start in range(0, width, step):
+            panel, before = slice(start, start + step), slice(start + step)
+            products[panel, before].add_(product(channels[panel], channels[before].T))
+    return total, products.tril().add_(products.tril_(-1).T).double()
+
+
+def _block_rows(rows: Tensor) -> int:
+    return max(4096, min(block_size(rows), 1 << 15))
 
 
 def _one_triangle(vectors: Tensor) -> Tensor:

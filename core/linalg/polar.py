@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.linalg.decompose import orthonormal_rows
-from eigenstream.core.linalg.precision import noise
+from eigenstream.core.linalg.draws import noise
 
 GAIN = 0.5  # the summary rule's γ by default: half a power step, which damps stale pushes
 # Added to WAWᵀ as a share of its trace, to keep its inverse well above the type's rounding.
@@ -17,7 +17,7 @@ MAX_DEFECT = 1e-5  # the ‖WWᵀ − I‖ that float32 rounding can explain
 
 def starting_basis(rank: int, width: int) -> Tensor:
     """The same on every process, so that workers can begin before they hear from the server."""
-    return orthonormal_rows(noise(rank, width, seed=0).double())
+    return orthonormal_rows(noise((rank, width), seed=0).double())
 
 
 def polar(rows: Tensor) -> Tensor:

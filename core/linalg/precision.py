@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,15 +34,14 @@ def working_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
-def fits_float32(variance: float) -> bool:
-    """Whether float32, which spans 1e±38, holds this variance's square."""
-    return 1e-18 < variance < 1e18
+def wider(dtype: torch.dtype) -> torch.dtype:
+    """A type for the Gram matrix of such values, which squares their condition number."""
+    return torch.float32 if dtype == torch.bfloat16 else torch.float64
 
 
-def noise(count: int, width: int, seed: int) -> Tensor:
-    """Gaussian rows that leave torch's global random state alone."""
-    generator = torch.Generator().manual_seed(seed % 2**63)
-    return torch.randn(count, width, generator=generator, dtype=torch.float32, device="cpu")
+def fits_float32(variance: Any) -> bool:
+    """Whether float32, which spans 1e±38, holds the square of a variance, or each in an array."""
+    return bool(np.all((variance > 1e-18) & (variance < 1e18)))
 
 
 def all_finite(values: Tensor) -> bool:

@@ -21,7 +21,8 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     """left·right. Every product of float32 tensors in the core goes through here."""
     if left.dtype == torch.float32 and _rounds_float32(left.device):
         return (left.double() @ right.double()).float()
-    if left.dtype == torch.float64 or not (left.is_cpu and cpu_has("avx512_f") and right.numel()):
+    plain = left.ndim == right.ndim == 2 and left.is_cpu and right.numel()
+    if left.dtype == torch.float64 or not (plain and cpu_has("avx512_f")):
         return left @ right
     # oneDNN uses AVX-512 where torch's BLAS does not. Its public operator copies both operands.
     dense = right if right.T.is_contiguous() else right.contiguous()
@@ -29,9 +30,18 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return product
 
 
+def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`matmul`, except that the sums of bfloat16 products are kept in float32."""
+    if left.dtype != torch.bfloat16:
+        return matmul(left, right)
+    if not left.is_cuda:
+        return matmul(left.float(), right.float())
+    return (torch.mm if left.ndim == 2 else torch.bmm)(left, right, out_dtype=torch.float32)
+
+
 def gram(vectors: Tensor) -> Tensor:
     """vectors·vectorsᵀ."""
-    return matmul(vectors, vectors.T)
+    return matmul(vectors, vectors.mT)
 
 
 def affine(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -1,25 +1,61 @@
 """What the accumulators of a `Summary` share: batching, masks, the finite check and fading."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.errors import InputError
-from eigenstream.core.linalg.precision import all_finite, finite_rows, isolated
+from eigenstream.core.linalg.precision import all_finite, finite_rows, isolated, working_type
 from eigenstream.core.method import age_weight
-from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.subspace.summary import Summary, refuse_overflow
+from eigenstream.core.transfers import Reading, to_device
 
 # Rows fade in spans of an eighth of a half-life, so each one's weight is within 2^(1/8) of its due.
 _SPANS_PER_HALF_LIFE = 8
 UNLIMITED = 2**62
 
 
+@dataclass(frozen=True)
+class _Unsettled:
+    """A copy of a batch on a GPU, whose figures are on their way to the host."""
+
+    rows: Tensor
+    mask: Tensor | None
+    work: Any  # from `_begin`
+    figures: Reading  # the mask, and the figures from `_begin`
+
+    def counted(self) -> tuple[Tensor, int]:
+        """Which rows count, and how many more would if they were finite."""
+        mask, figures = self.figures.get()
+        marked = (
+            torch.ones(len(self.rows), dtype=torch.bool, device="cpu") if mask is None else mask
+        )
+        if figures.lengths[..., marked].isfinite().all():
+            return marked, 0
+        counted = marked & finite_rows(self.rows.flatten(1)).cpu()  # a length may only overflow
+        return counted, int((marked ^ counted).sum())
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What the host hears of a batch."""
+
+    lengths: Tensor  # of each row, on the last axis. They are finite only if the row is.
+
+
 class SummaryAccumulator(Accumulator[Summary]):
-    """Holds small batches until there are `hold` rows, and cuts large ones into pieces."""
+    """Holds small batches until there are `hold` rows, and cuts large ones into pieces.
+
+    A forward's batch on a GPU is only begun in `add`. Whatever the host has to know of it is read
+    in `settle`, by when the device has other work queued.
+    """
 
     def __init__(self, width: int, hold: int, half_life: float | None) -> None:
         self.width, self.half_life = width, half_life
@@ -27,83 +63,145 @@ class SummaryAccumulator(Accumulator[Summary]):
         self._span = math.ceil(half_life / _SPANS_PER_HALF_LIFE) if half_life else UNLIMITED
         self._hold = min(hold, self._span)
         self._held: tuple[Tensor, ...] = ()
-        self._held_rows = self._held_age = 0
+        self._counted = self._held_rows = self._held_age = 0
+        self._unsettled: _Unsettled | None = None
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self._counted + (int(self._unsettled.counted()[0].sum()) if self._unsettled else 0)
+
+    @property
+    def unsettled(self) -> bool:
+        return self._unsettled is not None
 
     def _add(self, batch: Batch, live: object) -> None:
-        rows, mask, self._shuffled = batch.rows, batch.mask, batch.shuffled
-        if rows.shape[1] != self.width:
-            raise InputError(f"the rows have width {rows.shape[1]}, not {self.width} as before")
-        if mask is not None and not rows.is_cuda:  # only the kernels read a mask for nothing
-            rows, mask = rows[mask], None
-        if len(rows) >= self._hold:
-            self.flush()
-            self.count += self._work_through(rows, mask, at_once=batch.at_once)
-        elif len(rows := self._usable(rows.clone(), mask)):
-            self._held, self._held_rows = (*self._held, rows), self._held_rows + len(rows)
-            self.count += len(rows)
-            if self._held_rows >= self._hold:
-                self.flush()
+        rows, mask = batch.rows, batch.mask
+        if rows.shape[-1] != self.width:
+            raise InputError(f"the rows have width {rows.shape[-1]}, not {self.width} as before")
+        self.settle()
+        self._shuffled, narrow = batch.shuffled, working_type(rows.dtype) == torch.float32
+        if rows.is_cuda and narrow and batch.at_once and not batch.strict and len(rows):
+            self._queue(rows, mask)
+        else:
+            self._absorb(rows if mask is None else rows[mask], batch.at_once, batch.finite)
+
+    @isolated()
+    def settle(self) -> None:
+        if self._unsettled:  # on a copy, so that running out of memory loses nothing
+            (settled := copy.copy(self))._settle(self._unsettled)
+            self.__dict__ = vars(settled)
+
+    def _settle(self, batch: _Unsettled) -> None:
+        counted, dropped = batch.counted()
+        count, figures = int(counted.sum()), batch.figures.get()[1]
+        self._unsettled, self.dropped = None, self.dropped + dropped
+        if count and batch.work and not dropped and (verdict := self._judge(figures, count)):
+            self._fade_by(count)
+            self._finish(batch.rows, batch.mask, count, batch.work, verdict)
+            self._counted += count
+        elif count:
+            rows = batch.rows
+            if count < len(rows):
+                rows = rows.index_select(0, to_device(counted.nonzero()[:, 0], rows.device))
+            self._absorb(rows, at_once=True, finite=True)
 
     def fade(self, rows: int) -> None:
         if self.half_life is not None:
+            self.settle()
             self._held_age += rows if self._held else 0
             if self._held_age >= self._span:
                 self.flush()
-            self._fade(age_weight(rows, self.half_life))
+            self._fade_by(rows)
 
     @isolated()
+    def glance(self) -> Summary:
+        if self._unsettled:
+            (settled := copy.copy(self)).settle()
+            return settled.glance()
+        if not self._held:
+            return self._summarise([])
+        held = Summary.of(rows := torch.cat(self._held))
+        refuse_overflow(held.variance, rows.dtype)
+        return self._summarise([held])
+
     def snapshot(self) -> Summary:
-        return self._summarise([Summary.of(torch.cat(self._held)).checked()] if self._held else [])
+        return self.glance()
 
     @isolated()
     def flush(self) -> None:
         """Work through the rows that are held."""
         if self._held:
-            rows, self._held, self._held_rows, self._held_age = torch.cat(self._held), (), 0, 0
-            self._work_through(rows, None, at_once=True)
+            self._absorb(torch.cat(self._release()), at_once=True, finite=True, hold=False)
 
-    def _work_through(self, rows: Tensor, mask: Tensor | None, *, at_once: bool) -> int:
+    def _release(self) -> tuple[Tensor, ...]:
+        held, self._counted = self._held, self._counted - self._held_rows
+        self._held, self._held_rows, self._held_age = (), 0, 0
+        return held
+
+    def _queue(self, rows: Tensor, mask: Tensor | None) -> None:
+        ripe, before = self._held_rows + len(rows) >= self._hold, len(rows)
+        rows = torch.cat([*(self._release() if ripe else ()), rows])  # always a copy
+        if mask is not None and len(rows) > before:
+            mask = torch.cat([mask.new_ones(len(rows) - before), mask])
+        work, figures = self._begin(rows, mask) if ripe else (None, None)
+        figures = figures or Figures(torch.linalg.vector_norm(rows.flatten(1), math.inf, 1))
+        self._unsettled = _Unsettled(rows, mask, work, Reading((mask, figures)))
+
+    def _absorb(self, rows: Tensor, at_once: bool, finite: bool, *, hold: bool = True) -> None:
+        if hold and len(rows) < self._hold:
+            if len(rows := (rows if finite else self._usable(rows)).clone()):
+                self._held, self._held_rows = (*self._held, rows), self._held_rows + len(rows)
+                self._counted += len(rows)
+            if self._held_rows >= self._hold:
+                self.flush()
+            return
+        self.flush()
         if at_once:
-            self._fade_before(rows, mask)
-        counted = 0
-        for piece in self._pieces(rows, mask, UNLIMITED if at_once else self._span):
+            self._fade_by(len(rows))
+        for piece in self._pieces(rows, UNLIMITED if at_once else self._span):
             if not at_once:
-                self._fade_before(*piece)
-            counted += self._take(*piece)
-        return counted
+                self._fade_by(len(piece))
+            self._counted += self._take(piece, finite)
 
-    def _pieces(
-        self, rows: Tensor, mask: Tensor | None, most: int
-    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _pieces(self, rows: Tensor, most: int) -> Iterator[Tensor]:
         parts = max(round(len(rows) / min(self._piece_size(), most)), 1)
         if parts > 1 and self._shuffled:  # each part is a fair sample too, and later ones may grow
-            for own in (slice(part, None, min(parts, 3)) for part in range(min(parts, 3))):
-                yield from self._pieces(rows[own], None if mask is None else mask[own], most)
+            for part in range(min(parts, 3)):
+                yield from self._pieces(rows[part :: min(parts, 3)], most)
         else:
-            for part in range(parts):
-                own = slice(part * len(rows) // parts, (part + 1) * len(rows) // parts)
-                yield rows[own], None if mask is None else mask[own]
+            yield from rows.tensor_split(parts)
 
-    def _fade_before(self, rows: Tensor, mask: Tensor | None) -> None:
+    def _fade_by(self, rows: int) -> None:
         if self.half_life is not None:
-            self._fade(age_weight(len(rows) if mask is None else int(mask.sum()), self.half_life))
+            self._fade(age_weight(rows, self.half_life))
 
-    def _usable(self, rows: Tensor, mask: Tensor | None) -> Tensor:
-        """The finite rows that the mask marks. The others that it marks count as dropped."""
-        rows = rows if mask is None else rows[mask]
+    def _usable(self, rows: Tensor) -> Tensor:
+        """The finite rows. The others count as dropped."""
         if all_finite(rows):
             return rows
-        finite = rows[finite_rows(rows)]
+        finite = rows[finite_rows(rows.flatten(1))]
         self.dropped += len(rows) - len(finite)
         return finite
+
+    def _begin(self, rows: Tensor, mask: Tensor | None) -> tuple[Any, Figures | None]:
+        """Queue any work that needs no answer from the device. Returns it, and figures to read."""
+        return None, None
+
+    def _judge(self, figures: Any, count: int) -> Any:
+        """What `_finish` needs to know, or None if the rows must go through `_take` after all."""
+
+    def _finish(
+        self, rows: Tensor, mask: Tensor | None, count: int, work: Any, verdict: Any
+    ) -> None:
+        """Fold in the work that was begun, with no wait."""
 
     @abstractmethod
     def _piece_size(self) -> int:
         """How many rows `_take` would like next."""
 
     @abstractmethod
-    def _take(self, rows: Tensor, mask: Tensor | None) -> int:
-        """Fold in a piece, and return how many of its rows counted."""
+    def _take(self, rows: Tensor, finite: bool) -> int:
+        """Fold in a piece, and return how many of its rows counted. They may be known `finite`."""
 
     @abstractmethod
     def _fade(self, factor: float) -> None:
@@ -111,4 +209,4 @@ class SummaryAccumulator(Accumulator[Summary]):
 
     @abstractmethod
     def _summarise(self, held: list[Summary]) -> Summary:
-        """The summary of what has been folded in, and of these."""
+        """The summary of what has been folded in, and of these, with no wait."""

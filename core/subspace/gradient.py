@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from eigenstream.core.accumulator import Accumulator, Batch
-from eigenstream.core.linalg.precision import finite_rows
-from eigenstream.core.subspace.scan import scan
+from eigenstream.core.linalg.precision import finite_rows, working_type
+from eigenstream.core.linalg.products import matmul
 from eigenstream.core.subspace.settings import SubspaceSettings
-from eigenstream.core.subspace.summary import Summary, pool
+from eigenstream.core.subspace.summary import Summary, pool, refuse_overflow
 from eigenstream.core.subspace.tracking import LiveBasis
 
 
@@ -32,9 +32,12 @@ class GradientAccumulator(Accumulator[Summary]):
         rows = given[finite_rows(given)]
         self.dropped += len(given) - len(rows)
         if len(rows):
-            fresh, at = Summary.of(rows).checked(), live or self._start
+            fresh, at = Summary.of(rows), live or self._start
+            refuse_overflow(fresh.variance, rows.dtype)
             centre = fresh.mean if self._settings.center and not live else at.mean.to(rows.device)
-            cross = scan(rows, None, centre, at.basis.to(rows.device, self._settings.dtype)).cross
+            basis = at.basis.to(rows.device, self._settings.dtype)
+            shifted = (rows.to(working_type(rows.dtype)) - centre.to(basis)).to(basis)
+            cross = matmul(matmul(basis, shifted.T), shifted)
             self.gradient = Gradient(len(rows), cross * (-2 / len(rows)))
             self.restore(pool([self._sum, replace(fresh, matrix=fresh.matrix[:0])]))
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.errors import NonFiniteRowError
+from eigenstream.core.linalg.blocks import block_size
 from eigenstream.core.linalg.precision import isolated, refuse_non_finite
 from eigenstream.core.linalg.products import new_rows
 from eigenstream.core.method import Contribution
@@ -76,11 +77,14 @@ def _sketched(rows: Tensor, settings: SubspaceSettings, short: bool) -> Summary:
             refuse_non_finite(rows)  # names the first such row of all, and not of the piece
         return sketch
 
-    sketch, pieces = Sketch(settings), strided_pieces(rows, 4 * piece_rows(settings))
-    if not short:
-        return read(sketch, pieces).folded()
+    sketch, pieces = (
+        Sketch(settings),
+        strided_pieces(rows, max(4 * piece_rows(settings), block_size(rows))),
+    )
+    if not short or len(rows) < 3 * settings.height:  # so few are only held, and lose nothing
+        return read(sketch, pieces).snapshot()
     # The start needs only a few rows for each of the sketch's.
     sketch = read(sketch, strided_pieces(rows, max(6 * settings.height, 1536))[:1])
     for last in (False, False, True):
-        sketch = read(sketch.again(rows, last=last), pieces)
-    return sketch.folded()
+        sketch = read(sketch.again(last=last), pieces)
+    return sketch.snapshot()

@@ -21,12 +21,15 @@ from eigenstream.core.method import Contributions, Method
 from eigenstream.core.subspace import tracking
 from eigenstream.core.subspace.covariance import RESOLVED_SHARE, Covariance
 from eigenstream.core.subspace.gradient import GradientAccumulator
+from eigenstream.core.subspace.lost import LOST_ROWS, lost_covariance
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.sketch import Sketch
 from eigenstream.core.subspace.solve import assemble, eigensolve, rayleigh_ritz
-from eigenstream.core.subspace.summary import Summary, pool, pool_means, pool_within
+from eigenstream.core.subspace.summary import Summary, pool, pool_means
 from eigenstream.core.subspace.tracking import LiveBasis
+from eigenstream.core.subspace.truncation import pool_within
+from eigenstream.core.transfers import to_device, to_host
 
 if TYPE_CHECKING:
     from eigenstream.core.kernels.update import FusedUpdate
@@ -71,21 +74,23 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
         if model is None:
             return {"rank": self.settings.rank}
         if isinstance(model, LiveBasis):
-            basis, kept, total = model.basis, float(model.gram.trace()), model.variance
+            defect, kept, total = model.defect, float(model.gram.trace()), model.variance
         else:
-            basis, total = model.components, model.total_variance
+            defect, total = polar.defect(model.components), model.total_variance
             kept = float(model.explained_variance.sum())
         return {
             "rank": self.settings.rank,
-            "orthogonality_defect": polar.defect(basis),
+            "orthogonality_defect": defect,
             "captured_variance": min(kept / total, 1.0) if total else 1.0,
             "reconstruction_error": max(total - kept, 0.0),
             "basis_drift": model.drift if isinstance(model, LiveBasis) else 0.0,
         }
 
-    def _fusable(self, centre: Summary) -> bool:
-        narrow = not self.settings.float64 and fits_float32(centre.variance)
-        return narrow and has_kernels(centre.mean.device)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"settings": self.settings}  # a copy captures graphs of its own
+
+    def _fusable(self, device: torch.device) -> bool:
+        return not self.settings.float64 and has_kernels(device)
 
     @cached_property
     def _fused(self) -> FusedUpdate:
@@ -113,16 +118,24 @@ class SummaryRule(SubspaceMethod):
             offsets, centre = torch.cat([offsets, centre.mean[None]]), centre.uncentred()
         terms = [(s, part.matrix, part.dense) for s, part in zip(shares, parts, strict=True)]
         terms.append((1.0, offsets, False))
-        basis = live.basis.to(offsets)
-        if live.version % _ESCAPE_PERIOD == _ESCAPE_PERIOD - 1:
-            basis = tracking.escape(basis, terms)
-        if not any(part.dense for part in parts) and self._fusable(centre):
-            factors = [(share, matrix) for share, matrix, _ in terms]
-            turned, gram = self._fused.summary_step(basis, factors, centre.variance)
-            return live.successor(turned, gram, centre)
-        image = tracking.image(basis, terms)
-        turned = polar.summary_step(basis, image, self.settings.step or polar.GAIN)
-        return live.successor(turned, image @ basis.T, centre)
+        rank, basis = self.settings.rank, to_device(live.basis, offsets.device)
+        rows, searching = basis.double(), live.version % _ESCAPE_PERIOD == _ESCAPE_PERIOD - 1
+        if searching:
+            rows = torch.cat([rows, tracking.strongest_outside(rows, terms)])
+        image = tracking.image(rows, terms, centre.variance)
+        fused = self._fusable(offsets.device) and not any(part.dense for part in parts)
+        moved = self._fused.summary_step(basis, image[:rank]) if fused else image[:rank]
+        found = moved, rows[rank:], image @ rows.T, tracking.lost_codes(basis, parts, shares)
+
+        # The one wait. What is left is small, or would wait again.
+        moved, outsider, gram, codes, mean, variance = to_host(
+            (*found, centre.mean, centre.variance)
+        )
+        if not fused:
+            moved = polar.summary_step(live.basis.double(), moved, self.settings.step or polar.GAIN)
+        moved, gram = tracking.escaped(moved, outsider, gram) if searching else (moved, gram)
+        gram = gram * variance + (0 if codes is None else lost_covariance(codes))
+        return live.successor(moved, gram, mean, float(variance))
 
     def draft(self, contributions: Contributions, live: Any) -> Subspace:
         parts, height = _summaries(contributions), _STACKED_SKETCHES * self.settings.height
@@ -135,8 +148,10 @@ class SummaryRule(SubspaceMethod):
     @property
     def nbytes(self) -> int:
         settings = self.settings
-        column = 8 * settings.width if settings.exact else settings.height * settings.dtype.itemsize
-        return settings.width * (8 + column)
+        sketch = (
+            settings.height * settings.dtype.itemsize + LOST_ROWS * settings.lost_dtype.itemsize
+        )
+        return settings.width * (8 + (8 * settings.width if settings.exact else sketch))
 
     @property
     def wire_bytes(self) -> int:
@@ -160,11 +175,13 @@ class PlainRule(SubspaceMethod):
         centre = centre if self.settings.center else centre.uncentred()
         basis = live.basis.to(centre.mean)
         mean = sum((share * gradient.double() for share, gradient in shared), basis * 0)
-        if self._fusable(centre):
-            turned = self._fused.plain_step(basis, shared, centre.variance)
+        variance = float(centre.variance)
+        if self._fusable(basis.device) and fits_float32(variance):
+            turned = self._fused.plain_step(basis, shared, variance)
         else:
             turned = polar.plain_step(basis, mean, self.settings.step or 0)
-        return live.successor(turned, mean @ basis.T / -2, centre)
+        turned, gram, middle = to_host((turned, mean @ basis.T / -2, centre.mean))
+        return live.successor(turned, gram, middle, variance)
 
     def draft(self, contributions: Contributions, live: LiveBasis) -> Subspace:
         centre = self._centre(contributions)

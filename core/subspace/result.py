@@ -22,7 +22,7 @@ class Subspace:
     explained_variance: Tensor  # float64; zero for components past the data's rank
     total_variance: float
     count: int
-    lower_bounds: bool = False  # the variances come from one pass, and may read low
+    lower_bounds: bool = False  # the variances read low: an older release's sketch made them
 
     @property
     def width(self) -> int:

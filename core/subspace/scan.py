@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
@@ -11,67 +11,108 @@ from torch import Tensor
 
 from eigenstream.core.devices import has_kernels
 from eigenstream.core.linalg.blocks import block_size, padded_length, shifted_blocks
-from eigenstream.core.linalg.precision import finite_rows, working_type
-from eigenstream.core.linalg.products import gram, matmul
+from eigenstream.core.linalg.precision import wider, working_type
+from eigenstream.core.linalg.products import gram, matmul, wide_matmul
+from eigenstream.core.subspace.lost import LOST_ROWS, draw_labels, draw_signs, signed_sums
+
+# Each row of data has these codes: its random signs, a one, and its product with the test matrix.
+SIGNS, ONE, CODES = slice(LOST_ROWS), slice(LOST_ROWS, LOST_ROWS + 1), slice(LOST_ROWS + 1, None)
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Sums over shifted rows X and their codes Y = X·Vᵀ. All but `cross` are float64."""
+    """Sums over shifted rows X, for C = [S | 1 | Y]: their signs, ones, and codes Y = X·Vᵀ."""
 
     count: int
-    dropped: int  # rows left out because they were not finite
     weight: float
-    energy: float  # ‖X‖²
-    total: Tensor  # the sum of X's rows
-    code_total: Tensor  # the sum of Y's rows
-    code_gram: Tensor  # YᵀY, of the very Y that went into `cross`
-    cross: Tensor  # YᵀX
-    unseen: float = 0.0  # the most energy that one row has outside V's span; lost in a sum
+    energy: Tensor  # ‖X‖², in float64
+    cross: Tensor  # CᵀX
+    gram: Tensor  # Cᵀ[1 | Y], of the very Y that went into `cross`
 
     def __add__(self, other: Sums) -> Sums:
-        *pairs, _ = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Sums(*(a + b for a, b in pairs))
+        return Sums(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     def faded(self, factor: float) -> Sums:
-        _, _, *sums = vars(self).values()
-        return Sums(self.count, self.dropped, *(value * factor for value in sums))
+        """As if X, Y and the ones had been multiplied by √factor. The signs stay as they are."""
+        scale = self.cross.new_full((self.cross.shape[-2], 1), factor)
+        scale[SIGNS] = math.sqrt(factor)
+        cross, gram = self.cross * scale, self.gram * scale
+        return Sums(self.count, self.weight * factor, self.energy * factor, cross, gram)
 
 
-def most_unseen(energies: Tensor, codes: Tensor) -> Tensor:
-    """`Sums.unseen`, from each row's energy and codes, with 3% to spare for bfloat16's rounding."""
-    outside = energies - 1.03 * codes.square().sum(1)
-    return torch.cat([outside, outside.new_zeros(1)]).max()
+@dataclass(frozen=True)
+class Scan:
+    """A batch's sums, and each row's length before and after the test matrix."""
+
+    sums: Sums
+    lengths: Tensor
+    code_lengths: Tensor
+
+    def counting(self, count: int) -> Sums:
+        """The sums, once it is known how many of the rows their mask let through."""
+        return replace(self.sums, count=count, weight=float(count))
 
 
-def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, test_matrix: Tensor) -> Sums:
-    """Sum the finite rows that `mask` marks. The products run in the test matrix's type.
+def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, test_matrix: Tensor, seed: int) -> Scan:
+    """Sum the rows that `mask` marks. The products run in the test matrix's type. It never waits.
 
     `shift` must be exact in the rows' working type, and should lie near their mean.
     """
-    narrow = torch.float64 not in (working_type(rows.dtype), test_matrix.dtype)
-    if narrow and has_kernels(rows.device):
-        from eigenstream.core.kernels.scan import fused_scan
+    wide = torch.promote_types(working_type(rows.dtype), test_matrix.dtype)
+    if rows.is_cpu and rows.ndim == 2 and mask is None:
+        return _blocked_scan(rows, shift.to(wide), test_matrix, seed)
+    centre = centred
+    if wide == torch.float32 and has_kernels(rows.device):
+        from eigenstream.core.kernels.scan import fused_centred as centre
+    block, lengths, total = centre(rows, mask, shift.to(wide), test_matrix.dtype)
+    ones = block.new_ones(len(rows)) if mask is None else mask
+    found = scan_block(block, ones, lengths, test_matrix, seed)
+    found.sums.cross[..., LOST_ROWS, :] = total  # from before the rounding, which may have a bias
+    return found
 
-        return fused_scan(rows, mask, shift, test_matrix)
-    return blocked_scan(rows if mask is None else rows[mask], shift, test_matrix)
+
+def centred(
+    rows: Tensor, mask: Tensor | None, shift: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """rows − shift as `dtype`, and zero outside the mask; their lengths; and their sum."""
+    block = (rows.to(shift.dtype) - shift).movedim(0, -2)
+    block = block if mask is None else block.where(mask[:, None], 0)
+    return block.to(dtype), torch.linalg.vector_norm(block, dim=-1), block.sum(-2)
 
 
-def blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, dropped: int = 0) -> Sums:
-    """`scan` in plain torch."""
+def scan_block(
+    block: Tensor, ones: Tensor, lengths: Tensor, test_matrix: Tensor, seed: int
+) -> Scan:
+    """`scan` of shifted rows in three products. A row's `ones` is the root of its weight."""
+    *streams, count, _ = block.shape
+    codes = matmul(block, test_matrix.mT)
+    shared = draw_signs(count, seed, codes), ones[:, None]
+    every = torch.cat([*(part.expand(*streams, -1, -1) for part in shared), codes], -1)
+    exact = every if every.dtype == torch.bfloat16 else every.double()
+    small = wide_matmul(exact.mT, exact)
+    energy = torch.linalg.vector_norm(lengths, dim=-1, dtype=torch.float64).square()
+    cross = wide_matmul(every.mT, block)
+    sums = Sums(count, float(count), energy, cross, small[..., LOST_ROWS:])
+    return Scan(sums, lengths, torch.linalg.vector_norm(codes, dim=-1, dtype=cross.dtype))
+
+
+def _blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, seed: int) -> Scan:
+    """`scan` in blocks that stay in a CPU's cache, with the signs' products as sums by label."""
     wide = torch.promote_types(dtype := test_matrix.dtype, torch.float32)
-    shift = shift.to(torch.promote_types(working_type(rows.dtype), wide))
-    size = block_size(rows)
-    longest = padded_length(len(rows), size)
+    count, size = len(rows), block_size(rows)
+    longest = padded_length(count, size)
     narrow = None if dtype == shift.dtype else test_matrix.new_empty(longest, len(shift))
-    # A thread that sums the very rows it has just centred finds them in its own cache.
+    # A thread that multiplies the very rows it has just centred finds them in its own cache.
     most = max(1, min(torch.get_num_threads(), longest // 512))
     cross = shift.new_zeros(most if dtype == torch.bfloat16 else 1, *test_matrix.shape, dtype=wide)
-    codes, totals, norms = [], [], []
-    for block in shifted_blocks(rows, shift, size):
+    labels = draw_labels(count, seed, rows.device)
+    by_label, codes, norms = shift.new_zeros(2 * LOST_ROWS, len(shift)), [], []
+    for block, own in zip(shifted_blocks(rows, shift, size), labels.split(size), strict=True):
         lanes = math.gcd(len(block), most)
         split = lanes, len(block) // lanes
-        totals.append(block.unflatten(0, split).sum(1))
+        by_label.index_add_(0, own, block[: len(own)])
         norms.append(torch.linalg.vector_norm(block, dim=1))
         if narrow is not None:
             block = narrow[: len(block)].copy_(block)
@@ -80,18 +121,12 @@ def blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, dropped: int 
             cross[:lanes].add_(codes[-1].unflatten(0, split).mT @ block.unflatten(0, split))
         else:
             cross += matmul(codes[-1].T, block)
-    energies = torch.cat(norms).double().square()
-    if not (energy := energies.sum()).isfinite() and not (finite := finite_rows(rows)).all():
-        return blocked_scan(rows[finite], shift, test_matrix, int((~finite).sum()))
-    code = torch.cat([part.T for part in codes], 1).to(wide).T  # by column, as `gram` reads them
-    return Sums(
-        count=len(rows),
-        dropped=dropped,
-        weight=float(len(rows)),
-        energy=float(energy),
-        total=torch.cat(totals).sum(0, dtype=torch.float64),
-        code_total=code.sum(0).double(),
-        code_gram=gram(code.T).double(),
-        cross=reduce(Tensor.add_, cross),
-        unseen=float(most_unseen(energies, code)),
-    )
+    code = shift.new_zeros(sum(map(len, codes)), 1 + len(test_matrix), dtype=wider(dtype))
+    code[:count, 0], code[:, 1:] = 1, torch.cat(codes)
+    code_sums = code.new_zeros(2 * LOST_ROWS, code.shape[1]).index_add_(0, labels, code[:count])
+    small = torch.cat([signed_sums(code_sums), gram(code.T)])
+    rest = signed_sums(by_label), by_label.sum(0, keepdim=True)
+    large = torch.cat([*(part.to(wide) for part in rest), reduce(Tensor.add_, cross)])
+    lengths = torch.cat(norms)[:count]
+    sums = Sums(count, float(count), lengths.double().square().sum(), large, small)
+    return Scan(sums, lengths, torch.linalg.vector_norm(code[:count, 1:], dim=1))

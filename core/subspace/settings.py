@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, fields
 
 import torch
@@ -101,6 +102,18 @@ class SubspaceSettings(SubspaceOptions):
             at_most("the sketch's rank", self.rank, MAX_RANK)
         if self.rule == "summary" and not self.exact and not self.rank <= self.height <= self.width:
             raise InputError(f"a sketch's height of {self.height} is outside its rank and width")
+
+    @property
+    def stream_height(self) -> int:
+        """p for rows that may drift. A short half-life forgets too soon to gain by more."""
+        brief = (self.half_life or math.inf) < ROWS_FOR_3K * self.rank
+        rows = max(self.height, 4 * self.rank, min(5 * self.rank, 256))
+        return self.height if brief else min(rows + -rows % 16, self.width)
+
+    @property
+    def lost_dtype(self) -> torch.dtype:
+        """Of the lost rows when sent or stored. They need the rows' range, and few digits."""
+        return torch.float64 if self.float64 else torch.bfloat16
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,174 +1,259 @@
 """The sketch: a summary of p rows, by Nyström approximations on a test matrix that adapts.
 
 Tropp, Yurtsever, Udell and Cevher (2017) sketch a stream against one random test matrix. Here the
-matrix stays fixed only for a *round* of rows, which costs two products and nothing else. Its
-Nyström factor then joins the summary of the *recent* rows, and the matrix is aimed along that
-summary, so each round is also a step of subspace iteration.
+matrix stays fixed only for a *round* of rows, which costs two products and nothing else. Then it is
+aimed along the Nyström factor, whose rows are scanned to open the next round's sums. So each round
+is a step of subspace iteration, which both folds its rows in and truncates.
 
-A piece that the matrix fits badly is a *surprise*. The recent summary is then merged into that of
-the *past*, and a new one starts from power iterations on the piece, as in Halko, Martinsson and
-Tropp (2011). New directions thus gather weight before they have to compete with the old.
+A batch that the matrix fits badly gets a *second look*, with a matrix that is aimed at it too. If
+the open sums would drown it, they are first *sealed*: merged into a second summary. New directions
+thus gather weight before they have to compete with the old.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from eigenstream.core.linalg.decompose import orthonormal_rows
-from eigenstream.core.linalg.precision import fits_float32, noise, working_type
-from eigenstream.core.linalg.products import matmul
+from eigenstream.core.linalg.draws import noise
+from eigenstream.core.linalg.moments import rough_mean
+from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.subspace.accumulator import UNLIMITED, SummaryAccumulator
-from eigenstream.core.subspace.nystrom import LONG, TestMatrix
-from eigenstream.core.subspace.scan import Sums, scan
+from eigenstream.core.subspace.nystrom import LONG, TestMatrix, products_for, with_lost
+from eigenstream.core.subspace.scan import Scan, Sums, scan
 from eigenstream.core.subspace.settings import SubspaceSettings
-from eigenstream.core.subspace.summary import Summary, merge
+from eigenstream.core.subspace.summary import Summary, pool, refuse_overflow
+from eigenstream.core.subspace.surprise import Array, Findings, Verdict
+from eigenstream.core.subspace.truncation import condensed, truncated
+from eigenstream.core.transfers import to_host
 
-# A round ends with eigensolves of size p, so it needs many more rows than p to be worth it.
-_LEAST_ROUND = 8  # rows for each row of the sketch
-# A stream may drift, so its rounds stop growing at these many rows for each component, or in all.
-_LONGEST_ROUND, _LONGEST_SMALL_ROUND = 64, 2048
-_LEAST_PIECE, _LONGEST_PIECE = 1024, 1 << 15  # rows that are checked for a surprise together
-_OUTWEIGHS = 16  # the ratio at which a summary would hide the directions of a lighter one
+# The fewest rows in a round, for each row of the sketch, so that they outweigh the cost of its end.
+_LEAST_ROUND, _LEAST_SHUFFLED_ROUND = 24, 8
+_LONGEST_ROUND = 1 << 20  # rows that float32 sums can take
+_PIECE, _LONGEST_PIECE = 8192, 1 << 16  # rows that are judged together, in order and shuffled
+# A verdict's stray, times its rows' share of some weight, is about the excess that it could cause.
+_BATCH_STRAY, _RISE = 0.05, 1.5  # of the stream, or this rise in what is missed: a second look
+_ROUND_STRAY, _OPEN_STRAY = 0.02, 0.15  # of the stream, or of the open sums: the round ends
+_YOUNG = 64  # rows for each of the sketch's, which a new stream is assumed to reach
+_DROWNS = 4  # the ratio of weights at which the open sums would hide a batch's new directions
+_FADED = 1e-12  # a weight that is as good as none
+
+
+@dataclass(frozen=True)
+class _Round:
+    """A test matrix, and what has come since it was aimed."""
+
+    matrix: TestMatrix
+    verdict: Verdict  # on the latest batch
+    rows: int = 0
+    stray: float = 0.0  # summed over the rows
+    usual: Array | None = None  # what the matrix missed of the first batch that had not aimed it
 
 
 class Sketch(SummaryAccumulator):
     """Keeps p×d numbers a few times over, however many rows it sees.
 
-    Where batches are shuffled, each is a fair sample, so rounds can grow with the count.
+    Where batches are shuffled, each is a fair sample, so none needs a second look, and p is lower.
     """
 
-    _one_round = False
+    _round: _Round  # once `_aimed`
+    _aimed = _one_round = False
 
     def __init__(self, settings: SubspaceSettings) -> None:
         super().__init__(settings.width, 3 * settings.height, settings.half_life)
         self._settings = settings
-        self._past = self._recent = Summary.empty(settings.width)
-        self._test_matrix: TestMatrix | None = None
-        self._round: Sums | None = None
+        self._sealed = Summary.empty(settings.width)
+        self._open: Sums | None = None
+        self._seed = 1 << 30
 
     def restore(self, statistics: Summary) -> None:
-        self._past, self.count = statistics, statistics.count
+        self._sealed, self._counted = statistics, statistics.count
+        self._seed = hash((self._seed, statistics.count))
 
-    def folded(self) -> Summary:
-        """`snapshot` at the end of a pass, with products no wider than the pass's own."""
-        self.flush()
-        dtype = self._folding_type()
-        return self._merge(self._past, self._recent, *self._pending(dtype), products=dtype)
+    @isolated()
+    def snapshot(self) -> Summary:
+        summary = truncated(self.glance(), (settings := self._settings).height)
+        lost = None if summary.lost is None else summary.lost.to(settings.lost_dtype)
+        return replace(summary, matrix=summary.matrix.to(settings.dtype), lost=lost)
 
-    def again(self, like: Tensor, *, last: bool) -> Sketch:
+    def again(self, *, last: bool) -> Sketch:
         """An empty sketch whose test matrix stays where this one points: a power step on its rows.
 
         Only the `last` step's rounding reaches the result.
         """
-        after, summary = Sketch(self._settings), self.folded()
-        seed, long = self.count + last, not last or self.count >= LONG
-        after._test_matrix = TestMatrix.along(
-            summary, summary.mean, like, self._settings, seed=seed, weight=self.count, long=long
-        )
-        after._one_round = True
+        self.flush()
+        after = Sketch(self._settings)
+        after._round, after._seed = self._round, self._seed
+        after._aimed = after._one_round = after._shuffled = True
+        after._aim(condensed(self.glance(), self._height), self.count if last else LONG)
         return after
 
-    def _round_size(self) -> int:
+    @property
+    def _height(self) -> int:
+        if self._aimed:
+            return self._round.matrix.rows.shape[-2]
+        return self._settings.height if self._shuffled else self._settings.stream_height
+
+    @property
+    def _weight(self) -> float:
+        return self._sealed.weight + (self._open.weight if self._open else 0)
+
+    def _round_size(self) -> float:
+        """A test matrix is only as good as the rows that aimed it, so rounds grow with those."""
         if self._one_round:
-            rows = UNLIMITED
-        elif self._shuffled:  # a test matrix is only as good as the rows that aimed it
-            rows = self._recent.count + min(self._past.count, self._recent.count)
+            return UNLIMITED
+        aimed_by = self._round.matrix.weight if self._aimed else 0
+        if self._shuffled:
+            rows = max(_LEAST_SHUFFLED_ROUND * self._height, min(self._sealed.weight, 2 * aimed_by))
         else:
-            longest = max(_LONGEST_ROUND * self._settings.rank, _LONGEST_SMALL_ROUND)
-            rows = min(self._recent.count, longest)
-        return min(max(_LEAST_ROUND * self._settings.height, rows), 2 * self._span)
+            rows = max(_LEAST_ROUND * self._height, 3 * aimed_by)
+        return min(rows, 2 * self._span, _LONGEST_ROUND)
 
     def _piece_size(self) -> int:
-        least = max(_LEAST_ROUND * self._settings.height, _LEAST_PIECE)
-        return max(least, min(self._round_size(), _LONGEST_PIECE)) if self._shuffled else least
+        rows = min(max(self._round_size(), 1024), _LONGEST_PIECE) if self._shuffled else _PIECE
+        return max(_LEAST_SHUFFLED_ROUND * self._height, int(rows))
 
-    def _take(self, rows: Tensor, mask: Tensor | None) -> int:
-        if (test_matrix := self._test_matrix) is not None:
-            sums = scan(rows, mask, test_matrix.shift, test_matrix.rows)
-            if not test_matrix.surprised_by(sums):
-                self.dropped += sums.dropped
-                self._round = sums if self._round is None else self._round + sums
-                if self._round.count >= self._round_size():
-                    self._end_round(test_matrix, self._round, rows)
-                return sums.count
-        if len(rows := self._usable(rows, mask)):
+    def _take(self, rows: Tensor, finite: bool) -> int:
+        if self._few(rows):
+            if len(rows := rows if finite else self._usable(rows)):
+                refuse_overflow((fresh := Summary.of(rows)).variance, rows.dtype)
+                self._sealed = condensed(self._with_sealed([fresh]), self._height)
+            return len(rows)
+        scanned, findings = self._begin(rows, None)
+        if scanned and (verdict := self._judge(to_host(findings), len(rows))):
+            self._finish(rows, None, len(rows), scanned, verdict)
+        elif not finite and len(usable := self._usable(rows)) < len(rows):
+            return self._take(usable, finite=True) if len(usable) else 0
+        else:
             self._start_afresh(rows)
         return len(rows)
 
-    def _end_round(self, test_matrix: TestMatrix, sums: Sums, like: Tensor) -> None:
-        # The recent summary holds the aim back. That steadies it while rounds are short, but would
-        # drown a slow drift, so it is retired once it outweighs eight rounds and a quarter of the
-        # past. A long round of shuffled rows aims best on its own.
-        dtype = self._folding_type()
-        if self._shuffled or self._recent.weight > max(8 * sums.weight, self._past.weight / 4):
-            self._retire(products=dtype)
-        mean = test_matrix.shift + sums.total / sums.weight
-        sums = test_matrix.sums_for(self._recent) + sums if self._recent.count else sums
-        self._recent = self._merge(test_matrix.nystrom(sums, dtype), products=dtype)
-        self._round = None
-        self._aim(mean, like)
+    def _few(self, rows: Tensor) -> bool:
+        """Too few to aim a test matrix by, as under a short half-life. They are sealed whole."""
+        return len(rows) <= 2 * self._settings.height
+
+    def _begin(self, rows: Tensor, mask: Tensor | None) -> tuple[Scan | None, Findings | None]:
+        if not self._aimed or self._few(rows):
+            return None, None
+        scanned = self._scan(rows, mask, self._round.matrix)
+        return scanned, Findings.of(scanned, self._round.matrix)
+
+    def _judge(self, figures: Findings, count: int) -> Verdict | None:
+        now = self._round
+        weight = now.matrix.weight if self._one_round else self._weight
+        usual = now.verdict.missed if now.usual is None else now.usual
+        verdict = figures.verdict(now.matrix, count, self._settings.rank, weight, usual)
+        return verdict if verdict.calm and verdict.precise else None
+
+    def _finish(
+        self, rows: Tensor, mask: Tensor | None, count: int, work: Scan, verdict: Verdict
+    ) -> None:
+        before, drifts = self._round, not self._shuffled
+        weight = max(self._weight + count, min(_YOUNG * self._height, self.half_life or math.inf))
+        usual = verdict.missed if before.usual is None else before.usual
+        stray = verdict.stray * count
+        self._round = replace(before, verdict=verdict, stray=before.stray + stray, usual=usual)
+        if drifts and (verdict.rise > _RISE or stray > _BATCH_STRAY * weight):
+            self._look_again(rows, mask, work.counting(count))
+            return
+        self._extend(work.counting(count))
+        ripe = self._round.rows >= _LEAST_ROUND * self._height
+        bearable = min(_ROUND_STRAY * weight, _OPEN_STRAY * (self._weight - self._sealed.weight))
+        moved = drifts and ripe and self._round.stray > bearable
+        if moved or self._round.rows >= self._round_size():
+            self._end_round(moved)
+
+    def _extend(self, sums: Sums) -> None:
+        """Add to the open sums. They keep all the lost rows, which saves the memory of a set."""
+        if self._open:
+            self._open += sums
+        elif self._sealed.matrix.dtype == sums.cross.dtype:
+            self._open = with_lost(sums, self._sealed)
+            self._sealed = replace(self._sealed, lost=None)
+        else:
+            self._open = sums
+        matrix, residual = self._round.matrix, self._round.verdict.residual
+        # Within a round the products may only get narrower, since its end allows for the last's.
+        if products_for(matrix.rows, residual, self._weight) == torch.bfloat16:
+            matrix = replace(matrix, rows=matrix.rows.bfloat16())
+        self._round = replace(self._round, matrix=matrix, rows=self._round.rows + sums.count)
+
+    def _end_round(self, moved: bool) -> None:
+        (recent,) = self._recent()
+        self._aim(recent, self._weight)
+        # The open sums hold the aim back. That steadies it while rounds are short, but would drown
+        # a slow drift. A long round of shuffled rows aims best on its own.
+        heavy = recent.weight > max(_YOUNG * self._height, self._sealed.weight / 4)
+        if self._shuffled or (moved and heavy):
+            self._seal([recent])
+        else:
+            self._open = self._round.matrix.sums_for(recent, self._draw())
+
+    def _look_again(self, rows: Tensor, mask: Tensor | None, sums: Sums) -> None:
+        """Aim at these rows too, by the sums of their first scan, and scan them again."""
+        recent, matrix = self._recent(), self._round.matrix
+        if self._open and self._open.weight <= _DROWNS * sums.weight:
+            self._aim(matrix.nystrom(self._open + sums), self._weight)
+            self._open = self._round.matrix.sums_for(recent[0], self._draw())
+        else:
+            self._aim(matrix.nystrom(sums), self._weight)
+            self._seal(recent)
+        self._extend(self._scan(rows, mask, self._round.matrix).counting(sums.count))
 
     def _start_afresh(self, rows: Tensor) -> None:
-        """Summarise these rows by power iterations, and aim the test matrix at them."""
-        size = self._settings.height
-        recent_weight = self._recent.weight + (self._round.weight if self._round else 0)
-        if recent_weight > _OUTWEIGHS * max(len(rows), size):
-            self._retire(*self._pending())
-            self._round = None
-        # Up to twice the sketch's height, the rows themselves are as cheap to merge as a factor.
-        many = len(rows) > 2 * size
-        fresh = Summary.of(rows, working_type(rows.dtype) if many else torch.float64)
-        fresh = fresh if fits_float32(fresh.variance) else Summary.of(rows).checked()
-        if many:
-            scale = math.sqrt(fresh.variance) or 1.0
-            unit = fresh.matrix.div_(scale).to(working_type(rows.dtype))
-            factor = noise(size, self.width, self._past.count).to(unit)
-            if self._test_matrix is not None:  # a tenth of noise reaches what it is blind to
-                factor = self._test_matrix.rows.to(unit) + 0.1 / math.sqrt(self.width) * factor
-            for _ in range(3 if self._test_matrix is None else 2):
-                # Orthonormalise before the second product: whitening after it amplifies rounding.
-                factor = matmul(orthonormal_rows(matmul(unit, factor.T).T), unit)
-            fresh = replace(fresh, matrix=factor.double() * scale)
-        self._recent, self._round = self._merge(self._recent, *self._pending(), fresh), None
-        self._aim(fresh.mean, rows)
+        """Seal what is open, and aim at these rows by power iterations, as precise as they need."""
+        self._seal(self._recent())
+        shift = rough_mean(rows)
+        start = noise((*shift.shape[:-1], self._height, self.width), self._draw(), rows.device)
+        start /= math.sqrt(self.width)
+        if self._aimed:  # a tenth of noise reaches what it is blind to
+            start = self._round.matrix.rows + 0.1 * start
+        for dtype in dict.fromkeys([working_type(rows.dtype), torch.float64]):
+            matrix = TestMatrix(start.to(dtype), shift.to(dtype), shift[..., :0], 0.0)
+            for _ in range(2):
+                found = matrix.nystrom(self._scan(rows, None, matrix).sums)
+                matrix = TestMatrix.along(found, dtype, self._draw(), settled=False)
+            scanned = self._scan(rows, None, matrix)
+            findings = to_host(Findings.of(scanned, matrix))
+            verdict = findings.verdict(matrix, len(rows), self._settings.rank, 0, None)
+            if verdict.precise:
+                break
+        refuse_overflow(scanned.sums.energy / len(rows), rows.dtype)
+        self._round, self._aimed = _Round(matrix, verdict), True
+        self._extend(scanned.sums)
 
-    def _retire(self, *others: Summary, products: torch.dtype = torch.float64) -> None:
-        """Merge the recent summary, and these, into the past."""
-        if self._past.count or others:
-            self._past = self._merge(self._past, self._recent, *others, products=products)
-        else:
-            self._past = self._recent
-        self._recent = Summary.empty(self.width, self._device)
+    def _scan(self, rows: Tensor, mask: Tensor | None, matrix: TestMatrix) -> Scan:
+        return scan(rows, mask, matrix.shift, matrix.rows, self._draw())
 
-    def _folding_type(self) -> torch.dtype:
-        """float32's noise is lost beside bfloat16's, unless the past rows are far the larger."""
-        if (test_matrix := self._test_matrix) is None or test_matrix.rows.dtype != torch.bfloat16:
-            return torch.float64
-        alike = self._past.variance <= _OUTWEIGHS * float(test_matrix.expected.sum())
-        return torch.float32 if alike else torch.float64
+    def _aim(self, summary: Summary, weight: float) -> None:
+        dtype = products_for(summary.matrix, (verdict := self._round.verdict).residual, weight)
+        self._round = _Round(TestMatrix.along(summary, dtype, self._draw(), settled=True), verdict)
 
-    def _pending(self, dtype: torch.dtype = torch.float64) -> list[Summary]:
-        matrix, sums = self._test_matrix, self._round
-        return [matrix.nystrom(sums, dtype)] if matrix and sums else []
+    def _recent(self) -> list[Summary]:
+        """The summary of the open sums, if there are any."""
+        return [self._round.matrix.nystrom(self._open)] if self._open else []
 
-    def _aim(self, mean: Tensor, like: Tensor) -> None:
-        seed = self._past.count + self._recent.count
-        long = self._recent.weight + self._shuffled * self._past.weight >= LONG
-        weight = self._past.weight + self._recent.weight
-        self._test_matrix = TestMatrix.along(
-            self._recent, mean, like, self._settings, seed=seed, weight=weight, long=long
-        )
+    def _seal(self, recent: list[Summary]) -> None:
+        self._sealed, self._open = condensed(self._with_sealed(recent), self._height), None
 
-    def _merge(self, *parts: Summary, products: torch.dtype = torch.float64) -> Summary:
-        return merge(parts, self._settings.height, self._settings.dtype, products)
+    def _with_sealed(self, others: list[Summary]) -> Summary:
+        parts = [self._sealed, *others]
+        types = [part.matrix.dtype for part in parts if part.weight]
+        return pool(parts, torch.float64 if torch.float64 in types else torch.float32, tall=True)
+
+    def _draw(self) -> int:
+        self._seed += 1
+        return self._seed
 
     def _fade(self, factor: float) -> None:
-        self._past, self._recent = self._past.faded(factor), self._recent.faded(factor)
-        self._round = self._round.faded(factor) if self._round else None
+        if self._open and self._open.weight * factor < _FADED:  # the sums would underflow
+            count, empty = self._sealed.count + self._open.count, Summary.empty(self.width)
+            self._sealed, self._open = replace(empty, count=count), None
+        self._sealed = self._sealed.faded(factor)
+        self._open = self._open.faded(factor) if self._open else None
 
     def _summarise(self, held: list[Summary]) -> Summary:
-        return self._merge(self._past, self._recent, *self._pending(), *held)
+        return self._with_sealed([*self._recent(), *held])

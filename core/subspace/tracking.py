@@ -1,10 +1,11 @@
-"""The live basis, and the products with the pooled covariance A that move it."""
+"""The live basis, and the products with the pooled covariance A that move it. None waits."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,11 +13,14 @@ from torch import Tensor
 from eigenstream.core.linalg import polar
 from eigenstream.core.linalg.precision import all_finite
 from eigenstream.core.linalg.products import matmul
+from eigenstream.core.subspace import lost
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.transfers import numbers
 
 # (share, matrix, dense). A sums share·matrix if dense, and else share·matrixᵀmatrix.
 Terms = Sequence[tuple[float, Tensor, bool]]
+_STACKED = 1 << 24  # values that are copied together, to be multiplied in one call
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class LiveBasis:
     gram: Tensor  # the k×k covariance of the codes, as of the step before
     variance: float = 0.0
     drift: float = 0.0  # the root mean square move of a row in the last step
+    defect: float = 0.0  # ‖WWᵀ − I‖
 
     @classmethod
     def start(cls, settings: SubspaceSettings) -> LiveBasis:
@@ -36,49 +41,75 @@ class LiveBasis:
         gram = torch.eye(settings.rank, dtype=torch.float64)
         return cls(0, basis, basis.new_zeros(settings.width), gram)
 
-    def successor(self, basis: Tensor, gram: Tensor, centre: Summary) -> LiveBasis:
-        """The next version, on the CPU, from a step's outcome."""
-        basis, gram = basis.to(self.basis), gram.cpu().double()
-        if not polar.defect(basis) < polar.MAX_DEFECT:  # float32 kernels cannot resolve a huge step
-            basis = polar.polar(basis)
-        if not all(map(all_finite, (basis, gram, mean := centre.mean.to(basis)))):
+    def successor(self, basis: Tensor, gram: Tensor, mean: Tensor, variance: float) -> LiveBasis:
+        """The next version, from a step's outcome on the host."""
+        basis = basis.to(self.basis)
+        if not (defect := polar.defect(basis)) < polar.MAX_DEFECT:
+            defect = polar.defect(basis := polar.polar(basis))  # a step too huge for float32
+        if not all(map(all_finite, (basis, gram, mean := mean.to(basis)))):
             raise ArithmeticError("the update overflowed")
         drift = float(torch.linalg.matrix_norm(basis - self.basis)) / math.sqrt(len(basis))
-        return LiveBasis(self.version + 1, basis, mean, (gram + gram.T) / 2, centre.variance, drift)
+        gram = (gram + gram.T) / 2
+        return LiveBasis(self.version + 1, basis, mean, gram, variance, drift, defect)
 
 
-def image(rows: Tensor, terms: Terms) -> Tensor:
-    """rows·A, without forming A."""
-    total = torch.zeros_like(rows)
-    narrow = {rows.dtype: rows, torch.float32: rows.float()}
-    for share, matrix, dense in terms:
+def image(rows: Tensor, terms: Terms, variance: Tensor) -> Tensor:
+    """rows·A over the total variance, which keeps it within float32. A is never formed."""
+    total, unit = torch.zeros_like(rows), variance.reciprocal().nan_to_num(posinf=0)
+    for shares, matrix, dense in _stacks(terms):
         if dense:
-            total.addmm_(rows, matrix, alpha=share)
-        elif len(matrix):
-            codes = matmul(narrow[matrix.dtype], matrix.T)
-            scale = float(codes.abs().max()) or 1.0  # keeps the second product within float32
-            total.add_(matmul(codes / scale, matrix), alpha=share * scale)
+            total += rows @ matrix * (shares * unit)
+        else:
+            codes = matmul(rows.to(matrix), matrix.T) * (shares * unit)
+            total += matmul(codes.to(matrix), matrix)
     return total
 
 
-def escape(basis: Tensor, terms: Terms) -> Tensor:
-    """Swap the weakest direction for one outside the basis, if a row shows one twice as strong.
+def lost_codes(basis: Tensor, parts: Sequence[Summary], shares: Sequence[float]) -> Tensor | None:
+    """The codes of the parts' lost rows, once those are pooled."""
+    rows = [(s, part.lost) for s, part in zip(shares, parts, strict=True) if part.lost is not None]
+    if not rows:
+        return None
+    stacks = _stacks([(share, own, False) for share, own in rows])
+    codes = torch.cat([matmul(stack.to(basis), basis.T) for _, stack, _ in stacks])
+    return lost.pooled(codes.unflatten(0, (len(rows), -1)), [share for share, _ in rows], seed=0)
 
-    A power step never finds a direction at right angles to its start. This does.
+
+def strongest_outside(basis: Tensor, terms: Terms) -> Tensor:
+    """As a row, the direction outside the basis that one row of a term shows most strongly."""
+    strengths, found = [], []
+    for shares, matrix, dense in _stacks(terms):
+        outside = (wide := matrix.double()) - (wide @ basis.T) @ basis
+        lengths = torch.linalg.vector_norm(outside, dim=1)
+        strength, place = (shares * (lengths if dense else lengths.square())).max(0, keepdim=True)
+        strengths.append(strength)
+        found.append(outside.index_select(0, place))
+    row = torch.cat(found).index_select(0, torch.cat(strengths).argmax(0, keepdim=True))
+    row = torch.nn.functional.normalize(row, eps=1e-300)
+    return row - (row @ basis.T) @ basis  # nothing is left of one that was only rounding
+
+
+def escaped(basis: Tensor, outsider: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Swap the weakest direction for an outsider that is twice as strong, in a basis and its gram.
+
+    A power step never finds a direction at right angles to its start. This does. `gram` comes
+    with a last row and column for the outsider.
     """
-    best, found = 0.0, basis[0]
-    for share, matrix, dense in terms:
-        if len(matrix):
-            outside = matrix.double() - (matrix.double() @ basis.T) @ basis
-            strength = outside.norm(dim=1) if dense else outside.square().sum(1)
-            if (top := share * float(strength.max())) > best:
-                best, found = top, outside[strength.argmax()]
-    if not best:
-        return basis
-    rows = torch.cat([basis, found[None] / found.norm()])
-    gram = image(rows, terms) @ rows.T
     values, vectors = torch.linalg.eigh(gram[:-1, :-1])
     if gram[-1, -1] <= max(2 * float(values[0]), 1e-9 * float(values[-1])):  # the second: rounding
-        return basis
-    weakest = vectors[:, 0]
-    return polar.polar(basis.addr(weakest, rows[-1] - weakest @ basis))
+        return basis, gram[:-1, :-1]
+    weakest = vectors[:, :1]
+    swap = torch.cat([torch.eye(len(basis)).to(gram) - weakest @ weakest.T, weakest], 1)
+    return polar.polar(swap @ torch.cat([basis.double(), outsider])), swap @ gram @ swap.T
+
+
+def _stacks(terms: Terms) -> Iterator[tuple[Tensor, Tensor, bool]]:
+    """The terms with a share for each row, and with runs of factors of one type stacked."""
+    for (dense, _), run in groupby(terms, lambda term: (term[2], term[1].dtype)):
+        alike = [(share, matrix) for share, matrix, _ in run if len(matrix)]
+        most = max((matrix.numel() for _, matrix in alike), default=1)
+        size = 1 if dense else max(_STACKED // most, 1)
+        for some in (alike[start : start + size] for start in range(0, len(alike), size)):
+            shares, matrices = zip(*some, strict=True)
+            stack = torch.cat(matrices) if len(some) > 1 else matrices[0]
+            yield numbers(shares, stack.device, [len(rows) for rows in matrices]), stack, dense

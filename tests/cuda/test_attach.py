@@ -36,7 +36,7 @@ def test_masks_on_a_model_spread_over_devices(launches):
     for found in tap.result().values():
         assert found.count == keep.sum()
         assert truth.excess(found.components, ROWS[keep]) < 5e-4
-    launches.include("codes_kernel", "cross_kernel")
+    launches.include("centre_kernel")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -50,7 +50,7 @@ def test_padding_first_tokens_and_non_finite_rows_are_left_out(dtype, where, lau
     mask[:, 0] = mask[100, 5] = False
     assert tap.dropped == {"layer": 1}
     assert_is_pca(tap.result()["layer"], rows[mask])
-    launches.include("codes_kernel", "cross_kernel")
+    launches.include("centre_kernel")
 
 
 def test_each_head_has_its_own_subspace(where, launches):
@@ -64,7 +64,7 @@ def test_each_head_has_its_own_subspace(where, launches):
     result = tap.result()
     for head, rows in enumerate(heads):
         assert_is_pca(result[f"layer.{head}"], rows)
-    launches.include("codes_kernel", "cross_kernel")
+    launches.include("centre_kernel")
 
 
 def test_a_model_in_training_under_autocast(launches):
@@ -75,7 +75,7 @@ def test_a_model_in_training_under_autocast(launches):
             model(batch.cuda()).sum().backward()
     assert seen[0].dtype == torch.bfloat16
     assert_is_pca(tap.result()["0"], torch.cat(seen))
-    launches.include("codes_kernel", "cross_kernel")
+    launches.include("centre_kernel")
 
 
 @pytest.mark.parametrize("method", ["sketch", "exact"])
@@ -113,7 +113,7 @@ def test_tf32_does_not_reach_a_sketch(where, launches):
     assert truth.excess(found.components, rows) < 2e-3
     assert (truth.wide(found.explained_variance) < 1.001 * truth.pca(rows, 24)[0]).all()
     assert torch.get_float32_matmul_precision() == "high"
-    launches.include("codes_kernel", "cross_kernel")
+    launches.include("centre_kernel")
 
 
 @pytest.mark.usefixtures("tf32")

@@ -50,8 +50,8 @@ def assert_is_pca(found):
 def test_fit_with_a_sketch(tmp_path, cuda_server, launches):
     flags = "--method", "sketch", "--workers", 2, "--server", cuda_server
     assert_is_pca(fitted(tmp_path, "fit", tmp_path / "rows.npy", "--rank", 4, *flags))
-    launches.include_in_subprocesses(2, "codes_kernel")
-    launches.include_in_subprocesses(2, "cross_kernel")
+    launches.include_in_subprocesses(2, "centre_kernel")
+    launches.include_in_subprocesses(2, "centre_kernel")
 
 
 def test_fit_exactly(tmp_path, cuda_server):

@@ -25,7 +25,7 @@ def test_pca(dtype, method, launches):
     assert pca.transform(rows.cuda()).is_cuda
     assert truth.excess(pca.components_.cpu(), rows) < 5e-4
     if method == "sketch" and dtype != torch.float64:
-        launches.include("codes_kernel", "cross_kernel")
+        launches.include("centre_kernel")
 
 
 def test_the_classifier(launches):
@@ -168,7 +168,7 @@ class TestUnderTF32:
         pca = es.PCA(24, method="sketch").partial_fit(rows.cuda())
         assert truth.excess(pca.components_.cpu(), rows) < 1e-3
         assert (truth.wide(pca.explained_variance_.cpu()) < 1.001 * truth.pca(rows, 24)[0]).all()
-        launches.include("codes_kernel", "cross_kernel")
+        launches.include("centre_kernel")
 
     @pytest.mark.parametrize("method", ["sketch", "auto", "exact"])
     def test_pca(self, method):

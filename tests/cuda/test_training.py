@@ -44,7 +44,7 @@ def test_a_projection_can_be_copied_after_encoding_rows_with_a_gradient():
 
 def test_a_live_projection_on_two_ranks(launches):
     torchrun(2, "-m", "tests.cuda.ranks").succeeded()
-    launches.include_in_subprocesses(2, "codes_kernel")
+    launches.include_in_subprocesses(2, "centre_kernel")
 
 
 @pytest.mark.parametrize(("before", "after"), MOVES)
@@ -66,7 +66,7 @@ def test_a_live_basis_on_a_cuda_server(cuda_server, launches):
     layer(ROWS.cuda())
     until(lambda: follows(layer, ROWS))
     layer.close()
-    launches.include("codes_kernel", "cross_kernel", *UPDATE)
+    launches.include("centre_kernel", *UPDATE)
 
 
 def test_the_plain_rule_on_a_cuda_server(cuda_server, launches):

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from eigenstream.core.kernels import head, update
-from eigenstream.core.kernels.scan import fused_scan
+from eigenstream.core.kernels.scan import fused_centred
 from eigenstream.core.linalg import gram_schmidt, polar
-from eigenstream.core.subspace.scan import blocked_scan
 from tests.standin.interpreter import allow_runtime_bounds
 from tests.truth import spectrum_rows
 
@@ -27,48 +26,39 @@ def normal(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("count", "width", "rank"), [(1, 1, 1), (70, 33, 5), (130, 200, 137)])
+@pytest.mark.parametrize("shape", [(1, 1), (70, 33), (35, 600), (21, 3, 40)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.uint8])
-@pytest.mark.parametrize(
-    ("products", "tolerance"),
-    [(torch.float32, 1e-5), pytest.param(torch.bfloat16, 1e-2, marks=on_gpu)],
-)
-def test_scan(count, width, rank, dtype, products, tolerance):
-    rows = (normal(width, count) * 9 + 100).to(dtype).T  # not contiguous
-    shift, test_matrix = torch.full((width,), 99.5), normal(rank, width, seed=1).to(products)
-    found = fused_scan(rows.to(DEVICE), None, shift.to(DEVICE), test_matrix.to(DEVICE))
-    true = blocked_scan(rows.double(), shift, test_matrix.double())
-    assert (found.count, found.dropped) == (count, 0)
-    assert found.energy == pytest.approx(true.energy, rel=1e-5)
-    assert error(found.total, true.total) < 1e-5
-    for name in ("code_total", "code_gram", "cross"):
-        assert error(getattr(found, name), getattr(true, name)) < tolerance
+@pytest.mark.parametrize(("products", "tolerance"), [(torch.float32, 1e-7), (torch.bfloat16, 8e-3)])
+def test_centring(shape, dtype, products, tolerance):
+    rows = (normal(*shape[::-1]) * 9 + 100).to(dtype).permute(*range(len(shape))[::-1])
+    shift = (normal(*shape[1:], seed=1) + 90).float()
+    block, lengths, total = fused_centred(rows.to(DEVICE), None, shift.to(DEVICE), products)
+    true = (rows.double() - shift).movedim(0, -2)
+    assert (block.shape, block.dtype) == (true.shape, products)
+    assert error(block, true) < tolerance
+    assert error(lengths, true.norm(dim=-1)) < 1e-6
+    assert error(total, true.sum(-2)) < 1e-6
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_scan_masks_rows_and_counts_the_non_finite_ones():
-    rows, test_matrix, shift = (
-        normal(100, 70).float(),
-        normal(9, 70, seed=1).float(),
-        torch.zeros(70),
-    )
-    keep, test_matrix = torch.arange(100) % 5 > 0, test_matrix / 70**0.5
+def test_centring_hides_masked_rows_and_shows_other_non_finite_ones():
+    rows, keep = normal(100, 70).float(), torch.arange(100) % 5 > 0
     rows[~keep], rows[1, 69], rows[99, 0] = torch.nan, torch.nan, -torch.inf
-    found = fused_scan(*(x.to(DEVICE) for x in (rows, keep, shift, test_matrix)))
-    true = blocked_scan(rows[keep].double(), shift, test_matrix.double())
-    assert (found.count, found.dropped) == (true.count, true.dropped) == (78, 2)
-    assert error(found.cross, true.cross) < 1e-5
-    assert error(found.total, true.total) < 1e-5
-    assert found.unseen / true.unseen == pytest.approx(1, abs=1e-5)
+    given = (x.to(DEVICE) for x in (rows, keep, torch.ones(70)))
+    block, lengths, total = (x.cpu() for x in fused_centred(*given, torch.float32))
+    assert not block[~keep].any()
+    assert not lengths[~keep].any()
+    assert (~lengths.isfinite()).nonzero().flatten().tolist() == [1, 99]
+    assert error(total[1:69], (rows[keep].double() - 1).sum(0)[1:69]) < 1e-6
 
 
 @on_gpu
-def test_scan_reaches_past_two_to_the_31_elements():
+def test_centring_reaches_past_two_to_the_31_elements():
     rows = torch.zeros(2**19 + 64, 4096, dtype=torch.bfloat16, device=DEVICE)
     rows[-64:] = tail = normal(64, 4096).bfloat16()
-    test_matrix, shift = normal(16, 4096, seed=1).float(), torch.zeros(4096)
-    found = fused_scan(rows, None, shift.to(DEVICE), test_matrix.to(DEVICE))
-    assert error(found.cross, blocked_scan(tail.double(), shift, test_matrix.double()).cross) < 1e-5
+    block, _, total = fused_centred(rows, None, torch.zeros(4096, device=DEVICE), torch.bfloat16)
+    assert torch.equal(block[-64:].cpu(), tail)
+    assert error(total, tail.double().sum(0)) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -76,14 +66,11 @@ def test_scan_reaches_past_two_to_the_31_elements():
 )
 def test_summary_update(width, rank, condition):
     stack = spectrum_rows(150, condition ** -torch.linspace(0, 1, width))
-    factors = [(0.25, stack[:50]), (0.75, stack[50:])]
-    covariance = sum(share * rows.T @ rows for share, rows in factors)
+    covariance = stack.T @ stack / stack.square().sum()
     basis = polar.starting_basis(rank, width)
     fused = update.FusedUpdate(0.5)
     for _ in range(2):  # on a GPU, the second is a replay
-        on_device = [(share, rows.to(DEVICE)) for share, rows in factors]
-        found, gram = fused.summary_step(basis.to(DEVICE), on_device, float(covariance.trace()))
-        assert error(gram, basis @ covariance @ basis.T) < 1e-5
+        found = fused.summary_step(basis.to(DEVICE), (basis @ covariance).to(DEVICE))
         true = polar.summary_step(basis.float(), (basis @ covariance).float(), 0.5)
         assert error(found, true) < 1e-3
         assert polar.defect(found) < 1e-5

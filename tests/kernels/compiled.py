@@ -18,13 +18,12 @@ FLOATS = {"floor": "fp32", "keep": "fp32", "add": "fp32"}
 
 def _scans():
     for rows, products in (("bf16", "bf16"), ("fp32", "bf16"), ("fp32", "fp32")):
-        types = {"rows_ptr": f"*{rows}", "test_ptr": f"*{products}", "codes_ptr": f"*{products}"}
-        for kernel, tiles in ((scan.codes_kernel, scan.CODES), (scan.cross_kernel, scan.CROSS)):
-            constants = tiles[products == "bf16"] | {"column_stride": 1}
-            yield (
-                f"{kernel.__name__}[{rows},{products}]",
-                (kernel, "*fp32", types, constants, scan.LAUNCH),
-            )
+        types = {"rows_ptr": f"*{rows}", "mask_ptr": "*i1", "block_ptr": f"*{products}"}
+        constants = scan.TILE | {"column_stride": 1}
+        yield (
+            f"centre_kernel[{rows},{products}]",
+            (scan.centre_kernel, "*fp32", types, constants, scan.LAUNCH),
+        )
 
 
 VARIANTS = {
@@ -62,7 +61,12 @@ def needs(name, capability):
     for place, argument in enumerate(kernel.arg_names):
         default = pointer if argument.endswith("_ptr") else "i32"
         signature[argument] = "constexpr" if argument in constants else types.get(argument, default)
-        if argument.endswith("_ptr") or argument in ("width", "rank", "row_stride"):
+        if argument.endswith("_ptr") or argument in (
+            "width",
+            "rank",
+            "row_stride",
+            "stream_stride",
+        ):
             aligned[(place,)] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, aligned)
     built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)

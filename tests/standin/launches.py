@@ -1,7 +1,7 @@
 """Triton's launches. They are checked as on a card, and then run in Triton's interpreter.
 
-The two scan kernels run as torch code instead, since the interpreter cannot multiply bfloat16.
-`tests/kernels/checks.py` tests the kernels themselves.
+The scan's kernel runs as torch code instead, since the interpreter is too slow for whole batches.
+`tests/kernels/checks.py` tests the kernel itself.
 """
 
 import ctypes
@@ -57,20 +57,13 @@ def _launch(function, *args, grid, warmup, **kwargs):
     graphs.record(step)
 
 
-def _codes(rows, weights, shift, test_matrix, codes, energy, *_, **__):
-    kept, shifted = weights > 0, rows.float() - shift
-    flagged = shifted.square().sum(1).where(rows.isfinite().all(1), -2).where(kept, -1)
-    products = shifted.to(test_matrix.dtype).float() @ test_matrix.float().T * weights[:, None]
-    energy.copy_(flagged)
-    codes.copy_(products.where(flagged[:, None] >= 0, 0))
-
-
-def _cross(rows, energy, shift, codes, out, *_, **__):
+def _centre(rows, mask, shift, block, lengths, totals, *_, **__):
     """All the rows go into the first of the partial sums."""
-    shifted = (rows.float() - shift).where(energy[:, None] >= 0, 0)
-    out.zero_()
-    out[0, :-1] = codes.float().T @ shifted.to(codes.dtype).float()
-    out[0, -1] = shifted.sum(0)
+    shifted = rows.float().transpose(0, 1) - shift[..., None, :]
+    shifted = shifted if mask is None else shifted.where(mask[:, None], 0)
+    block.copy_(shifted.view_as(block))
+    lengths.copy_(shifted.norm(dim=-1).view_as(lengths))
+    totals.zero_()[..., 0, :] = shifted.sum(1).view_as(shift)
 
 
-_IN_TORCH = {"codes_kernel": _codes, "cross_kernel": _cross}
+_IN_TORCH = {"centre_kernel": _centre}

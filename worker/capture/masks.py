@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from eigenstream.core.errors import InputError
+from eigenstream.core.transfers import Reading, to_device
 from eigenstream.worker.capture.hooks import Hooks, eagerly
 
 
@@ -24,6 +25,7 @@ class Call:
     mask: Any = None
     tokens: tuple[int, ...] | None = None  # the shape of its token ids
     cached: int = 0  # earlier positions, which its key-value cache holds
+    negative: Reading | None = None  # whether the mask has values below zero, as additive ones do
 
     @classmethod
     def of(
@@ -43,7 +45,13 @@ class Call:
         tokens = tuple(ids.shape) if isinstance(ids, Tensor) else None
         caches = (value for value in given.values() if hasattr(value, "get_seq_length"))
         cached = next((int(cache.get_seq_length()) for cache in caches), 0)
-        return cls(given.get(name or ""), tokens, cached)
+        return replace(cls.masked_by(given.get(name or "")), tokens=tokens, cached=cached)
+
+    @classmethod
+    def masked_by(cls, mask: Any) -> Call:
+        """The mask's check starts now, so that no hook has to wait for the layers before it."""
+        real = isinstance(mask, Tensor) and mask.is_floating_point()
+        return cls(mask, negative=Reading((mask < 0).any()) if real else None)
 
 
 class Masks:
@@ -61,7 +69,7 @@ class Masks:
         self._owners = {name: modules[_owner_of(name, modules)] for name in names}
         # By thread, since several may run one model. The main thread's serve any that has none.
         self._calls: dict[tuple[Thread, nn.Module], Call] = {}
-        self._own: dict[Thread, Tensor] = {}
+        self._own: dict[Thread, Call] = {}
         for owner in set(self._owners.values()):
             parameters = list(inspect.signature(owner.forward).parameters)
             hooks.add(owner, "input", eagerly(partial(self._enter, owner, parameters)))
@@ -74,7 +82,7 @@ class Masks:
     @contextmanager
     def replaced(self, mask: Tensor) -> Iterator[None]:
         """Use this mask instead of the model's."""
-        before, self._own[thread] = self._own.get(thread := current_thread()), mask
+        before, self._own[thread] = self._own.get(thread := current_thread()), Call.masked_by(mask)
         try:
             yield
         finally:
@@ -86,10 +94,11 @@ class Masks:
         thread, main, owner = current_thread(), main_thread(), self._owners[name]
         call = self._calls.get((thread, owner)) or self._calls.get((main, owner), Call())
         if (own := self._own.get(thread, self._own.get(main))) is not None:
-            call = replace(call, mask=own)
+            call = replace(call, mask=own.mask, negative=own.negative)
         elif call.mask is None and not self._skip_first:
             return None
-        return _rows_to_keep(name, tensor.shape[:-1], call, self._skip_first).to(tensor.device)
+        keep = _rows_to_keep(name, tensor.shape[:-1], call, self._skip_first)
+        return to_device(keep, tensor.device)
 
     def _enter(self, owner: nn.Module, parameters: Sequence[str], given: Any) -> None:
         args, kwargs = given
@@ -118,7 +127,7 @@ def _rows_to_keep(name: str, shape: torch.Size, call: Call, skip_first: int) -> 
                 f"{name!r} has positions {tuple(shape)}, so it has no first tokens to skip"
             )
         mask = torch.ones(batch[0], call.cached + batch[1], dtype=torch.bool)
-    if not isinstance(mask, Tensor) or (mask.is_floating_point() and bool((mask < 0).any())):
+    if not isinstance(mask, Tensor) or (call.negative and call.negative.get()):
         raise InputError(
             f"the mask for {name!r} is not a tensor of ones for rows and zeros for padding"
         )

@@ -25,9 +25,13 @@ from eigenstream.worker.capture.layers import (
 )
 from eigenstream.worker.capture.masks import Masks
 
-RowSink = Callable[[Tensor, Tensor | None], None]  # of rows, and the mask of those that count
-# Given a stream's name, its site, its layer and its rows' type, returns what takes the rows.
-SinkFactory = Callable[[str, ActivationSite, Layer, torch.dtype], RowSink]
+# Takes n×streams×d rows, and the mask of those that count.
+RowSink = Callable[[Tensor, Tensor | None], None]
+# Streams by name: one, or heads that lie side by side.
+Sites = dict[str, ActivationSite]
+# Given those, their layer and their rows' type, returns what takes the rows.
+SinkFactory = Callable[[Sites, Layer, torch.dtype], RowSink]
+Outlet = tuple[list[ActivationSite], RowSink]
 
 
 class Watcher:
@@ -79,16 +83,17 @@ class Watcher:
         tensor = tensor_in(value, watch.layer.index, watch.name).detach()
         with self._lock, isolated():  # once for all the streams
             watch.outlets = watch.outlets or self._open(watch, tensor)
-            first = watch.outlets[0][0]
+            first = watch.outlets[0][0][0]
             first.check(tensor)
             tensor = tensor.movedim(first.axis, -1)
             rows, keep = tensor.reshape(-1, first.width), self.masks.keep(watch.name, tensor)
             if keep is not None and keep.is_cpu:  # only the kernels read a mask for nothing
                 rows, keep = rows if keep.all() else rows[keep], None
-            for site, take in watch.outlets:
-                take(rows[:, site.start : site.stop], keep)
+            for sites, take in watch.outlets:
+                own = rows[:, sites[0].start : sites[-1].stop]
+                take(own.unflatten(1, (len(sites), sites[0].stop - sites[0].start)), keep)
 
-    def _open(self, watch: _Watch, tensor: Tensor) -> list[tuple[ActivationSite, RowSink]]:
+    def _open(self, watch: _Watch, tensor: Tensor) -> list[Outlet]:
         name, layer = watch.name, watch.layer
         if not tensor.is_floating_point() or tensor.is_nested or tensor.ndim == 0:
             raise InputError(f"{name!r} has no dense floating-point activations at its {layer.on}")
@@ -99,7 +104,13 @@ class Watcher:
         streams = dict(layer.cut(name, axis, tensor.shape[axis]))
         if twice := self._names.intersection(streams):
             raise InputError(f"two of the layers given both match {min(twice)!r}")
-        outlets = [(s, self._sinks(name, s, layer, tensor.dtype)) for name, s in streams.items()]
+        runs: list[Sites] = []
+        stop = None
+        for stream, site in streams.items():
+            if not (layer.head_width and site.start == stop):
+                runs.append({})
+            runs[-1][stream], stop = site, site.stop
+        outlets = [(list(run.values()), self._sinks(run, layer, tensor.dtype)) for run in runs]
         self._names.update(streams)
         return outlets
 
@@ -110,4 +121,4 @@ class _Watch:
 
     name: str
     layer: Layer
-    outlets: list[tuple[ActivationSite, RowSink]] = field(default_factory=list)
+    outlets: list[Outlet] = field(default_factory=list)

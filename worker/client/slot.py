@@ -124,7 +124,7 @@ class SlotClient:
                 want = request.wants.add(stream=name, version=getattr(stream.live, "version", 0))
                 if stream.pulls_detail:
                     stream.spec.encoding.want_detail(want, stream.live)
-        self.report.dropped_rows = sum(stream.accumulator.dropped for stream in streams.values())
+        self.report.dropped_rows = sum(stream.dropped for stream in streams.values())
         self.report.compute_seconds = sum(stream.seconds for stream in streams.values())
         request.report.CopyFrom(self.report)
 

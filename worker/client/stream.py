@@ -3,13 +3,17 @@
 import copy
 import logging
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
+from eigenstream.core.devices import CPU, moved
 from eigenstream.core.method import Contribution
+from eigenstream.core.transfers import Marker, on_default_stream
 from eigenstream.proto.streams import StreamSpec
 
 log = logging.getLogger("eigenstream")
@@ -24,6 +28,7 @@ class PendingContribution:
     parts: dict[str, Any]
     stamps: Stamps
     aged: int = 0  # the other workers' rows that the statistics have faded by
+    ready: Marker = field(default=Marker(None))  # once the device has passed this
 
     @property
     def count(self) -> int:
@@ -32,11 +37,22 @@ class PendingContribution:
     def since(self, sent: Stamps, origin: int = 0) -> Contribution | None:
         """The parts that are newer than those sent, or None if there are none.
 
-        `origin` is the stream's clock when this worker joined.
+        They are on the host, and a GPU makes them beside the model's work. `origin` is the stream's
+        clock when this worker joined.
         """
+        with self.ready.aside():
+            new: Contribution | None = moved(self._new(sent, origin, methodcaller("snapshot")), CPU)
+        return new
+
+    def here(self, sent: Stamps) -> Contribution | None:
+        """`since` for this process's own use: on the rows' device, and with no wait for it."""
+        self.ready.wait_on_device()
+        return self._new(sent, 0, methodcaller("glance"))
+
+    def _new(self, sent: Stamps, origin: int, take: Callable[[Any], Any]) -> Contribution | None:
         new = {part: self.parts[part] for part, n in self.stamps.items() if sent.get(part) != n}
         if accumulator := new.get("statistics"):
-            new |= {"statistics": accumulator.snapshot(), "clock": origin + self.aged + self.count}
+            new |= {"statistics": take(accumulator), "clock": origin + self.aged + self.count}
         return Contribution(**new) if new else None
 
 
@@ -49,7 +65,7 @@ class WorkerStream:
         self.accumulator = spec.method.accumulator()
         self.pending = PendingContribution({}, {})
         self.pulls = self.pulls_detail = False  # whether to ask a server for the live model
-        self.seconds = 0.0
+        self.seconds, self.dropped = 0.0, 0
         self._aged, self._unpublished = 0, False
         # Written by whoever hears from the other workers.
         self.live: Any = None
@@ -58,7 +74,7 @@ class WorkerStream:
     def add(self, batch: Batch) -> None:
         """Take in a batch. A new gradient is published at once, as it soon goes stale."""
         began, accumulator = time.perf_counter(), self.accumulator
-        gradient, dropped = accumulator.gradient, accumulator.dropped
+        gradient = accumulator.gradient
         if (others := self.others) > self._aged:
             accumulator.fade(others - self._aged)
             self._aged = others
@@ -66,15 +82,24 @@ class WorkerStream:
         self._unpublished = True
         if accumulator.gradient is not gradient:
             self.publish_parts(gradient=accumulator.gradient)
-        if accumulator.dropped and not dropped:
-            message = "%r: left out %d rows that hold NaN or infinity; any more are only counted"
-            log.warning(message, self.spec.name, accumulator.dropped)
-        self.seconds += time.perf_counter() - began
+        self._report(began)
 
     def capture(self, rows: Tensor, mask: Tensor | None) -> None:
         """Add and publish one forward's activations. A bad row must not stop the model."""
-        self.add(Batch(rows, mask=mask, at_once=True, strict=False))
-        self.publish()
+        self.settle()
+        with on_default_stream(rows.device):
+            self.add(Batch(rows, mask=mask, at_once=True, strict=False))
+            self.publish()
+
+    def settle(self) -> None:
+        """Finish the last batch that was captured. What is published still means the same."""
+        if (accumulator := self.accumulator).unsettled:
+            began = time.perf_counter()
+            with on_default_stream(accumulator.device):
+                accumulator.settle()
+                parts = self.pending.parts | {"statistics": copy.copy(accumulator)}
+                self.pending = replace(self.pending, parts=parts, ready=Marker(accumulator.device))
+            self._report(began)
 
     def publish(self) -> None:
         """Offer the statistics of every row so far."""
@@ -86,7 +111,8 @@ class WorkerStream:
         old = self.pending
         stamps = old.stamps | {part: old.stamps.get(part, 0) + 1 for part in parts}
         aged = self._aged if "statistics" in parts else old.aged
-        self.pending = PendingContribution(old.parts | parts, stamps, aged)
+        ready = Marker(self.accumulator.device)
+        self.pending = PendingContribution(old.parts | parts, stamps, aged, ready)
 
     def restore(self, held: Contribution) -> None:
         """Go on from an earlier contribution, and offer it again in case it has been lost."""
@@ -96,3 +122,9 @@ class WorkerStream:
             self.publish()
         parts = {"gradient": held.gradient, "measurement": held.measurement}
         self.publish_parts(**{name: part for name, part in parts.items() if part})
+
+    def _report(self, began: float) -> None:
+        if (dropped := self.accumulator.dropped) and not self.dropped:
+            message = "%r: left out %d rows that hold NaN or infinity; any more are only counted"
+            log.warning(message, self.spec.name, dropped)
+        self.seconds, self.dropped = self.seconds + time.perf_counter() - began, dropped

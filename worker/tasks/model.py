@@ -14,10 +14,12 @@ from torch import Tensor
 from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.methods import SummaryRule
 from eigenstream.core.subspace.settings import SubspaceOptions
+from eigenstream.core.transfers import to_device
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.text import documents
-from eigenstream.worker.capture.layers import ActivationSite, Layer
-from eigenstream.worker.capture.watcher import RowSink, SinkFactory, Watcher
+from eigenstream.worker.capture.layers import Layer
+from eigenstream.worker.capture.watcher import RowSink, SinkFactory, Sites, Watcher
+from eigenstream.worker.client.feeds import Feeds
 from eigenstream.worker.tasks.shards import Shard
 
 # Checkpoints count a shard's position in batches, so these two cannot change without a new format.
@@ -55,10 +57,11 @@ class ModelTask:
         self._load(device)
         specs, watched = [], []
 
-        def note(name: str, site: ActivationSite, _: Layer, dtype: torch.dtype) -> RowSink:
-            settings = self.options.resolve(site.stop - site.start, dtype)
-            specs.append(StreamSpec(name, SummaryRule(settings), site.describe()))
-            watched.append(site)
+        def note(sites: Sites, _: Layer, dtype: torch.dtype) -> RowSink:
+            for name, site in sites.items():
+                settings = self.options.resolve(site.stop - site.start, dtype)
+                specs.append(StreamSpec(name, SummaryRule(settings), site.describe()))
+                watched.append(site)
             return lambda rows, keep: None
 
         if (first := next(self._sequences(), None)) is None:
@@ -71,10 +74,12 @@ class ModelTask:
     def collect(self, shard: Shard) -> None:
         done = shard.uplink.progress.position
         batches = islice(self._batches(), shard.index + done * shard.count, None, shard.count)
-        with self._watching(lambda name, *_: shard.uplink.streams[name].capture):
+        feeds, streams = Feeds(), shard.uplink.streams
+        with self._watching(lambda sites, *_: feeds.sink([streams[name] for name in sites])):
             for position, batch in enumerate(batches, done + 1):
                 self._forward(batch, shard.device)
                 shard.place(position)
+        feeds.settle()
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
         """There is no second pass: it would double the forward passes."""
@@ -129,7 +134,7 @@ class ModelTask:
     @torch.inference_mode()
     def _forward(self, batch: list[list[int]], device: torch.device) -> None:
         def padded(rows: list[Tensor]) -> Tensor:
-            return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
+            return to_device(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), device)
 
         ids = [torch.tensor(sequence) for sequence in batch]
         mask = padded([torch.ones_like(row) for row in ids])
