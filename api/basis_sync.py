@@ -54,17 +54,15 @@ class BasisSync:
         if self._unsynced == _FORGOTTEN_SYNC:
             log.warning("a live Projection has run %d times without sync()", self._unsynced)
 
-    def newer(self, basis: Tensor | None) -> LiveBasis | None:
-        """The basis that every rank should take now, if there is one.
-
-        `basis` is the layer's own, unless that is still the last one given.
-        """
+    def newer(self, basis: Tensor) -> LiveBasis | None:
+        """The basis that every rank should take now, if there is one."""
         stream, busy = self._stream, bool(self._awaited or self._recomputations)
         stream.settle()
 
         def start() -> LiveBasis:
+            """The layer's own basis, which may have come from a state_dict."""
             last = stream.live or LiveBasis.start(self._spec.method.settings)
-            return last if basis is None else replace(last, basis=basis.to(last.basis))
+            return replace(last, basis=basis.to(last.basis.dtype))
 
         live: LiveBasis | None = self.coordinator.latest(self._spec.name, hold=busy, start=start)
         self._unsynced = 0 if live else self._unsynced

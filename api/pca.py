@@ -53,8 +53,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         whiten: Whether `transform` gives each code unit variance.
         half_life: For `partial_fit`, the rows after which a row counts half.
 
-    `fit` measures the rows along its result, so its variances are those of its components, to 0.1%
-    at worst. After `partial_fit` with a sketch they are unbiased estimates, usually within 1%.
+    `fit` measures the rows along its result, so its variances are those of its components, to about
+    0.1% at worst. After `partial_fit` with a sketch they are unbiased estimates.
     """
 
     def __init__(

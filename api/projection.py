@@ -55,7 +55,8 @@ class Projection(nn.Module):
     whitening: Tensor
     version: Tensor
     _sync: BasisSync | None = None  # a frozen layer has none
-    _synced: tuple[int, Tensor, int] | None = None  # the last version, its basis, and its writes
+    # The version that `sync` last gave, and its buffer, which it would take a wait to read.
+    _synced: tuple[int, Tensor | None] = 0, None
 
     def __init__(self, subspace: Subspace, mode: str = "encode") -> None:
         super().__init__()
@@ -133,9 +134,9 @@ class Projection(nn.Module):
         With several ranks it is a collective call, and all get the same version. It never waits
         for the server. Between a forward and its backward, it leaves the basis as it is.
         """
-        known = self._known_version()
-        version = int(self.version) if known is None else known
-        if self._sync and (live := self._sync.newer(self.basis if known is None else None)):
+        known, buffer = self._synced
+        version = known if buffer is self.version else int(self.version)
+        if self._sync and (live := self._sync.newer(self.basis)):
             self.basis, self.mean = _copy(live.basis, self.basis), _copy(live.mean, self.mean)
             if self.mode == "whiten":
                 self.whitening = _copy(_inverse_root(live.gram), self.whitening)
@@ -144,7 +145,7 @@ class Projection(nn.Module):
                 _copy(torch.tensor(version, device="cpu"), self.version),
                 None,
             )
-            self._synced = version, self.basis, self.basis._version
+            self._synced = version, self.version
         return version
 
     def close(self) -> None:
@@ -157,16 +158,9 @@ class Projection(nn.Module):
         rank, width = self.basis.shape
         return f"{width}, {rank}, mode={self.mode!r}, live={self._sync is not None}"
 
-    def _known_version(self) -> int | None:
-        """The version, with no wait for the device, unless the basis has changed since `sync`."""
-        if self._synced is None:
-            return None
-        version, basis, writes = self._synced
-        return version if basis is self.basis and writes == basis._version else None
-
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._stored = self._synced = None
+        self._stored, self._synced = None, (0, None)
 
     def _codes(self, rows: Tensor) -> Tensor:
         if rows.shape[-1] != self.basis.shape[1]:

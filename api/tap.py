@@ -90,8 +90,10 @@ class Tap:
 
     def close(self, *, flush: bool = True) -> None:
         self._watcher.close()
-        self._feeds.settle()
-        self._coordinator.close(flush=flush)
+        try:
+            self._feeds.settle()
+        finally:
+            self._coordinator.close(flush=flush)
 
     def masked(self, mask: Tensor) -> AbstractContextManager[None]:
         """Within the block, count only the positions where `mask` is not zero."""

@@ -109,6 +109,17 @@ def test_attach_through_saved_states(half_life, heads):
         assert_unbiased(found, np.cov(truth.wide(rows).T, aweights=weights))
 
 
+def test_small_batches_outlive_a_large_one_that_fades_to_nothing():
+    rows, rule = truth.decaying_rows(512 + 16 * 360, 200), summary_rule(200, 8, half_life=128)
+    accumulator, weights = rule.accumulator(), []
+    for batch in (rows[:512], *rows[512:].split(16)):
+        accumulator.fade(16)  # as by another worker's rows
+        accumulator.add(Batch(batch, at_once=True))
+        weights.append(accumulator.glance().weight)
+    np.testing.assert_allclose(weights[100:], 16 / (1 - 0.5**0.25), rtol=1e-3)
+    assert accumulator.snapshot().count == len(rows)
+
+
 def test_a_live_projection_whitens():
     layer = es.Projection.live(WIDTH, RANK, "whiten", half_life=1e9)
     for batch in TOPICS.split(1000):

@@ -149,6 +149,12 @@ def test_scatter_in_bfloat16_panels(count):
     assert torch.equal(found, found.T)
 
 
+def test_bfloat16_panels_do_not_round_a_repeated_value_one_way():
+    rows = torch.eye(300)[torch.arange(9000) % 300] * 0.3
+    found = moment_sums(rows, torch.zeros(300), rough=True)[1]
+    np.testing.assert_allclose(found, truth.wide(rows).T @ truth.wide(rows), rtol=1e-5)
+
+
 @pytest.mark.parametrize(("giant", "rough"), [(1, True), (1e3, False)])
 def test_bfloat16_sums_a_covariance_only_where_it_resolves_the_rank(giant, rough, monkeypatch):
     monkeypatch.setattr(covariance, "fast_bfloat16", lambda _: True)
@@ -161,9 +167,10 @@ def test_bfloat16_sums_a_covariance_only_where_it_resolves_the_rank(giant, rough
     assert truth.excess(pca.components_, rows) < 1e-5
 
 
-@pytest.mark.parametrize("spectrum", ["falling", "steep", "short", "quiet channels"])
+@pytest.mark.parametrize("spectrum", ["falling", "steep", "short", "flat", "quiet channels"])
 def test_subspace_iteration_on_a_wide_covariance(spectrum):
     values = {"steep": np.geomspace(1, 1e-200, 1536), "short": np.r_[np.ones(70), np.zeros(1466)]}
+    values["flat"] = np.arange(1.0, 1537) ** -0.2
     values = torch.from_numpy(values.get(spectrum, 1 / np.arange(1.0, 1537)))
     turn = torch.linalg.qr(normal(1536, 1536)).Q.double()
     matrix = turn * values @ turn.T

@@ -8,7 +8,7 @@ from eigenstream.core.linalg.precision import all_finite
 from eigenstream.core.linalg.products import gram, matmul
 
 _WIDE = 1536  # the size from which a partial eigensolve repays importing SciPy
-_ITERATIONS = 5
+_ITERATIONS, _EXCESS = 5, 3e-4
 
 
 def descending_eigh(matrix: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]:
@@ -27,10 +27,11 @@ def descending_eigh(matrix: Tensor, count: int | None = None) -> tuple[Tensor, T
 
 
 def iterated_eigh(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`descending_eigh` of a wide float64 covariance on a CPU, to an excess residual near 1e-4.
+    """`descending_eigh` of a wide float64 covariance on a CPU, to a small excess residual.
 
     It is subspace iteration in float32, with half as many rows to spare, and a shift that centres
-    the eigenvalues beyond those. The values are the true variances along the vectors.
+    the eigenvalues beyond those. The values are the true variances along the vectors. Where it
+    has not converged, as on a flat spectrum, `descending_eigh` takes over.
     """
     if not (matrix.is_cpu and len(matrix) >= max(_WIDE, 4 * count)):
         return descending_eigh(matrix, count)
@@ -47,9 +48,13 @@ def iterated_eigh(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
         rows = matmul(inverse_factor(overlap, 1e-13 * overlap.diagonal()).float(), image)
     if all_finite(rows):
         wide = rows.double()
-        values, turn = descending_eigh(wide @ matrix @ wide.T, count)
-        if values[-1] > 1e-6 * values[0]:  # or else float32 has not resolved the last
-            return values, cholesky_qr(turn @ wide)
+        values, turn = descending_eigh((image := wide @ matrix) @ wide.T)
+        vectors, found = turn[:count] @ wide, values[:count]
+        # A value is low by about its residual's square, over its gap to those beyond the rows.
+        residuals = torch.linalg.vector_norm(turn[:count] @ image - found[:, None] * vectors, dim=1)
+        lacking = residuals.square() / (found - values[-1])
+        if lacking.sum() < _EXCESS * (matrix.trace() - found.sum()):
+            return found, cholesky_qr(vectors)
     return descending_eigh(matrix, count)
 
 

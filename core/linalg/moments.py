@@ -56,8 +56,13 @@ def _sums(
 
 
 def _panel_sums(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-    """In bfloat16. A CPU makes only the panels on and below the diagonal, which halves the work."""
-    width, total = len(shift), torch.zeros_like(shift, dtype=torch.float64)
+    """In bfloat16. A CPU makes only the panels on and below the diagonal, which halves the work.
+
+    A value that repeats is always rounded the same way, so each channel is scaled to its true sum
+    of squares at the end.
+    """
+    width = len(shift)
+    total, squares = shift.new_zeros(2, width, dtype=torch.float64)
     products, step = shift.new_zeros(width, width), _PANEL if rows.is_cpu else width
     size, product = _block_rows(rows), matmul if rows.is_cpu else wide_matmul
     buffer = shift.new_empty(width * padded_length(len(rows), size), dtype=torch.bfloat16)
@@ -69,6 +74,9 @@ def _panel_sums(rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
         for start in range(0, width, step):
             panel, before = slice(start, start + step), slice(start + step)
             products[panel, before].add_(product(channels[panel], channels[before].T))
+        squares += block.square_().sum(0)
+    scale = (squares / products.diagonal()).sqrt().nan_to_num(1, posinf=1).float()
+    products.mul_(scale).mul_(scale[:, None])
     return total, products.tril().add_(products.tril_(-1).T).double()
 
 

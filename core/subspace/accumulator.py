@@ -143,6 +143,8 @@ class SummaryAccumulator(Accumulator[Summary]):
         rows = torch.cat([*(self._release() if ripe else ()), rows])  # always a copy
         if mask is not None and len(rows) > before:
             mask = torch.cat([mask.new_ones(len(rows) - before), mask])
+        if mask is not None:  # it may be another stream's, and is read again in `settle`
+            mask.record_stream(torch.cuda.current_stream(mask.device))
         work, figures = self._begin(rows, mask) if ripe else (None, None)
         figures = figures or Figures(torch.linalg.vector_norm(rows.flatten(1), math.inf, 1))
         self._unsettled = _Unsettled(rows, mask, work, Reading((mask, figures)))

@@ -16,7 +16,7 @@ from eigenstream.core.subspace.summary import Summary, pool, refuse_overflow
 # share of the mean channel's is therefore good to 1e-4.
 RESOLVED_SHARE = 1e-3
 # A CPU rounds each block's sums to bfloat16 too, which blurs by up to 1e-3 of the covariance's
-# typical row. Over this many rows, a variance of that share of such a row is good to 1e-3.
+# typical row. Over this many rows, a variance of that share of such a row is good to about 1e-3.
 _BFLOAT16_SHARE, _BFLOAT16_ROWS = 1e-2, 1 << 15
 _BFLOAT16_WIDTH = 1024  # from which its products repay the conversions
 
@@ -33,7 +33,9 @@ class Covariance(SummaryAccumulator):
         super().__init__(width, max(width, 256), half_life)
         self._rank = rank or 0
         # Those that have not yet failed. At rank 0 it is not known which variances will matter.
-        self._types = () if rank is None else (torch.bfloat16, torch.float32)[not rank :]
+        self._types: tuple[torch.dtype, ...] = ()
+        if rank is not None:
+            self._types = (torch.bfloat16, torch.float32) if rank else (torch.float32,)
         self._floor = 0.0  # a lower bound on the variance that matters, times its weight
         self._sum = Summary.empty(width)
 

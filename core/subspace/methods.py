@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -126,11 +127,11 @@ class SummaryRule(SubspaceMethod):
         fused = self._fusable(offsets.device) and not any(part.dense for part in parts)
         moved = self._fused.summary_step(basis, image[:rank]) if fused else image[:rank]
         found = moved, rows[rank:], image @ rows.T, tracking.lost_codes(basis, parts, shares)
+        known = live.basis if live.basis.is_cpu else basis, centre.mean, centre.variance
 
         # The one wait. What is left is small, or would wait again.
-        moved, outsider, gram, codes, mean, variance = to_host(
-            (*found, centre.mean, centre.variance)
-        )
+        (moved, outsider, gram, codes), (basis, mean, variance) = to_host((found, known))
+        live = replace(live, basis=basis)
         if not fused:
             moved = polar.summary_step(live.basis.double(), moved, self.settings.step or polar.GAIN)
         moved, gram = tracking.escaped(moved, outsider, gram) if searching else (moved, gram)
@@ -173,6 +174,7 @@ class PlainRule(SubspaceMethod):
         shared = [(p.gradient.count * p.age_weight / total, p.gradient.matrix) for p in given]
         centre, live = self._centre(contributions), live or LiveBasis.start(self.settings)
         centre = centre if self.settings.center else centre.uncentred()
+        live = replace(live, basis=live.basis.cpu())
         basis = live.basis.to(centre.mean)
         mean = sum((share * gradient.double() for share, gradient in shared), basis * 0)
         variance = float(centre.variance)

@@ -30,9 +30,7 @@ class Sums:
     gram: Tensor  # Cᵀ[1 | Y], of the very Y that went into `cross`
 
     def __add__(self, other: Sums) -> Sums:
-        return Sums(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return Sums(**{name: own + getattr(other, name) for name, own in vars(self).items()})
 
     def faded(self, factor: float) -> Sums:
         """As if X, Y and the ones had been multiplied by √factor. The signs stay as they are."""

@@ -250,8 +250,8 @@ class Sketch(SummaryAccumulator):
 
     def _fade(self, factor: float) -> None:
         if self._open and self._open.weight * factor < _FADED:  # the sums would underflow
-            count, empty = self._sealed.count + self._open.count, Summary.empty(self.width)
-            self._sealed, self._open = replace(empty, count=count), None
+            self._sealed = replace(self._sealed, count=self._sealed.count + self._open.count)
+            self._open = None
         self._sealed = self._sealed.faded(factor)
         self._open = self._open.faded(factor) if self._open else None
 

@@ -58,8 +58,8 @@ class Findings(Figures):
         self, matrix: TestMatrix, count: int, rank: int, weight: float, usual: Array | None
     ) -> Verdict:
         """For `count` rows, after others of this `weight`, of which the matrix `usual`ly missed."""
-        figures = (part.numpy().astype(np.float64) for part in vars(self).values())
-        lengths, code_lengths, found, overlaps, variances = figures
+        parts = self.lengths, self.code_lengths, self.found, self.overlaps, self.variances
+        lengths, code_lengths, found, overlaps, variances = (p.double().numpy() for p in parts)
         (height, width), dtype = matrix.rows.shape[-2:], matrix.rows.dtype
         scouts, energies = scouts_among(height), lengths**2
         variance = energies.sum(-1, keepdims=True) / count + 1e-290

@@ -25,7 +25,10 @@ _STACKED = 1 << 24  # values that are copied together, to be multiplied in one c
 
 @dataclass(frozen=True)
 class LiveBasis:
-    """One version of the live basis. Its rows span the subspace but are not sorted by variance."""
+    """One version of the live basis. Its rows span the subspace but are not sorted by variance.
+
+    It is on the host, except that a step may start from a basis on any device.
+    """
 
     version: int
     basis: Tensor

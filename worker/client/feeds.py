@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from eigenstream.core.devices import mapped
+from eigenstream.core.devices import CPU, mapped, moved
 from eigenstream.core.method import Contribution
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.worker.client.stream import WorkerStream
@@ -74,7 +74,8 @@ class _Heads:
     def _share(self, *, new: bool) -> None:
         whole = self._all.pending
         shared = whole.parts["statistics"]
-        views = cache(lambda: shared.count), cache(shared.snapshot), cache(shared.glance)
+        count, snapshot = lambda: shared.count, lambda: moved(shared.snapshot(), CPU)
+        views = cache(count), cache(snapshot), cache(shared.glance)
         for place, stream in enumerate(self._streams):
             stamps = {"statistics": stream.pending.stamps.get("statistics", 0) + new}
             parts = {"statistics": _Head(place, *views)}
