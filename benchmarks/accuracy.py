@@ -42,16 +42,29 @@ def accuracy(name, rows, rank, path):
             abs(found.explained_variance.numpy() / np.diag(basis @ covariance @ basis.T) - 1).max()
         )
         defects.append(np.linalg.norm(basis @ basis.T - np.eye(rank)))
-    stream = es.PCA(rank, method="sketch")
-    for start in range(0, len(rows), 1024):
-        stream.partial_fit(rows[start : start + 1024])
-    excesses.append(data.excess_residual(stream.components_, covariance, spectrum))
     return (
         f"{name}, k={rank}",
         *(f"{e:.5f}" for e in excesses),
         f"{max(errors):.0e}",
         f"{max(defects):.0e}",
     )
+
+
+def one_pass(name, rows, rank):
+    """Each figure is the worst over three sizes of batch."""
+    covariance = data.covariance(rows)
+    spectrum, figures = np.linalg.eigvalsh(covariance), []
+    for size in (256, 1024, 8192):
+        stream = es.PCA(rank, method="sketch")
+        for start in range(0, len(rows), size):
+            stream.partial_fit(rows[start : start + size])
+        whitening = stream.components_ / np.sqrt(stream.explained_variance_)[:, None]
+        whitened = whitening @ covariance @ whitening.T
+        excess = data.excess_residual(stream.components_, covariance, spectrum)
+        error = abs(1 / np.diag(whitened) - 1).max()
+        figures.append((excess, error, np.linalg.norm(whitened - np.eye(rank), 2)))
+    excess, error, whitening = np.max(figures, 0)
+    return f"{name}, k={rank}", f"{excess:.5f}", f"{error:.1%}", f"{whitening:.3f}"
 
 
 def worker_memory(rows, path):
@@ -74,13 +87,15 @@ def main():
         ("GPT-2, d=768", lambda: data.gpt2(768), 64),
         ("GPT-2, d=3072", lambda: data.gpt2(3072), 64),
     ]
+    streams = [*sets, ("GPT-2, d=768", sets[1][1], 32), ("24 topics, d=1024", data.topics, 32)]
+    lines = [one_pass(name, make(), k) for name, make, k in streams]
+    table("One pass", ["sorted rows", "excess", "worst variance", "whitening"], lines)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.npy")
         headings = [
             "rows",
             "shuffled",
             "sorted",
-            "`partial_fit`, sorted",
             "variance error",
             "defect",
         ]

@@ -95,6 +95,16 @@ def power_law(rows: int, width: int, seed: int = 0) -> np.ndarray:
     return out.numpy()
 
 
+def topics(count: int = 24, rows: int = 2500, width: int = 1024) -> np.ndarray:
+    """One topic after another. Each has 128 directions of its own, and all share 32 weaker ones."""
+    chance = np.random.default_rng(0)
+    own = chance.standard_normal((count, 128, width)) * np.arange(1, 129)[:, None] ** -0.25
+    common = np.linalg.qr(chance.standard_normal((width, 32))).Q.T
+    out = (chance.standard_normal((count, rows, 128)) @ own).reshape(-1, width) / width**0.5
+    out += chance.standard_normal((len(out), 32)) @ common / 4
+    return (out + chance.standard_normal(out.shape) / 50).astype(np.float32)
+
+
 def covariance(rows: np.ndarray) -> np.ndarray:
     """The two-pass float64 covariance that every error is measured against."""
     mean = rows.mean(0, dtype=np.float64)

@@ -120,7 +120,7 @@ def contenders(rows, rank):
             every[f"{BFLOAT16}, {name}"] = partial(bfloat16_covariance, rows, rank, solve)
     if rows.shape[1] > 4096:  # these need minutes there, and scikit-learn's exact solver is quicker
         del every["torch XᵀX, eigh"], every["faiss PCAMatrix"], every["TorchDR ExactIncrementalPCA"]
-    elif rank <= 64:
+    elif rank <= 64 and rows.shape[1] <= 1024:
         incremental = partial(decomposition.IncrementalPCA, rank, batch_size=1024)
         every[INCREMENTAL] = lambda: incremental().fit(rows).components_
     return every
