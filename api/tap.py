@@ -129,9 +129,7 @@ class Tap:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Call it before the model runs."""
         if self._streams:
-            raise InputError(
-                "load_state_dict comes before the model runs, or its rows would be lost"
-            )
+            raise InputError("this tap's rows would be lost: load one state, before the model runs")
         saver, worker, saved = read_state(state)
         if saver != (rank := self._own_rank()):
             raise InputError(

@@ -66,6 +66,17 @@ def test_live_whitening():
     assert layer.sync() == version  # evaluation feeds nothing
 
 
+@pytest.mark.parametrize("method", ["exact", "sketch"])
+def test_live_whitening_is_for_the_new_basis_at_every_sync(method):
+    rows = truth.decaying_rows(9 * 512, 200)
+    layer = es.Projection.live(200, 6, "whiten", method=method, half_life=1e12)
+    for seen in range(512, len(rows) + 1, 512):
+        layer.train()(rows[seen - 512 : seen])
+        layer.sync()
+        codes = layer.eval()(rows[:seen])
+        np.testing.assert_allclose(truth.covariance(codes), np.eye(6), atol=0.02)
+
+
 def test_through_a_server(served):
     layers = [es.Projection.live(40, 3, half_life=1e6, server=served[1], job="j") for _ in range(2)]
     halves = ROWS[:2048], 2 * ROWS[2048:].roll(7, 1)

@@ -119,24 +119,22 @@ class SummaryRule(SubspaceMethod):
             offsets, centre = torch.cat([offsets, centre.mean[None]]), centre.uncentred()
         terms = [(s, part.matrix, part.dense) for s, part in zip(shares, parts, strict=True)]
         terms.append((1.0, offsets, False))
-        rank, basis = self.settings.rank, to_device(live.basis, offsets.device)
-        rows, searching = basis.double(), live.version % _ESCAPE_PERIOD == _ESCAPE_PERIOD - 1
-        if searching:
+        basis = to_device(live.basis, offsets.device)
+        image = tracking.image(wide := basis.double(), terms, centre.variance)
+        if self._fusable(basis.device):
+            rows = self._fused.summary_step(basis, image).double()
+        else:
+            rows = polar.summary_step(wide, image, self.settings.step or polar.GAIN)
+        if live.version % _ESCAPE_PERIOD == _ESCAPE_PERIOD - 1:
             rows = torch.cat([rows, tracking.strongest_outside(rows, terms)])
-        image = tracking.image(rows, terms, centre.variance)
-        fused = self._fusable(offsets.device) and not any(part.dense for part in parts)
-        moved = self._fused.summary_step(basis, image[:rank]) if fused else image[:rank]
-        found = moved, rows[rank:], image @ rows.T, tracking.lost_codes(basis, parts, shares)
+        found = rows, tracking.gram(rows, terms), tracking.lost_codes(rows, parts, shares)
         known = live.basis if live.basis.is_cpu else basis, centre.mean, centre.variance
 
-        # The one wait. What is left is small, or would wait again.
-        (moved, outsider, gram, codes), (basis, mean, variance) = to_host((found, known))
-        live = replace(live, basis=basis)
-        if not fused:
-            moved = polar.summary_step(live.basis.double(), moved, self.settings.step or polar.GAIN)
-        moved, gram = tracking.escaped(moved, outsider, gram) if searching else (moved, gram)
-        gram = gram * variance + (0 if codes is None else lost_covariance(codes))
-        return live.successor(moved, gram, mean, float(variance))
+        # A fused step's one wait. What is left is small, or would wait again.
+        (rows, gram, codes), (basis, mean, variance) = to_host((found, known))
+        gram = gram if codes is None else gram + lost_covariance(codes)
+        rows, gram = tracking.escaped(rows, gram) if len(rows) > len(basis) else (rows, gram)
+        return replace(live, basis=basis).successor(rows, gram, mean, float(variance))
 
     def draft(self, contributions: Contributions, live: Any) -> Subspace:
         parts, height = _summaries(contributions), _STACKED_SKETCHES * self.settings.height

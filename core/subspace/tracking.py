@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.linalg import polar
-from eigenstream.core.linalg.precision import all_finite
+from eigenstream.core.linalg.precision import all_finite, working_type
 from eigenstream.core.linalg.products import matmul
 from eigenstream.core.subspace import lost
 from eigenstream.core.subspace.settings import SubspaceSettings
@@ -33,7 +33,7 @@ class LiveBasis:
     version: int
     basis: Tensor
     mean: Tensor
-    gram: Tensor  # the k×k covariance of the codes, as of the step before
+    gram: Tensor  # the k×k covariance of the codes; under the plain rule, as of the step before
     variance: float = 0.0
     drift: float = 0.0  # the root mean square move of a row in the last step
     defect: float = 0.0  # ‖WWᵀ − I‖
@@ -68,13 +68,22 @@ def image(rows: Tensor, terms: Terms, variance: Tensor) -> Tensor:
     return total
 
 
+def gram(rows: Tensor, terms: Terms) -> Tensor:
+    """rows·A·rowsᵀ: the covariance of their codes."""
+    total = rows.new_zeros(len(rows), len(rows))
+    for shares, matrix, dense in _stacks(terms):
+        codes = matmul(rows.to(matrix), matrix.T).double()
+        total.addmm_(codes * shares, (rows if dense else codes).T)
+    return total
+
+
 def lost_codes(basis: Tensor, parts: Sequence[Summary], shares: Sequence[float]) -> Tensor | None:
     """The codes of the parts' lost rows, once those are pooled."""
     rows = [(s, part.lost) for s, part in zip(shares, parts, strict=True) if part.lost is not None]
     if not rows:
         return None
-    stacks = _stacks([(share, own, False) for share, own in rows])
-    codes = torch.cat([matmul(stack.to(basis), basis.T) for _, stack, _ in stacks])
+    stacks, wide = _stacks([(s, own, False) for s, own in rows]), working_type(rows[0][1].dtype)
+    codes = torch.cat([matmul(stack.to(wide), basis.T.to(wide)) for _, stack, _ in stacks])
     return lost.pooled(codes.unflatten(0, (len(rows), -1)), [share for share, _ in rows], seed=0)
 
 
@@ -92,18 +101,18 @@ def strongest_outside(basis: Tensor, terms: Terms) -> Tensor:
     return row - (row @ basis.T) @ basis  # nothing is left of one that was only rounding
 
 
-def escaped(basis: Tensor, outsider: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
-    """Swap the weakest direction for an outsider that is twice as strong, in a basis and its gram.
+def escaped(rows: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """Swap a basis's weakest direction for the row after it, if that is twice as strong.
 
-    A power step never finds a direction at right angles to its start. This does. `gram` comes
-    with a last row and column for the outsider.
+    A power step never finds a direction at right angles to its start. This does. It returns the
+    basis, and the covariance of its codes.
     """
-    values, vectors = torch.linalg.eigh(gram[:-1, :-1])
-    if gram[-1, -1] <= max(2 * float(values[0]), 1e-9 * float(values[-1])):  # the second: rounding
-        return basis, gram[:-1, :-1]
+    values, vectors = torch.linalg.eigh(covariance[:-1, :-1])
+    if covariance[-1, -1] <= max(2 * float(values[0]), 1e-9 * float(values[-1])):  # or rounding
+        return rows[:-1], covariance[:-1, :-1]
     weakest = vectors[:, :1]
-    swap = torch.cat([torch.eye(len(basis)).to(gram) - weakest @ weakest.T, weakest], 1)
-    return polar.polar(swap @ torch.cat([basis.double(), outsider])), swap @ gram @ swap.T
+    swap = torch.cat([torch.eye(len(weakest)).to(rows) - weakest @ weakest.T, weakest], 1)
+    return swap @ rows, swap @ covariance @ swap.T
 
 
 def _stacks(terms: Terms) -> Iterator[tuple[Tensor, Tensor, bool]]:
