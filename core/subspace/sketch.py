@@ -21,13 +21,14 @@ from torch import Tensor
 from eigenstream.core.linalg.draws import noise
 from eigenstream.core.linalg.moments import rough_mean
 from eigenstream.core.linalg.precision import isolated, working_type
+from eigenstream.core.linalg.products import matmul
 from eigenstream.core.subspace.accumulator import UNLIMITED, SummaryAccumulator
 from eigenstream.core.subspace.nystrom import LONG, TestMatrix, products_for, with_lost
 from eigenstream.core.subspace.scan import Scan, Sums, scan
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary, pool, refuse_overflow
 from eigenstream.core.subspace.surprise import Array, Findings, Verdict
-from eigenstream.core.subspace.truncation import condensed, truncated
+from eigenstream.core.subspace.truncation import condensed, leading_codes, truncated
 from eigenstream.core.transfers import to_host
 
 # The fewest rows in a round, for each row of the sketch, so that they outweigh the cost of its end.
@@ -224,11 +225,16 @@ class Sketch(SummaryAccumulator):
         refuse_overflow(scanned.sums.energy / len(rows), rows.dtype)
         self._round, self._aimed = _Round(matrix, verdict), True
         self._extend(scanned.sums)
+        if self._shuffled and not self._one_round:  # early errors stay, so take every step there is
+            self._end_round(moved=False)
 
     def _scan(self, rows: Tensor, mask: Tensor | None, matrix: TestMatrix) -> Scan:
         return scan(rows, mask, matrix.shift, matrix.rows, self._draw())
 
     def _aim(self, summary: Summary, weight: float) -> None:
+        if self._shuffled:  # with few rows to spare, the scouts must replace only the weakest
+            turn = leading_codes(rows := summary.matrix, summary.height).to(rows)
+            summary = replace(summary, matrix=matmul(turn, rows))
         dtype = products_for(summary.matrix, (verdict := self._round.verdict).residual, weight)
         self._round = _Round(TestMatrix.along(summary, dtype, self._draw(), settled=True), verdict)
 
