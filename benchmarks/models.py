@@ -1,6 +1,7 @@
 """`attach` on GPT-2: its accuracy on padded batches, and what it adds to a forward pass."""
 
 import contextlib
+import copy
 import sys
 from functools import partial
 
@@ -125,6 +126,8 @@ def overhead(model):
         model.transformer,
         torch.cat([b.input_ids[b.attention_mask > 0] for b in padded_batches(32_768)]),
     )
+    body = copy.deepcopy(body)
+    body.h = body.h[:4]  # each block costs the same, and so does each hook
     batches, held = ids[: len(ids) // 1024 * 1024].view(-1, 4, 256), []
 
     def forward(after=lambda: None):
@@ -134,7 +137,7 @@ def overhead(model):
 
     def attached():
         with es.attach(body, "h.*.mlp.act", RANK) as tap:
-            forward(lambda: held.append(floats_held(tap._streams["h.6.mlp.act"], {})))
+            forward(lambda: held.append(floats_held(tap._streams["h.3.mlp.act"], {})))
 
     def summed(products, sums=torch.float32):
         with contextlib.ExitStack() as stack:
@@ -152,7 +155,7 @@ def overhead(model):
     lines = [
         (name, duration(t.seconds), f"{t.seconds / bare - 1:+.0%}") for name, t in timings.items()
     ]
-    table("32,768 tokens through GPT-2, watching 12 MLP activations", ["", "time", "added"], lines)
+    table("32,768 tokens through 4 of GPT-2's blocks, watching each MLP", ["", "time", "added"], lines)
     print(f"attach held at most {max(held) / RANK / 3072:.1f}·k·d floats for a layer")
 
 

@@ -134,7 +134,7 @@ def capacity():
             pulled, _ = flood(real, "pulled", method, workers, 5120 // workers, pulling=True)
         lines.append((workers, f"{rate:,.0f}", f"{pulled:,.0f}", duration(update)))
     headings = ["workers", "pushes a second", "with a basis pulled each time", "one update"]
-    table("One stream, d=768, k=32, 203 KB a push", headings, lines)
+    table("One stream, d=768, k=32, 398 KB a push", headings, lines)
 
 
 def soak():
