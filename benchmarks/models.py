@@ -155,7 +155,7 @@ def overhead(model):
     lines = [
         (name, duration(t.seconds), f"{t.seconds / bare - 1:+.0%}") for name, t in timings.items()
     ]
-    table("32,768 tokens through 4 of GPT-2's blocks, watching each MLP", ["", "time", "added"], lines)
+    table("32,768 tokens through 4 GPT-2 blocks, watching each MLP", ["", "time", "added"], lines)
     print(f"attach held at most {max(held) / RANK / 3072:.1f}·k·d floats for a layer")
 
 

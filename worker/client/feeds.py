@@ -80,10 +80,8 @@ class _Heads:
             stamps = {"statistics": stream.pending.stamps.get("statistics", 0) + new}
             parts = {"statistics": _Head(place, *views)}
             stream.pending = replace(whole, parts=parts, stamps=stamps)
-            stream.dropped, stream.seconds = (
-                self._all.dropped,
-                self._all.seconds / len(self._streams),
-            )
+            stream.dropped = self._all.dropped
+            stream.seconds = self._all.seconds / len(self._streams)
 
 
 @dataclass(frozen=True)
