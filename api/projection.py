@@ -141,11 +141,8 @@ class Projection(nn.Module):
             if self.mode == "whiten":
                 self.whitening = _copy(_inverse_root(live.gram), self.whitening)
             version += 1
-            self.version, self._stored = (
-                _copy(torch.tensor(version, device="cpu"), self.version),
-                None,
-            )
-            self._synced = version, self.version
+            self.version = _copy(torch.tensor(version, device="cpu"), self.version)
+            self._synced, self._stored = (version, self.version), None
         return version
 
     def close(self) -> None:

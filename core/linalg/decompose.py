@@ -14,7 +14,7 @@ _ITERATIONS, _EXCESS = 5, 3e-4
 def descending_eigh(matrix: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]:
     """The largest `count` eigenvalues of a symmetric matrix, and their eigenvectors as rows."""
     size = matrix.shape[-1]
-    if count and matrix.is_cpu and matrix.ndim == 2 and size >= max(_WIDE, 4 * count):
+    if count and _repays_partial_solve(matrix, count):
         from scipy.linalg import eigh
 
         found = eigh(matrix.numpy(), subset_by_index=(size - count, size - 1))
@@ -33,7 +33,7 @@ def iterated_eigh(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     the eigenvalues beyond those. The values are the true variances along the vectors. Where it
     has not converged, as on a flat spectrum, `descending_eigh` takes over.
     """
-    if not (matrix.is_cpu and len(matrix) >= max(_WIDE, 4 * count)):
+    if not _repays_partial_solve(matrix, count):
         return descending_eigh(matrix, count)
     unit, spare = (matrix / matrix.trace()).float(), max(count // 2, 32)
     # The busiest channels are a good start, and the noise reaches whatever they are blind to.
@@ -56,6 +56,10 @@ def iterated_eigh(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
         if lacking.sum() < _EXCESS * (matrix.trace() - found.sum()):
             return found, cholesky_qr(vectors)
     return descending_eigh(matrix, count)
+
+
+def _repays_partial_solve(matrix: Tensor, count: int) -> bool:
+    return matrix.is_cpu and matrix.ndim == 2 and len(matrix) >= max(_WIDE, 4 * count)
 
 
 def orthonormal_rows(rows: Tensor) -> Tensor:
@@ -92,5 +96,4 @@ def cholesky_qr(rows: Tensor) -> Tensor:
     overlap, identity = gram(unit), torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
     if torch.linalg.cholesky_ex(overlap - 0.25 * identity).info:
         return orthonormal_rows(unit)
-    factor = torch.linalg.cholesky(overlap)
-    return matmul(torch.linalg.solve_triangular(factor, identity, upper=False), unit)
+    return matmul(inverse_factor(overlap, overlap.new_zeros(len(rows))), unit)

@@ -27,9 +27,10 @@ class Feeds:
 
     def sink(self, streams: Sequence[WorkerStream]) -> Callable[[Tensor, Tensor | None], None]:
         """What takes n×streams×d rows, and the mask of those that count."""
-        saved = [stream.pending.since({}) for stream in streams]
-        if len(streams) > 1 and len(set(map(_form, saved))) == 1:
-            return partial(self._feed, _Heads(streams, saved))
+        if len(streams) > 1:
+            saved = [stream.pending.since({}) for stream in streams]
+            if len(set(map(_form, saved))) == 1:
+                return partial(self._feed, _Heads(streams, saved))
 
         def one_by_one(rows: Tensor, mask: Tensor | None) -> None:
             for place, stream in enumerate(streams):
