@@ -22,7 +22,7 @@ def export_lora(result: Result, model: nn.Module, folder: str | os.PathLike[str]
     """
     modules, tensors, ranks, transposed = named_modules(model), {}, {}, False
     for stream in result:
-        site = ActivationSite(**result.layers[stream]) if stream in result.layers else None
+        site = ActivationSite.of(result.layers[stream]) if stream in result.layers else None
         if site is None or site.on != "input" or site.stop - site.start != site.width:
             raise InputError(f"{stream!r} is not a layer's whole input; learn it with on='input'")
         name, basis = find(site.module, modules), result.subspace(stream).components

@@ -38,7 +38,7 @@ def apply(
             raise InputError(
                 f"{name!r} was not learned from a model; use Projection(result[{name!r}])"
             )
-        site, subspace = ActivationSite(**result.layers[name]), result.subspace(name)
+        site, subspace = ActivationSite.of(result.layers[name]), result.subspace(name)
         layer = Projection(subspace if rank is None else subspace.truncated(rank), "reconstruct")
         groups[find(site.module, modules), site.on, site.index].append((site, layer))
     hooks = Hooks()

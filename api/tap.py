@@ -21,6 +21,7 @@ from eigenstream.runtime.server import ServerCoordinator
 from eigenstream.store.results import Result
 from eigenstream.store.states import read_state, write_state
 from eigenstream.worker.capture.layers import ActivationSite, Layer, matches
+from eigenstream.worker.capture.selection import Selection
 from eigenstream.worker.capture.watcher import RowSink, Sites, Watcher
 from eigenstream.worker.client.feeds import Feeds
 from eigenstream.worker.client.stream import WorkerStream
@@ -80,7 +81,7 @@ class Tap:
             else GroupCoordinator(ranks, synced=False)
         )
         self._streams, self._feeds = self._coordinator.streams, Feeds()
-        self._watcher = Watcher(model, chosen, self._open, skip_first, mask)
+        self._watcher = Watcher(model, chosen, self._open, Selection(skip_first, mask=mask))
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +115,7 @@ class Tap:
         """The subspaces of all rows so far: the whole job's, or else every rank's."""
         self._feeds.settle()
         result = self._coordinator.result()
-        self._watcher.check_all_ran(ActivationSite(**layer) for layer in result.layers.values())
+        self._watcher.check_all_ran(ActivationSite.of(layer) for layer in result.layers.values())
         return result
 
     def state_dict(self) -> dict[str, Any]:

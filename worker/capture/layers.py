@@ -47,6 +47,7 @@ class Layer:
     head_width: int | None = None
     axis: int | None = None  # of the channels, where the model does not make it plain
     index: int = 0  # which tensor, of several that the module takes or gives
+    experts: bool = False  # a stream for each expert of a fused module
 
     def __post_init__(self) -> None:
         if self.on not in ("output", "input"):
@@ -91,6 +92,12 @@ class ActivationSite:
     start: int
     stop: int
     width: int
+    expert: int | None = None  # of those that one fused module runs
+
+    @classmethod
+    def of(cls, layer: Mapping[str, Any]) -> ActivationSite:
+        """From what `describe` gave."""
+        return cls(**{name: value for name, value in layer.items() if name != "rows"})
 
     def check(self, tensor: Tensor) -> None:
         if (width := tensor.shape[self.axis]) != self.width:

@@ -24,6 +24,7 @@ from eigenstream.worker.capture.layers import (
     tensor_in,
 )
 from eigenstream.worker.capture.masks import Masks
+from eigenstream.worker.capture.selection import Selection
 
 # Takes n×streams×d rows, and the mask of those that count.
 RowSink = Callable[[Tensor, Tensor | None], None]
@@ -42,8 +43,7 @@ class Watcher:
         model: nn.Module,
         layers: Sequence[Layer],
         sinks: SinkFactory,
-        skip_first: int = 0,
-        mask_name: str | None = "attention_mask",
+        selection: Selection,
     ) -> None:
         self.modules = named_modules(model)
         if any(isinstance(module, nn.DataParallel) for module in model.modules()):
@@ -60,7 +60,7 @@ class Watcher:
         if not self._watches:
             raise InputError("no layers were given")
         names = [watch.name for watch in self._watches]
-        self.masks = Masks(self._hooks, self.modules, names, skip_first, mask_name)
+        self.masks = Masks(self._hooks, self.modules, names, selection.skip_first, selection.mask)
         for watch in self._watches:
             observe = eagerly(partial(self._observe, watch))
             self._hooks.add(self.modules[watch.name], watch.layer.on, observe)

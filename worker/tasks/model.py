@@ -18,6 +18,7 @@ from eigenstream.core.transfers import to_device
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.text import documents
 from eigenstream.worker.capture.layers import Layer
+from eigenstream.worker.capture.selection import Selection
 from eigenstream.worker.capture.watcher import RowSink, SinkFactory, Sites, Watcher
 from eigenstream.worker.client.feeds import Feeds
 from eigenstream.worker.tasks.shards import Shard
@@ -104,7 +105,8 @@ class ModelTask:
         self._model = model.to(device).eval()
 
     def _watching(self, sinks: SinkFactory) -> closing[Watcher]:
-        return closing(Watcher(self._model, self.layers, sinks, self.text_options.skip_first))
+        selection = Selection(self.text_options.skip_first)
+        return closing(Watcher(self._model, self.layers, sinks, selection))
 
     def _sequences(self) -> Iterator[list[int]]:
         """The same on every worker, so that the token budget does not depend on their number."""
