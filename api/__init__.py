@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from eigenstream.pca import PCA as PCA
     from eigenstream.projection import Code as Code
     from eigenstream.projection import Projection as Projection
+    from eigenstream.ranks import choose_ranks as choose_ranks
     from eigenstream.store.results import Result as Result
     from eigenstream.store.results import load as load
     from eigenstream.tap import Tap as Tap
@@ -39,6 +40,7 @@ _HOMES = {
     "Tap": "tap",
     "apply": "patch",
     "attach": "tap",
+    "choose_ranks": "ranks",
     "export_lora": "lora",
     "load": "store.results",
 }

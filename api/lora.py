@@ -9,23 +9,26 @@ import safetensors.torch
 from torch import nn
 
 from eigenstream.core.errors import InputError
+from eigenstream.ranks import Ranks, truncated
 from eigenstream.store.atomic import replacing
 from eigenstream.store.results import Result
 from eigenstream.worker.capture.layers import ActivationSite, find, named_modules
 
 
-def export_lora(result: Result, model: nn.Module, folder: str | os.PathLike[str]) -> None:
+def export_lora(
+    result: Result, model: nn.Module, folder: str | os.PathLike[str], *, rank: Ranks = None
+) -> None:
     """Write an adapter whose A matrices are the subspaces of the linear layers' inputs.
 
     Its B matrices are zero, so it starts as the unchanged model, and its scale is 1. Load it with
     `PeftModel.from_pretrained(model, folder, is_trainable=True)`.
     """
     modules, tensors, ranks, transposed = named_modules(model), {}, {}, False
-    for stream in result:
+    for stream, subspace in truncated(result, rank, modules).items():
         site = ActivationSite.of(result.layers[stream]) if stream in result.layers else None
         if site is None or site.on != "input" or site.stop - site.start != site.width:
             raise InputError(f"{stream!r} is not a layer's whole input; learn it with on='input'")
-        name, basis = find(site.module, modules), result.subspace(stream).components
+        name, basis = find(site.module, modules), subspace.components
         module = modules[name]
         transposed |= (conv1d := hasattr(module, "nf"))  # GPT-2's linear layers
         if not (conv1d or isinstance(module, nn.Linear)):
