@@ -1,9 +1,11 @@
 """`attach`: the subspaces of a live model's layers."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -27,6 +29,10 @@ from eigenstream.worker.client.feeds import Feeds
 from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import WATCHFUL
 
+log = logging.getLogger("eigenstream")
+# One pass cannot know how many components a share will take, so it keeps the whole covariance.
+_WIDEST_UNCAPPED = 4096
+
 
 class Tap:
     """Hooks on a model that learn its layers' subspaces. `attach` is this class.
@@ -35,9 +41,14 @@ class Tap:
 
     Args:
         layers: Module names or globs, or `Layer`s for heads, fused outputs and other axes.
-        rank: One for all, or a rank for each glob. A `Layer`'s own rank comes first.
+        rank: One for all, or a rank for each glob. A `Layer`'s own rank comes first. Below 1 it is
+            a share of the variance, and takes the fewest components that hold it.
+        max_rank: The most that a share may take. Layers wider than 4,096 need it.
         on: "output" or "input", for layers given by name.
-        skip_first: Leave out this many tokens at the start of each sequence.
+        skip_first: Leave out this many tokens at the start of each sequence or packed document.
+        skip_tokens: Leave out the tokens with these ids.
+        loss_only: Count only the tokens whose `labels` are not −100.
+        training_only: Count only forwards in training mode, with gradients on.
         mask: The model's argument that marks padding, or None to count every position.
         half_life: The rows after which a row counts half. None counts all alike for ever.
         max_age: With a server, the rows after which a silent worker stops counting.
@@ -52,10 +63,14 @@ class Tap:
         self,
         model: nn.Module,
         layers: str | Layer | Sequence[str | Layer],
-        rank: int | Mapping[str, int] | None = None,
+        rank: float | Mapping[str, float] | None = None,
         *,
+        max_rank: int | None = None,
         on: str = "output",
         skip_first: int = 0,
+        skip_tokens: Sequence[int] = (),
+        loss_only: bool = False,
+        training_only: bool = False,
         mask: str | None = "attention_mask",
         center: bool = True,
         method: str = "auto",
@@ -71,7 +86,11 @@ class Tap:
         chosen = [Layer(layer, on) if isinstance(layer, str) else layer for layer in given]
         if rank is None and any(layer.rank is None for layer in chosen):
             raise InputError("attach needs rank=, or a rank in every Layer")
-        self._rank, ranks = rank, RankGroup(pool_ranks, timeout)
+        every = [*(rank.values() if isinstance(rank, Mapping) else [rank]), max_rank]
+        for each in [*every, *(layer.rank for layer in chosen)]:
+            _check_rank(each)
+        selection = Selection(skip_first, skip_tokens, loss_only, training_only, mask)
+        self._rank, self._max_rank, ranks = rank, max_rank, RankGroup(pool_ranks, timeout)
         self._options = SubspaceOptions(
             1, None, method, center, half_life=half_life, max_age=max_age
         )
@@ -80,8 +99,8 @@ class Tap:
             if server
             else GroupCoordinator(ranks, synced=False)
         )
-        self._streams, self._feeds = self._coordinator.streams, Feeds()
-        self._watcher = Watcher(model, chosen, self._open, Selection(skip_first, mask=mask))
+        self._streams, self._feeds, self._notice = self._coordinator.streams, Feeds(), ""
+        self._watcher = Watcher(model, chosen, self._open, selection)
 
     def __enter__(self) -> Self:
         return self
@@ -96,9 +115,13 @@ class Tap:
         finally:
             self._coordinator.close(flush=flush)
 
-    def masked(self, mask: Tensor) -> AbstractContextManager[None]:
-        """Within the block, count only the positions where `mask` is not zero."""
-        return self._watcher.masks.replaced(mask)
+    def masked(self, mask: Tensor, sequence: str | None = None) -> AbstractContextManager[None]:
+        """Within the block, also leave out the positions where `mask` is zero.
+
+        It is for the sequence that has its shape. In an encoder-decoder, `sequence` can name that
+        one: "source" or "target".
+        """
+        return self._watcher.positions.masked(mask, sequence)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -115,7 +138,12 @@ class Tap:
         """The subspaces of all rows so far: the whole job's, or else every rank's."""
         self._feeds.settle()
         result = self._coordinator.result()
-        self._watcher.check_all_ran(ActivationSite.of(layer) for layer in result.layers.values())
+        layers = [*result.layers.values(), *(s.spec.layer for s in self._streams.values())]
+        unrun = self._watcher.check_all_ran(ActivationSite.of(layer) for layer in layers if layer)
+        result.idle = tuple(dict.fromkeys([*result.idle, *unrun]))
+        if (notice := result.notice) not in ("", self._notice):
+            self._notice = notice
+            log.warning("%s", notice)
         return result
 
     def state_dict(self) -> dict[str, Any]:
@@ -156,13 +184,20 @@ class Tap:
         self, name: str, site: ActivationSite, layer: Layer, dtype: torch.dtype
     ) -> StreamSpec:
         try:
-            options = replace(self._options, rank=self._rank_of(site, layer))
-            method = SummaryRule(options.resolve(site.stop - site.start, dtype))
+            options = self._options_for(self._rank_of(site, layer), width := site.stop - site.start)
+            method = SummaryRule(options.resolve(width, dtype))
         except InputError as error:
             raise type(error)(f"{name!r}: {error}") from None
         return StreamSpec(name, method, site.describe())
 
-    def _rank_of(self, site: ActivationSite, layer: Layer) -> int:
+    def _options_for(self, rank: float, width: int) -> SubspaceOptions:
+        if rank >= 1:
+            return replace(self._options, rank=int(rank))
+        if self._max_rank is None and width > _WIDEST_UNCAPPED:
+            raise InputError(f"at width {width}, a share of the variance needs max_rank=")
+        return replace(self._options, rank=int(self._max_rank or width), share=float(rank))
+
+    def _rank_of(self, site: ActivationSite, layer: Layer) -> float:
         rank = self._rank if layer.rank is None else layer.rank
         if isinstance(rank, Mapping):
             modules = self._watcher.modules
@@ -171,6 +206,12 @@ class Tap:
         if rank is None:
             raise InputError("no glob in rank= matches it")
         return rank
+
+
+def _check_rank(rank: object) -> None:
+    usable = isinstance(rank, Real) and (0 < (k := float(rank)) < 1 or (k > 0 and k.is_integer()))
+    if rank is not None and not usable:
+        raise InputError(f"a rank is a whole number or a share below 1, not {rank!r}")
 
 
 attach = Tap

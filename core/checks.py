@@ -1,6 +1,7 @@
 """Checks on settings, each of which names the value that it refuses."""
 
 import math
+from collections.abc import Sequence
 
 from eigenstream.core.errors import InputError, LimitError
 
@@ -19,3 +20,9 @@ def positive(**values: float | None) -> None:
 def at_most(name: str, value: int, limit: int) -> None:
     if value > limit:
         raise LimitError(f"{name} is {value:,}, above the limit of {limit:,}")
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    """Some names, for a message of one line."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

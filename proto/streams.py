@@ -15,6 +15,7 @@ from eigenstream.proto.heads import HeadEncoding
 from eigenstream.proto.subspaces import SubspaceEncoding
 
 MAX_NAME = 200
+MAX_LAYER = 16_384  # characters that describe one, with the token ids that it skips
 MAX_JOBS = 256
 MAX_STREAMS = 8_192
 MAX_SLOTS = 4_096
@@ -36,6 +37,12 @@ class StreamSpec:
     def encoding(self) -> Encoding[Any, Any]:
         return ENCODINGS[self.method.kind]
 
+    def layer_beside(self, other: StreamSpec) -> dict[str, Any] | None:
+        """Its layer, to compare with another's. Older workers did not say how they chose rows."""
+        if self.layer and other.layer and "rows" not in other.layer:
+            return {key: value for key, value in self.layer.items() if key != "rows"}
+        return self.layer
+
     def to_message(self) -> pb.Stream:
         message = pb.Stream(name=self.name, layer=json.dumps(self.layer) if self.layer else "")
         self.encoding.write_settings(message, self.method.settings)
@@ -46,7 +53,7 @@ class StreamSpec:
         check_name("stream", message.name)
         if (kind := message.custom.kind or message.WhichOneof("settings")) not in ENCODINGS:
             raise InputError(f"stream {message.name!r} has no settings of a known kind")
-        at_most("the length of a layer's description", len(message.layer), 4 * MAX_NAME)
+        at_most("the length of a layer's description", len(message.layer), MAX_LAYER)
         try:
             layer = json.loads(message.layer) if message.layer else None
         except ValueError as error:

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,14 +117,12 @@ class Job(ABC):
         layers = {name: s.spec.layer for name, s in self.streams.items() if s.spec.layer}
         answer = self._answering()
 
-        def solve() -> bytes:
-            answers = {}
-            for stream, state in states:
-                with stream.lock:  # the budget has working space for one solve at a time
-                    answers[state.name] = answer(state)
-            return Result(answers, layers, lacking).to_bytes()
+        def solve(stream: Stream, state: StreamState) -> Any:
+            with stream.lock:  # the budget has working space for one solve at a time
+                return answer(state)
 
-        return solve
+        solvers = {state.name: partial(solve, stream, state) for stream, state in states}
+        return lambda: Result.solved(solvers, layers, lacking).to_bytes()
 
     def lacking(self) -> str:
         """Words for the sites or shards that a result would lack."""
@@ -167,7 +166,10 @@ class Job(ABC):
         # A fit's workers adopt what the first launch resolved. Live ones are already running.
         keys = [field.name for field in fields(ours) if field.compare or not self.expected_sites]
         pairs = [(key, getattr(ours, key), getattr(theirs, key)) for key in keys]
-        for key, value, other in [*pairs, ("layer", held.layer, given.layer)]:
+        for key, value, other in [
+            *pairs,
+            ("layer", held.layer_beside(given), given.layer_beside(held)),
+        ]:
             if value != other:
                 raise self._conflict(f"{key} {value!r} for {held.name!r}, not {other!r}")
 

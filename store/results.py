@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from eigenstream.core.errors import DamagedError, InputError
+from eigenstream.core.checks import listed
+from eigenstream.core.errors import DamagedError, IncompleteError, InputError
 from eigenstream.core.heads.result import Head
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.store.arrays import safetensors_header
 from eigenstream.store.atomic import replacing
 
-FORMAT = 1
+FORMAT = 2
+_THIN = 2  # rows for each component, below which a subspace is little more than its rows
 ROWS_STREAM = "data"  # the name of the one stream in a fit over files
 
 
@@ -54,7 +56,8 @@ class Result(Mapping[str, Subspace | Head]):
     """Subspaces and heads by stream name.
 
     `layers` says where in a model each was taken. `lacking` names the sites or shards that an
-    unfinished fit was still waiting for.
+    unfinished fit was still waiting for. `idle` names the watched layers that got no rows, such as
+    experts that no token reached.
     """
 
     def __init__(
@@ -62,8 +65,39 @@ class Result(Mapping[str, Subspace | Head]):
         streams: Mapping[str, Subspace | Head],
         layers: Mapping[str, Any] | None = None,
         lacking: str = "",
+        idle: Iterable[str] = (),
     ) -> None:
+        self.idle = tuple(idle)
         self._streams, self.layers, self.lacking = dict(streams), dict(layers or {}), lacking
+
+    @classmethod
+    def solved(
+        cls, solvers: Mapping[str, Callable[[], Any]], layers: Mapping[str, Any], lacking: str = ""
+    ) -> Result:
+        """Of each stream's answer. A layer with no rows costs the others nothing."""
+        answers, idle = {}, {}
+        for name, solve in solvers.items():
+            try:
+                answers[name] = solve()
+            except IncompleteError as error:
+                idle[name] = error
+                if name not in layers or len(idle) == len(solvers):
+                    raise
+        return cls(answers, {n: layers[n] for n in answers if n in layers}, lacking, idle)
+
+    @property
+    def thin(self) -> tuple[str, ...]:
+        """The layers with fewer than two rows for each component."""
+        found = ((name, each) for name, each in self.items() if isinstance(each, Subspace))
+        return tuple(
+            n for n, s in found if n in self.layers and s.count < _THIN * len(s.components)
+        )
+
+    @property
+    def notice(self) -> str:
+        """Words for the layers that have no rows or too few, if there are any."""
+        parts = ("no rows reached", self.idle), ("too few rows for the rank reached", self.thin)
+        return "; ".join(f"{words} {listed(names)}" for words, names in parts if names)
 
     def __getitem__(self, name: str) -> Subspace | Head:
         return self._streams[name]
@@ -90,9 +124,11 @@ class Result(Mapping[str, Subspace | Head]):
     def to_bytes(self) -> bytes:
         tensors: dict[str, Tensor] = {}
         streams = {name: _describe(value, name, tensors) for name, value in self.items()}
-        contents = json.dumps(
-            {"format": FORMAT, "streams": streams, "layers": self.layers, "lacking": self.lacking}
-        )
+        fields = {"format": 1, "streams": streams, "layers": self.layers, "lacking": self.lacking}
+        # What format 1 can hold stays in it, so that older workers can read a server's results.
+        if self.idle or any("rows" in layer for layer in self.layers.values()):
+            fields |= {"format": FORMAT, "idle": self.idle}
+        contents = json.dumps(fields)
         metadata = {"eigenstream": contents, "sha256": _checksum(contents, tensors)}
         return safetensors.torch.save(tensors, metadata)
 
@@ -112,7 +148,7 @@ class Result(Mapping[str, Subspace | Head]):
                 f"{name} has format {found['format']}, which needs a newer eigenstream"
             )
         streams = {key: _rebuild(entry, key, tensors) for key, entry in found["streams"].items()}
-        return cls(streams, found["layers"], found["lacking"])
+        return cls(streams, found["layers"], found["lacking"], found.get("idle", ()))
 
 
 def load(path: str | os.PathLike[str]) -> Result:

@@ -8,7 +8,7 @@ from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.store import migrations
 
-FORMAT = 3
+FORMAT = 4
 # The stored fields, in a state and in a checkpoint.
 SUBSPACE_SETTINGS = (
     *("width", "rank", "share", "method", "center", "float64", "rule", "step"),

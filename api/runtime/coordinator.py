@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from eigenstream.core.errors import InputError
@@ -29,9 +30,11 @@ class Coordinator(ABC):
         """A new stream, or the one of that name that was restored."""
         if spec.name not in self.streams:
             self.add(WorkerStream(spec))
-        elif self.streams[spec.name].spec != spec:
+        held = (stream := self.streams[spec.name]).spec
+        if held.method != spec.method or held.layer != spec.layer_beside(held):
             raise InputError(f"the loaded state has other settings for {spec.name!r}")
-        return self.streams[spec.name]
+        stream.spec = replace(held, layer=spec.layer)
+        return stream
 
     def add(self, stream: WorkerStream) -> None:
         self.streams[stream.spec.name] = stream

@@ -77,15 +77,15 @@ class LocalCoordinator(Coordinator):
 
     def _solve(self, ranks: list[Whole]) -> Result:
         specs = {name: spec for whole in ranks for name, (spec, _) in whole.items()}
-        answers = {}
+        solvers = {}
         for name, spec in specs.items():
             found = [whole[name] for whole in ranks if name in whole]
             if any(other != spec for other, _ in found):
                 raise InputError(f"the ranks disagree on the width or the settings of {name!r}")
             held = {str(rank): part for rank, (_, part) in enumerate(found) if part}
             live = self.streams[name].live if name in self.streams else None
-            answers[name] = StreamState(name, spec.method, held, live=live).solve()
-        return Result(answers, {name: spec.layer for name, spec in specs.items() if spec.layer})
+            solvers[name] = StreamState(name, spec.method, held, live=live).solve
+        return Result.solved(solvers, {name: s.layer for name, s in specs.items() if s.layer})
 
 
 class GroupCoordinator(LocalCoordinator):

@@ -13,9 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from eigenstream.core.errors import InputError
+from eigenstream.worker.capture.selection import Selection
 
 # Names that wrappers put in front of a module's own: compile, FSDP and activation checkpointing.
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_PEFT = (
+    "base_model.model.",
+    "base_model.",
+)  # before an adapted model's names; the latter for prompts
 _CHANNELS_FIRST = (
     nn.modules.conv._ConvNd,
     nn.modules.batchnorm._NormBase,
@@ -38,25 +43,32 @@ class Layer:
     In `pattern`, `*` matches within one part of a dotted name and `**` across parts.
     `parts` splits a fused output: into equal parts by name, with None for one to skip, or into
     named (start, stop) ranges. `head_width` then gives each head a stream of its own.
+    `experts` gives each expert of a fused module one, at that module or at one within it.
     """
 
     pattern: str
     on: str = "output"
-    rank: int | None = None
+    rank: float | None = None  # below 1, a share of the variance
     parts: Sequence[str | None] | Mapping[str, tuple[int, int]] | None = None
     head_width: int | None = None
     axis: int | None = None  # of the channels, where the model does not make it plain
     index: int = 0  # which tensor, of several that the module takes or gives
-    experts: bool = False  # a stream for each expert of a fused module
+    experts: bool = False
 
     def __post_init__(self) -> None:
         if self.on not in ("output", "input"):
             raise InputError(f"on must be 'output' or 'input', not {self.on!r}")
 
-    def cut(self, module: str, axis: int, width: int) -> Iterator[tuple[str, ActivationSite]]:
+    def stem(self, module: str) -> str:
+        """What the names of its streams begin with."""
+        side = ":input" if self.on == "input" else ""
+        return (module or "model") + side + (f":{self.index}" if self.index else "")
+
+    def cut(
+        self, module: str, axis: int, width: int, expert: int | None, rows: Selection
+    ) -> Iterator[tuple[str, ActivationSite]]:
         """Each stream's name and site."""
-        stem = (module or "model") + (":input" if self.on == "input" else "")
-        stem += f":{self.index}" if self.index else ""
+        stem = self.stem(module) + ("" if expert is None else f".{expert}")
         for part, (start, stop) in self._ranges(module, width).items():
             step = self.head_width or stop - start
             if not 0 <= start < stop <= width or step < 1 or (stop - start) % step:
@@ -66,7 +78,10 @@ class Layer:
             for head, first in enumerate(range(start, stop, step)):
                 name = stem + (f".{part}" if part else "") + (f".{head}" if self.head_width else "")
                 channels = first, first + step, width
-                yield name, ActivationSite(module, self.on, self.index, axis, *channels)
+                yield (
+                    name,
+                    ActivationSite(module, self.on, self.index, axis, *channels, expert, rows),
+                )
 
     def _ranges(self, module: str, width: int) -> Mapping[str, tuple[int, int]]:
         if isinstance(self.parts, Mapping):
@@ -93,20 +108,24 @@ class ActivationSite:
     stop: int
     width: int
     expert: int | None = None  # of those that one fused module runs
+    rows: Selection | None = None  # result format 1 did not record how they were chosen
 
     @classmethod
     def of(cls, layer: Mapping[str, Any]) -> ActivationSite:
         """From what `describe` gave."""
-        return cls(**{name: value for name, value in layer.items() if name != "rows"})
+        rows = Selection(**layer["rows"]) if "rows" in layer else None
+        return cls(**{**layer, "rows": rows})
 
     def check(self, tensor: Tensor) -> None:
-        if (width := tensor.shape[self.axis]) != self.width:
+        if (width := tensor.size(self.axis)) != self.width:
             raise InputError(f"{self.module!r} has {width} channels, where it had {self.width}")
 
     def describe(self) -> dict[str, Any]:
         """As results, checkpoints and states store it."""
         stored = ("module", "on", "index", "axis", "start", "stop", "width")
-        return {name: getattr(self, name) for name in stored}
+        found = {name: getattr(self, name) for name in stored}
+        found |= {} if self.expert is None else {"expert": self.expert}
+        return found | ({"rows": self.rows.describe()} if self.rows else {})
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -130,7 +149,11 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 def _spellings(name: str, modules: Mapping[str, nn.Module]) -> list[str]:
     """A Hugging Face model with a head names its layers `transformer.h.0`; without, `h.0`."""
     prefix = f"{getattr(modules[''], 'base_model_prefix', '')}."
-    return [name, name.removeprefix(prefix), prefix + name] if prefix != "." else [name]
+    names = [name, *(name.removeprefix(each) for each in _PEFT if name.startswith(each))]
+    names += [each.removesuffix(".base_layer") for each in names if name not in modules]
+    if prefix != ".":
+        names += [each for own in names for each in (own.removeprefix(prefix), prefix + own)]
+    return list(dict.fromkeys(names))
 
 
 def matches(pattern: str, name: str, modules: Mapping[str, nn.Module]) -> bool:
@@ -153,8 +176,9 @@ def select(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
 def find(name: str, modules: Mapping[str, nn.Module]) -> str:
     """The name, in this model, of a module that a result names."""
     for spelling in _spellings(name, modules):
-        if spelling in modules:
-            return spelling
+        for adapted in ("", *_PEFT):
+            if adapted + spelling in modules:
+                return adapted + spelling
     raise _no_such(name, modules)
 
 
@@ -170,6 +194,11 @@ def tensor_in(value: Any, index: int, module: str) -> Tensor:
     if not 0 <= index < len(found):
         raise InputError(f"{module!r} has {len(found)} tensors there, so none has index {index}")
     return found[index]
+
+
+def as_dense(tensor: Tensor) -> Tensor:
+    """A nested tensor's samples end to end, or any other as it is."""
+    return torch.cat(tensor.unbind()) if tensor.is_nested else tensor
 
 
 def with_tensor(value: Any, old: Tensor, new: Tensor) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ class Selection:
     """How rows are chosen. `attach` describes the fields, and a result records them."""
 
     skip_first: int = 0
-    skip_tokens: tuple[int, ...] = ()
+    skip_tokens: Sequence[int] = ()
     loss_only: bool = False
     training_only: bool = False
     mask: str | None = USUAL_MASK
@@ -47,8 +47,3 @@ class Selection:
         stored = ("skip_first", "skip_tokens", "loss_only", "training_only", "mask")
         own = {n: value for n in stored if (value := getattr(self, n)) != getattr(Selection, n)}
         return own | ({"skip_tokens": list(self.skip_tokens)} if self.skip_tokens else {})
-
-    @classmethod
-    def of(cls, layer: Mapping[str, Any]) -> Selection:
-        """From a stored layer. Result format 1 did not record it."""
-        return cls(**layer.get("rows", {}))

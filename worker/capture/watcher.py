@@ -6,24 +6,25 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from eigenstream.core.checks import listed
 from eigenstream.core.errors import IncompleteError, InputError
 from eigenstream.core.linalg.precision import isolated
-from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
+from eigenstream.worker.capture.experts import Turn
+from eigenstream.worker.capture.hooks import Hooks
 from eigenstream.worker.capture.layers import (
     ActivationSite,
     Layer,
+    as_dense,
     channel_axis,
     named_modules,
     refuse_shards,
     select,
-    tensor_in,
 )
-from eigenstream.worker.capture.masks import Masks
+from eigenstream.worker.capture.places import Place, RowFlags, hook_places
 from eigenstream.worker.capture.selection import Selection
 
 # Takes n×streams×d rows, and the mask of those that count.
@@ -50,7 +51,7 @@ class Watcher:
             raise InputError(
                 "nn.DataParallel copies its model at each call; use DistributedDataParallel"
             )
-        self._sinks = sinks
+        self._sinks, self._selection = sinks, selection
         self._names: set[str] = set()
         self._lock = threading.Lock()
         self._hooks = Hooks()
@@ -59,49 +60,64 @@ class Watcher:
         ]
         if not self._watches:
             raise InputError("no layers were given")
-        names = [watch.name for watch in self._watches]
-        self.masks = Masks(self._hooks, self.modules, names, selection.skip_first, selection.mask)
-        for watch in self._watches:
-            observe = eagerly(partial(self._observe, watch))
-            self._hooks.add(self.modules[watch.name], watch.layer.on, observe)
-        self.masks.forget_after_each_call()
+        places = [
+            Place(w.name, w.layer.on, w.layer.index, w.layer.experts, partial(self._observe, w))
+            for w in self._watches
+        ]
+        try:
+            found = hook_places(self._hooks, model, self.modules, places, selection, changes=False)
+        except BaseException:
+            self.close()
+            raise
+        assert found is not None
+        self.positions = found
 
     def close(self) -> None:
         self._hooks.remove()
 
-    def check_all_ran(self, sites: Iterable[ActivationSite]) -> None:
-        """Name the watched modules that none of these streams came from."""
-        ran = {(site.module, site.on) for site in sites}
-        idle = [watch.name for watch in self._watches if (watch.name, watch.layer.on) not in ran]
-        if idle:
-            more = f" and {len(idle) - 5} more" if len(idle) > 5 else ""
-            raise IncompleteError(f"{', '.join(map(repr, idle[:5]))}{more} never ran")
+    def check_all_ran(self, sites: Iterable[ActivationSite]) -> list[str]:
+        """The watched modules that none of these streams came from.
 
-    def _observe(self, watch: _Watch, value: Any) -> None:
-        if recomputing():
-            return
-        tensor = tensor_in(value, watch.layer.index, watch.name).detach()
+        That is an error, unless they may be experts: by name, or as others of their glob ran.
+        """
+        ran = {(site.module, site.on) for site in sites}
+        idle = [watch for watch in self._watches if (watch.name, watch.layer.on) not in ran]
+        busy = {id(watch.layer) for watch in self._watches if (watch.name, watch.layer.on) in ran}
+        missing = [
+            watch.name
+            for watch in idle
+            if id(watch.layer) not in busy and not (ran and "expert" in watch.name.lower())
+        ]
+        if missing:
+            raise IncompleteError(f"{listed(missing)} never ran")
+        return [watch.layer.stem(watch.name) for watch in idle]
+
+    def _observe(self, watch: _Watch, tensor: Tensor, flags: RowFlags, turn: Turn | None) -> None:
         with self._lock, isolated():  # once for all the streams
-            watch.outlets = watch.outlets or self._open(watch, tensor)
-            first = watch.outlets[0][0][0]
-            first.check(tensor)
-            tensor = tensor.movedim(first.axis, -1)
-            rows, keep = tensor.reshape(-1, first.width), self.masks.keep(watch.name, tensor)
+            if not watch.outlets:
+                experts = range(turn.experts.count) if turn else [None]
+                watch.outlets = {each: self._open(watch, tensor, each) for each in experts}
+            outlets = watch.outlets[turn.expert if turn else None]
+            (first := outlets[0][0][0]).check(tensor)
+            keep, tensor = flags(first.axis), as_dense(tensor.detach()).movedim(first.axis, -1)
+            if keep is not None:
+                tensor, keep = tensor.expand(*keep.shape, -1), keep.reshape(-1)
+            rows = tensor.reshape(-1, first.width)
             if keep is not None and keep.is_cpu:  # only the kernels read a mask for nothing
                 rows, keep = rows if keep.all() else rows[keep], None
-            for sites, take in watch.outlets:
+            for sites, take in outlets:
                 own = rows[:, sites[0].start : sites[-1].stop]
                 take(own.unflatten(1, (len(sites), sites[0].stop - sites[0].start)), keep)
 
-    def _open(self, watch: _Watch, tensor: Tensor) -> list[Outlet]:
-        name, layer = watch.name, watch.layer
-        if not tensor.is_floating_point() or tensor.is_nested or tensor.ndim == 0:
-            raise InputError(f"{name!r} has no dense floating-point activations at its {layer.on}")
+    def _open(self, watch: _Watch, tensor: Tensor, expert: int | None) -> list[Outlet]:
+        name, layer, tensor = watch.name, watch.layer, as_dense(tensor)
+        if not tensor.is_floating_point() or tensor.ndim == 0:
+            raise InputError(f"{name!r} has no floating-point activations at its {layer.on}")
         axis = channel_axis(name, tensor, self.modules) if layer.axis is None else layer.axis
         if not -tensor.ndim <= axis < tensor.ndim:
             raise InputError(f"{name!r} has shape {tuple(tensor.shape)}, which has no axis {axis}")
         refuse_shards(name, layer.on, tensor, tensor.shape[axis], self.modules)
-        streams = dict(layer.cut(name, axis, tensor.shape[axis]))
+        streams = dict(layer.cut(name, axis, tensor.shape[axis], expert, self._selection))
         if twice := self._names.intersection(streams):
             raise InputError(f"two of the layers given both match {min(twice)!r}")
         runs: list[Sites] = []
@@ -121,4 +137,4 @@ class _Watch:
 
     name: str
     layer: Layer
-    outlets: list[Outlet] = field(default_factory=list)
+    outlets: dict[int | None, list[Outlet]] = field(default_factory=dict)  # by fused expert

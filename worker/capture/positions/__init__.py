@@ -1,0 +1,1 @@
+"""Which positions of an activation are rows. docs/method.md says how that is known."""

@@ -1,0 +1,215 @@
+"""One call of a model: the sequences that its arguments describe, and where they lie in tensors."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.errors import InputError
+from eigenstream.worker.capture.positions.arguments import Arguments, Given, OwnMask
+from eigenstream.worker.capture.positions.generation import Generation
+from eigenstream.worker.capture.positions.labels import Grid, Label, Unlabelled
+from eigenstream.worker.capture.positions.routes import Layout, Plain, Plan, Route, route_of
+from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained
+from eigenstream.worker.capture.positions.sequences import Sequence
+from eigenstream.worker.capture.positions.tracer import Tracer
+from eigenstream.worker.capture.selection import USUAL_MASK, Selection
+
+_NO_DATA = re.compile("mask|position")  # arguments that only describe the others
+
+
+@dataclass
+class Frame:
+    """A scope that is running, and the sequences that it was given."""
+
+    scope: Scope
+    sequences: list[Sequence] = field(default_factory=list)
+
+
+class Call:
+    """Lasts from the outermost scope's start to its end."""
+
+    def __init__(
+        self, selection: Selection, own_mask: OwnMask | None, generation: Generation | None = None
+    ) -> None:
+        self.selection, self.own_mask, self._generation = selection, own_mask, generation
+        self.with_gradients = torch.is_grad_enabled()
+        self.sequences: list[Sequence] = []
+        self.frames: list[Frame] = []
+        self.obscure = ""  # why some padding cannot be read, if it cannot
+        self.plan: Plan | None = None  # with none, every tensor is free of padding
+        self.tracer: Tracer | None = None
+        self.counted_whole: dict[tuple[int, ...], str] = {}  # layers with no mask, by their shapes
+        self.own_mask_roles: set[str] = set()
+
+    @property
+    def may_drop(self) -> bool:
+        """Whether some positions may not be rows."""
+        chooses = self.selection.skips or self.own_mask is not None
+        return chooses or bool(self.obscure) or any(each.masked for each in self.sequences)
+
+    @property
+    def in_pretrained(self) -> bool:
+        return any(is_pretrained(frame.scope.module) for frame in self.frames)
+
+    def nearest(self) -> list[Sequence]:
+        """The innermost model's sequences. A wrapper of models has any of theirs."""
+        for frame in reversed(self.frames):
+            if is_pretrained(frame.scope.module) or (
+                frame.sequences and frame is not self.frames[0]
+            ):
+                return frame.sequences
+        inherited = {parent for each in self.sequences for parent, _ in each.parents}
+        return [each for each in self.sequences if each not in inherited]
+
+    def begin(self, scope: Scope, named: dict[str, Any]) -> tuple[Arguments, Hashable]:
+        """Enter the outermost scope. Returns its arguments, and what kind of call it is."""
+        generation = self._generation
+        if generation and generation.source_mask is not None and named.get(USUAL_MASK) is None:
+            named = named | {USUAL_MASK: _for_beams(generation.source_mask, named)}
+        arguments = Arguments(scope, named, self.selection.mask)
+        self.frames.append(Frame(scope))
+        for given in arguments.sequences(self.own_mask, generation):
+            self._add(given)
+        self.obscure = arguments.obscure
+        # An axis of one entry shows nothing of how it moves, so such calls are a kind of their own.
+        forms = tuple((name, _form(value)) for name, value in arguments.named.items())
+        steps = tuple(isinstance(x := each.given.cached, int) and x > 0 for each in self.sequences)
+        own = self.own_mask and tuple(each.takes_own_mask for each in self.sequences)
+        return arguments, (scope, scope.module.training, forms, steps, own, self._grids())
+
+    def trace(self, arguments: Arguments) -> Tracer:
+        """Label the outermost scope's inputs."""
+        self.tracer = tracer = Tracer()
+        for buffer in self.frames[0].scope.module.buffers():
+            tracer.mark(buffer, Unlabelled.CONSTANT)
+        for name, value in arguments.named.items():
+            origin = Unlabelled.CONSTANT if _NO_DATA.search(name) else Unlabelled.FREE
+            for leaf in torch.utils._pytree.tree_leaves(value):
+                if isinstance(leaf, Tensor):
+                    tracer.mark(leaf, origin)
+        self._label(arguments, self.sequences)
+        return tracer
+
+    def enter(self, scope: Scope, named: dict[str, Any]) -> None:
+        """Enter a scope within the outermost. Its sequences replace those that it knows better."""
+        arguments, frame = Arguments(scope, named, self.selection.mask), Frame(scope)
+        described = arguments.sequences(None, self._generation)
+        self.frames.append(frame)
+        for place, given in enumerate(described):
+            route: Route = Unlabelled.UNSEEN
+            if given.inputs:
+                route = self.route((scope, place), *given.inputs[0])
+            parents = self._parents(given, route)
+            if self._knows_more(given, route, parents, is_pretrained(scope.module)):
+                self._refuse_late(self._add(given, parents), parents)
+        if is_pretrained(scope.module):
+            self.obscure = self.obscure or arguments.obscure
+            self._label(arguments, frame.sequences)
+        else:
+            self._label(None, frame.sequences)
+
+    def leave(self, output: Any) -> None:
+        """Label what a scope's kernels made unseen, while it is plain whose positions those are."""
+        for leaf in torch.utils._pytree.tree_leaves(output) if self.tracer else ():
+            dense = isinstance(leaf, Tensor) and not leaf.is_nested
+            if self.tracer and dense and self.tracer.origin(leaf) is Unlabelled.UNSEEN:
+                if found := self.by_shape(leaf.shape[:-1]):
+                    self._mark(leaf, tuple(range(len(found.given.shape))), found)
+
+    def route(self, key: Hashable, tensor: Tensor, axes: tuple[int, ...]) -> Route:
+        """Where the positions along a tensor's `axes` come from. `key` names its place."""
+        if self.plan is None:
+            return Unlabelled.FREE
+        if self.tracer is None:
+            if key not in self.plan.routes and self.may_drop:
+                self.plan.distrust()
+            return self.plan.routes.get(key, Unlabelled.LOST)
+        route = route_of(self.tracer.origin(tensor), tensor.shape, axes)
+        self.plan.note(key, route)
+        return route
+
+    def by_shape(self, positions: Iterable[int]) -> Sequence | None:
+        """The one sequence at hand that these positions begin with the shape of."""
+        shape = tuple(positions)
+        found = [
+            each for each in self.nearest() if shape[: len(each.given.shape)] == each.given.shape
+        ]
+        time_first = any(each.given.inputs and each.given.inputs[0][1][0] for each in found)
+        return found[0] if len(found) == 1 and not time_first else None
+
+    def _parents(self, given: Given, route: Route) -> tuple[tuple[Sequence, Layout], ...]:
+        if not isinstance(route, Unlabelled):
+            return tuple((self.sequences[layout.number], layout) for layout in route)
+        # A decoder's ids are the labels, or else the source's ids, shifted into a new tensor.
+        alike = [each for each in self.sequences if each.given.shape == given.shape]
+        roles = [[each for each in alike if each.role == role] for role in ("target", "source")]
+        if route is Unlabelled.FREE or given.ids is None or not (found := roles[0] or roles[1]):
+            return ()
+        given.role = "target"
+        return ((found[0], Plain(found[0].grid.number, ("b", "t"))),)
+
+    def _knows_more(self, given: Given, route: Route, parents: Any, pretrained: bool) -> bool:
+        if pretrained:
+            unknown = route is not Unlabelled.FREE and any(x.masked for x in self.sequences)
+            return bool(given.mask or parents) or (given.text and not unknown)
+        if given.mask is None or not given.inputs:
+            return given.ids is not None and route is Unlabelled.FREE
+        return not any(parent.masked for parent, _ in parents)
+
+    def _refuse_late(self, new: Sequence, parents: Any) -> None:
+        """A layer that ran before a mask was made has counted its padding."""
+        if not new.masked or any(parent.masked for parent, _ in parents):
+            return
+        shape = new.given.shape
+        for counted, name in self.counted_whole.items():
+            if counted[: len(shape)] in (shape, shape[::-1]) and not (
+                new.real is None or new.real.all()
+            ):
+                raise InputError(
+                    f"{name!r} ran before the model made its mask, and so counted this batch's "
+                    "padding; give the mask with tap.masked(...)"
+                )
+
+    def _add(self, given: Given, parents: tuple[tuple[Sequence, Layout], ...] = ()) -> Sequence:
+        grid = Grid(len(self.sequences), given.shape[0], math.prod(given.shape[1:]))
+        self.sequences.append(new := Sequence(grid, given, self.selection, self.own_mask, parents))
+        self.frames[-1].sequences.append(new)
+        return new
+
+    def _label(self, arguments: Arguments | None, sequences: list[Sequence]) -> None:
+        if self.tracer is None:
+            return
+        for tensor in arguments.unpaired if arguments else ():
+            self.tracer.mark(tensor, Unlabelled.LOST if self.obscure else Unlabelled.UNSEEN)
+        for sequence in sequences:
+            for tensor, axes in sequence.given.inputs:
+                self._mark(tensor, axes, sequence)
+
+    def _mark(self, tensor: Tensor, axes: tuple[int, ...], sequence: Sequence) -> None:
+        assert self.tracer is not None
+        index = sequence.grid.positions.view([tensor.shape[axis] for axis in axes])
+        index = index[(..., *[None] * (tensor.ndim - len(axes)))]
+        index = index.movedim(tuple(range(len(axes))), axes)
+        self.tracer.mark(tensor, (Label(sequence.grid, index),))
+
+    def _grids(self) -> tuple[tuple[bool, bool], ...]:
+        return tuple((each.grid.batch == 1, each.grid.length == 1) for each in self.sequences)
+
+
+def _form(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.ndim
+    return bool(value) if isinstance(value, int | float) else type(value)
+
+
+def _for_beams(mask: Tensor, named: dict[str, Any]) -> Tensor:
+    tokens = named.get("decoder_input_ids")
+    times = len(tokens) // len(mask) if isinstance(tokens, Tensor) else 1
+    return mask[:, None].expand(-1, times, -1).flatten(0, 1) if times > 1 else mask

@@ -1,0 +1,181 @@
+"""`Positions`: follows a model's calls on every thread, to tell each watched tensor's rows."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from inspect import unwrap
+from threading import Thread, current_thread, main_thread
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eigenstream.core.checks import one_of
+from eigenstream.core.errors import InputError
+from eigenstream.core.transfers import to_device
+from eigenstream.worker.capture.hooks import Hooks, Method, recomputing
+from eigenstream.worker.capture.positions.arguments import OwnMask, mask_names
+from eigenstream.worker.capture.positions.call import Call
+from eigenstream.worker.capture.positions.generation import Generations
+from eigenstream.worker.capture.positions.masks import Mask, UnfitMask
+from eigenstream.worker.capture.positions.routes import Plan
+from eigenstream.worker.capture.positions.rows import nested_rows, rows_in
+from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained, scopes_around
+from eigenstream.worker.capture.selection import Selection
+
+
+class Positions:
+    """`layers` has each watched place's key, with its module's name and the module."""
+
+    def __init__(
+        self,
+        hooks: Hooks,
+        model: nn.Module,
+        layers: Mapping[Hashable, tuple[str, nn.Module]],
+        selection: Selection,
+        *,
+        remember: bool,
+    ) -> None:
+        # Activation checkpointing runs a layer again after its call is over.
+        self._last: dict[Hashable, Tensor | None] | None = {} if remember else None
+        self._model, self._layers, self._selection = model, layers, selection
+        # By thread, since several may run one model. The main thread's serve any that has none.
+        self._calls: dict[Thread, Call] = {}
+        self._own: dict[Thread, OwnMask] = {}
+        self._plans: dict[Hashable, Plan] = {}
+        self._generations = Generations()
+        watched = {module for _, module in layers.values()}
+        self._scopes = scopes_around(model, watched, mask_names(selection.mask))
+        for scope in self._scopes:
+            hooks.around(scope.module, partial(self._enter, scope))
+            self._generations.follow(hooks, scope.module)
+        self._forwards = {
+            getattr(unwrap(type(s.module).forward), "__code__", 0) for s in self._scopes
+        }
+
+    @contextmanager
+    def masked(self, mask: Tensor, role: str | None) -> Iterator[None]:
+        """Apply this mask too."""
+        if not isinstance(mask, Tensor) or not mask.ndim:
+            raise InputError("tap.masked takes a tensor of ones for rows and zeros for the rest")
+        one_of("the sequence", role or "source", "source", "target")
+        thread = current_thread()
+        before, self._own[thread] = self._own.get(thread), OwnMask(Mask(mask), role)
+        try:
+            yield
+        finally:
+            del self._own[thread]
+            self._own |= {} if before is None else {thread: before}
+
+    def counts_now(self) -> bool:
+        """Whether this forward is one whose rows count."""
+        call = self._calls.get(current_thread())
+        learning = call.with_gradients if call else torch.is_grad_enabled()
+        return not self._selection.training_only or (learning and self._model.training)
+
+    def untraced(self) -> AbstractContextManager[None]:
+        """For a hook's own work."""
+        call = self._calls.get(current_thread())
+        return call.tracer.paused() if call and call.tracer else nullcontext()
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """Note that a hook has put one tensor in another's place."""
+        if (call := self._calls.get(current_thread())) and call.tracer and not old.is_nested:
+            call.tracer.mark(new, call.tracer.origin(old))
+
+    def rows(self, key: Hashable, tensor: Tensor, axis: int) -> Tensor | None:
+        """Flags over a tensor's other axes than `axis`, or None if all its positions are rows.
+
+        A nested tensor's are flat. A table that all samples share gets a row of flags for each.
+        """
+        if self._last is None:
+            return self._rows(key, tensor, axis)
+        if not recomputing():
+            self._last[key] = self._rows(key, tensor, axis)
+        return self._last[key]
+
+    def _rows(self, key: Hashable, tensor: Tensor, axis: int) -> Tensor | None:
+        name = self._layers[key][0]
+        call = self._calls.get(current_thread()) or self._calls.get(main_thread())
+        try:
+            if call is None:
+                self._refuse_bypass()
+                call = Call(self._selection, self._own_mask())
+            if tensor.is_nested:
+                flags = nested_rows(call, [len(sample) for sample in tensor.unbind()])
+                return None if flags is None else to_device(flags, tensor.device)
+            axes = tuple(each for each in range(tensor.ndim) if each != axis % tensor.ndim)
+            shape = tuple(tensor.shape[each] for each in axes)
+            flags = rows_in(call, name, call.route(key, tensor, axes), shape)
+        except UnfitMask as error:
+            raise InputError(str(error).replace("fit it", f"fit {name!r}", 1)) from None
+        except InputError as error:
+            raise InputError(f"{name!r}: {error}") from None
+        if flags is None:
+            return None
+        return to_device(flags, tensor.device).expand(torch.broadcast_shapes(flags.shape, shape))
+
+    def _own_mask(self) -> OwnMask | None:
+        return self._own.get(current_thread()) or self._own.get(main_thread())
+
+    def _enter(
+        self, scope: Scope, forward: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Method, Method | None]:
+        if (call := self._calls.get(current_thread())) is None:
+            if recomputing() or not self.counts_now():
+                return forward, None
+            return self._begin(scope, forward, scope.named(args, kwargs))
+        if call.in_pretrained and not is_pretrained(scope.module):
+            return forward, None  # such a model's layers are told nothing new
+        with self.untraced():
+            call.enter(scope, scope.named(args, kwargs))
+        return partial(self._traced, call, forward) if call.tracer else forward, call.frames.pop
+
+    def _begin(self, scope: Scope, forward: Method, named: dict[str, Any]) -> tuple[Method, Method]:
+        thread = current_thread()
+        call = Call(self._selection, self._own_mask(), self._generations.current)
+        arguments, kind = call.begin(scope, named)
+        self._refuse_bypass()
+        shapes = tuple(size for each in call.sequences for size in each.grid[1:])
+        inner = any(other is not scope and other.module in scope.within for other in self._scopes)
+        if inner or (call.sequences and call.may_drop) or call.obscure:
+            call.plan = self._plans.setdefault(kind, Plan())
+        layers = ((key, name) for key, (name, each) in self._layers.items() if each in scope.within)
+        if (plan := call.plan) is None or plan.covers(shapes, layers):
+            self._calls[thread] = call
+            return forward, partial(self._calls.pop, thread)
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            output = self._traced(call, forward, *args, **kwargs)
+            plan.finish(shapes, call.may_drop)
+            return output
+
+        def end() -> None:
+            del self._calls[thread]
+            tracer.stop()
+
+        (tracer := call.trace(arguments)).start()
+        self._calls[thread] = call
+        return torch.compiler.disable(traced), end  # compiled code would hide its operators
+
+    def _traced(self, call: Call, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        with self.untraced():
+            call.leave(output)
+        return output
+
+    def _refuse_bypass(self) -> None:
+        """A `forward` that was looked up before the hooks went on runs none of them."""
+        frame, names = sys._getframe(), mask_names(self._selection.mask)
+        while frame := frame.f_back:  # type: ignore[assignment]
+            if frame.f_code in self._forwards:
+                given = frame.f_locals
+                ours = any(scope.module is given.get("self") for scope in self._scopes)
+                if ours and any(given.get(name) is not None for name in names):
+                    raise InputError(
+                        f"{type(given['self']).__name__}.forward was looked up before attach, so "
+                        "its mask cannot be seen; call the model, or look it up again"
+                    )

@@ -1,0 +1,153 @@
+"""How a tensor's positions lie on a call's sequences, and the plans that remember it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.transfers import to_device
+from eigenstream.worker.capture.positions.labels import (
+    GAP,
+    Grid,
+    Label,
+    Origin,
+    Unlabelled,
+    Untraceable,
+)
+
+_PATIENCE = 16  # traced calls in which a layer has not run, before it is taken not to
+
+
+@dataclass(frozen=True)
+class Plain:
+    """All of a sequence in order, whatever its shape.
+
+    Each of the tensor's position axes is "b" for the batch, "t" for time, "bt" for both, or "".
+    """
+
+    number: int
+    axes: tuple[str, ...]
+    pooled: bool = False  # time has been summed away
+    windowed = False
+
+    def take(self, flags: Tensor, shape: Sequence[int], gap: bool | None = None) -> Tensor:
+        """A sequence's batch×length flags, laid out to broadcast to the positions' shape."""
+        flags = flags.any(1, keepdim=True) if self.pooled else flags
+        sizes = {"b": flags.shape[0], "t": flags.shape[1], "bt": flags.numel(), "": 1}
+        pairs = zip(self.axes, shape, strict=False)
+        if len(shape) != len(self.axes) or any(axis and sizes[axis] != n for axis, n in pairs):
+            raise Untraceable
+        flags = flags.T if "".join(self.axes) == "tb" else flags
+        return flags.reshape([sizes[axis] for axis in self.axes])
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Any other layout: some of the positions, or in another order. It holds for one call."""
+
+    label: Label
+
+    @property
+    def number(self) -> int:
+        return self.label.grid.number
+
+    @property
+    def pooled(self) -> bool:
+        return self.label.pooled
+
+    @property
+    def windowed(self) -> bool:
+        return self.label.windowed
+
+    def take(self, flags: Tensor, shape: Sequence[int], gap: bool | None = None) -> Tensor:
+        """`gap` is the flag of positions that the model filled in, if that is known."""
+        if gap is None and self.label.gaps and (self.label.index == GAP).any():
+            raise Untraceable
+        flags = flags.any(1, keepdim=True).expand_as(flags) if self.pooled else flags
+        index = self.label.index
+        flags = to_device(flags, index.device) if flags.is_cpu else flags
+        ends = to_device(torch.tensor([True, bool(gap)], device="cpu"), flags.device)  # OTHER, GAP
+        return torch.cat([flags.flatten(), ends])[to_device(index, flags.device)]
+
+
+Layout = Plain | Picked
+Route = tuple[Layout, ...] | Unlabelled
+
+
+def route_of(origin: Origin, shape: Sequence[int], axes: Sequence[int]) -> Route:
+    """For a tensor whose positions lie along `axes`. Its other axes must not be positions."""
+    if isinstance(origin, Unlabelled):
+        return origin
+    others, layouts = [axis for axis in range(len(shape)) if axis not in axes], []
+    for label in origin:
+        if any(map(label.varies, others)):
+            return Unlabelled.LOST
+        index = label.index.permute(*others, *axes)[(0,) * len(others)]
+        # Several rows that each sum a whole sample may be slots that a router filled.
+        if label.pooled and index.numel() != math.prod(shape[axis] for axis in axes):
+            return Unlabelled.LOST
+        layouts.append(_layout(label.moved(index)))
+    return tuple(layouts)
+
+
+def _layout(label: Label) -> Layout:
+    index, grid = label.index, label.grid
+    if label.routed or not index.is_cpu:
+        return Picked(label)
+    # A row for each sample that is taken from its first position is a summary too, as BERT's is.
+    first = index.ndim == 1 and grid.length > 1 and index.equal(grid.positions[:, 0])
+    if pooled := label.pooled or first:
+        index, grid = index // grid.length, grid._replace(length=1)
+    varying = index.squeeze()
+    for names, order in _orders(grid):
+        if varying.shape == order.shape and varying.equal(order) and not label.windowed:
+            named = iter(names)
+            return Plain(
+                grid.number, tuple(next(named) if n > 1 else "" for n in index.shape), pooled
+            )
+    return Picked(label)
+
+
+def _orders(grid: Grid) -> list[tuple[tuple[str, ...], Tensor]]:
+    places = grid.positions
+    return [(("bt",), places.flatten().squeeze()), (("b", "t"), places), (("t", "b"), places.T)]
+
+
+@dataclass
+class Plan:
+    """The routes that tracing has found for one kind of call, so that later ones need none."""
+
+    routes: dict[Hashable, Route] = field(default_factory=dict)
+    _shapes: set[tuple[int, ...]] = field(default_factory=set)
+    _traced: int = 0
+    _varies: bool = False  # whether some route holds for one call only
+    _needed: bool = False  # whether any of these calls had positions to leave out
+
+    def covers(self, shapes: tuple[int, ...], layers: Iterable[tuple[Hashable, str]]) -> bool:
+        """Whether a call can go untraced, given its sequences' shapes and the layers in it."""
+        if not self._needed:
+            return self._traced > 0
+        # A model may treat a longer input otherwise, and one shape alone may be a special case.
+        largest = map(max, zip(*self._shapes, strict=True))
+        within = len(self._shapes) > 1 and all(n <= m for n, m in zip(shapes, largest, strict=True))
+        if self._varies or not (within or shapes in self._shapes):
+            return False
+        idle = [name for key, name in layers if key not in self.routes]
+        return not idle or (self._traced >= _PATIENCE and "expert" not in "".join(idle).lower())
+
+    def note(self, key: Hashable, route: Route) -> None:
+        plain = isinstance(route, Unlabelled) or all(isinstance(each, Plain) for each in route)
+        if not plain or self.routes.setdefault(key, route) != route:
+            self.routes[key], self._varies = Unlabelled.LOST, True
+
+    def finish(self, shapes: tuple[int, ...], needed: bool) -> None:
+        """Count a traced call."""
+        self._traced, self._needed = self._traced + 1, self._needed or needed
+        self._shapes = self._shapes if self._varies else self._shapes | {shapes}
+
+    def distrust(self) -> None:
+        self._varies = self._needed = True

@@ -1,0 +1,161 @@
+"""One sequence of a model's call: which of its positions are real, and which of those are rows."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.errors import InputError
+from eigenstream.core.transfers import to_device
+from eigenstream.worker.capture.positions.arguments import IGNORED_LABEL, Given, OwnMask
+from eigenstream.worker.capture.positions.labels import Grid
+from eigenstream.worker.capture.positions.routes import Layout
+from eigenstream.worker.capture.selection import Selection
+
+Flags = Tensor | None  # None stands for all true
+
+
+def all_of(flags: Iterable[Flags]) -> Flags:
+    found = [each for each in flags if each is not None]
+    device = next((each.device for each in found if not each.is_cpu), None)
+    found = [to_device(each, device) if device else each for each in found]
+    return reduce(operator.and_, found) if found else None
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Its flags are batch×length, and are worked out once, when a layer first needs them.
+
+    A model within a model describes its input again, and may know more or less of it. So a
+    sequence also inherits from its `parents`, which the outer models described.
+    """
+
+    grid: Grid
+    given: Given
+    selection: Selection
+    own_mask: OwnMask | None
+    parents: tuple[tuple[Sequence, Layout], ...] = ()
+
+    @property
+    def role(self) -> str:
+        return self.given.role or next((parent.role for parent, _ in self.parents), "")
+
+    @cached_property
+    def masked(self) -> bool:
+        """Whether it may hold padding."""
+        shown = self.given.mask is not None or bool(self.given.hints)
+        return shown or any(parent.masked for parent, _ in self.parents)
+
+    @cached_property
+    def takes_own_mask(self) -> bool:
+        return self._own_mask_fits or any(parent.takes_own_mask for parent, _ in self.parents)
+
+    @cached_property
+    def real(self) -> Flags:
+        given = self.given
+        shown = given.mask and given.mask.real(self.grid.length, given.cached)
+        inherited = self._inherited(lambda parent: parent.real)
+        return self._whole(all_of([shown, *(hint() for hint in given.hints), inherited]))
+
+    @cached_property
+    def offered(self) -> Flags:
+        """The real positions that the user's own mask lets through."""
+        if self.own_mask and self._own_mask_fits:
+            own = self.own_mask.mask.real(self.grid.length, self.given.cached)
+            return all_of([self.real, own])
+        if not self.takes_own_mask:
+            return self.real
+        return self._whole(all_of([self.real, self._inherited(lambda parent: parent.offered)]))
+
+    @cached_property
+    def kept(self) -> Flags:
+        """The positions that are rows."""
+        later = self._places() >= first if (first := self.selection.skip_first) else None
+        return self._whole(all_of([self.offered, later, self._by_token, self._by_loss]))
+
+    def padded_only_after(self) -> bool:
+        """Whether no real position follows padding, along any axis. It waits for the device."""
+        if self.real is None:
+            return True
+        flags = self.real.reshape(self.given.shape).to(torch.int8)
+        return not any((flags.diff(dim=axis) > 0).any() for axis in range(1, flags.ndim))
+
+    @cached_property
+    def is_text(self) -> bool:
+        return self.given.text or any(parent.is_text for parent, _ in self.parents)
+
+    @property
+    def _own_mask_fits(self) -> bool:
+        own, given = self.own_mask, self.given
+        return own is not None and own.role in (None, self.role) and given.fits(own.mask)
+
+    @cached_property
+    def _by_token(self) -> Flags:
+        if not (self.selection.skip_tokens and self.is_text):
+            return None
+        if (ids := self.given.ids) is not None:
+            skipped = to_device(torch.tensor(self.selection.skip_tokens, device="cpu"), ids.device)
+            return (ids[..., None] != skipped).all(-1)  # `isin` may wait for the device
+        if not self.parents:
+            raise InputError("skip_tokens needs token ids, and the model was given none")
+        return self._inherited(lambda parent: parent._by_token)
+
+    @cached_property
+    def _by_loss(self) -> Flags:
+        if not (self.selection.loss_only and self.is_text) or self.role == "source":
+            return None
+        if self.given.labels is not None:
+            return self.given.labels != IGNORED_LABEL
+        if not self.parents:
+            raise InputError("loss_only needs a label for each token, and the model was given none")
+        return self._inherited(lambda parent: parent._by_loss)
+
+    def _places(self) -> Tensor:
+        """How many real positions come before each in its document."""
+        given, length = self.given, self.grid.length
+        if len(given.shape) != 2:
+            raise InputError(f"its positions are {given.shape}, so it has no first tokens to skip")
+        if given.mask:
+            counts = given.mask.counts(length, given.cached)
+        elif self.real is not None:
+            counts = self.real.cumsum(1) + given.cached
+        else:
+            device = given.cached.device if isinstance(given.cached, Tensor) else "cpu"
+            counts = torch.arange(1, length + 1, device=device)[None] + given.cached
+        if (starts := self._starts) is None or given.separates_documents:
+            return counts - 1
+        counts = to_device(counts, starts.device) if counts.is_cpu else counts
+        starts = to_device(starts, counts.device)
+        return counts - 1 - torch.where(starts, counts - 1, 0).cummax(1).values
+
+    @cached_property
+    def _starts(self) -> Flags:
+        """Where a packed row begins another document."""
+        given, starts = self.given, []
+        if given.position_ids is not None:
+            starts.append(given.position_ids.diff(dim=1) <= 0)
+        numbers = given.documents
+        if numbers is None and given.mask:
+            numbers = given.mask.documents(self.grid.length, given.cached)
+        if numbers is not None:
+            starts.append(numbers.diff(dim=1) > 0)
+        if (continues := all_of(~each for each in starts)) is None:
+            return None
+        found = torch.nn.functional.pad(~continues, (1, 0))
+        return all_of([found, self.real])
+
+    def _inherited(self, flags_of: Callable[[Sequence], Flags]) -> Flags:
+        """What an outer model adds to its input, such as a soft prompt, is real."""
+        shape, found = self.given.shape, []
+        for parent, layout in self.parents:
+            if (flags := flags_of(parent)) is not None:
+                found.append(layout.take(flags, shape, True).expand(shape).reshape(self.grid[1:]))
+        return all_of(found)
+
+    def _whole(self, flags: Flags) -> Flags:
+        return None if flags is None else flags.expand(self.grid[1:])
