@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -50,14 +51,38 @@ def fit(
     center: Annotated[bool, option("Take the mean off the rows.")] = True,
     column: o.Column = None,
     model: Annotated[str | None, option("A Hugging Face model's name or folder.", MODEL)] = None,
-    text: Annotated[list[str] | None, option("Plain text or JSON Lines files.", MODEL)] = None,
+    text: Annotated[
+        list[str] | None, option("Text, JSON, Parquet or Arrow files, folders or globs.", MODEL)
+    ] = None,
     layers: Annotated[list[str] | None, option("Module names or globs.", MODEL)] = None,
     on: Annotated[o.Side, option("The side of each module to watch.", MODEL)] = "output",
+    parts: Annotated[
+        str | None, option("Split a fused layer: q,k,v or _,k,v or k=64:96,v=96:128.", MODEL)
+    ] = None,
+    head_width: Annotated[
+        int | None, option("Give each head of this width a subspace.", MODEL, min=1)
+    ] = None,
+    experts: Annotated[
+        bool, option("Give each expert of a fused module a subspace.", MODEL, "--experts")
+    ] = False,
     dtype: Annotated[o.ModelType, option("The type that the model runs in.", MODEL)] = "float32",
-    seq_len: Annotated[int, option("The most tokens in a sequence.", MODEL, min=2)] = 512,
+    seq_len: Annotated[
+        int | None,
+        option("The most tokens in a sequence. By default 512, or the model's own.", MODEL, min=2),
+    ] = None,
     max_tokens: Annotated[int | None, option("Stop after this many tokens.", MODEL, min=1)] = None,
     skip_first: Annotated[int, option("Leave out each sequence's first tokens.", MODEL, min=0)] = 0,
-    field: Annotated[str, option("The JSON field that holds the text.", MODEL)] = "text",
+    skip_token: Annotated[
+        list[str] | None, option("Leave out a token: its id, its text, or 'special'.", MODEL)
+    ] = None,
+    field: Annotated[str, option("The field or column of the text or messages.", MODEL)] = "text",
+    target_field: Annotated[
+        str | None, option("The field or column that a decoder reads.", MODEL)
+    ] = None,
+    prompt: Annotated[str | None, option("Text to begin each sequence with.", MODEL)] = None,
+    prompt_name: Annotated[
+        str | None, option("One of a sentence-transformers model's prompts.", MODEL)
+    ] = None,
     half_life: Annotated[float | None, option("Rows after which a row counts half.", AGE)] = None,
     max_age: Annotated[
         float | None, option("Rows after which a cache stops counting.", AGE)
@@ -71,13 +96,19 @@ def fit(
     """Find the top-k subspace of row files, or of a model's layers."""
     from eigenstream.core.subspace.settings import SubspaceOptions
     from eigenstream.launch import cluster, fitting
-    from eigenstream.worker.tasks.model import TextOptions
+    from eigenstream.worker.tasks.batches import TextOptions
+    from eigenstream.worker.tasks.sentence_models import with_model_defaults
 
     most, share = fitting.rank_and_share(rank, max_rank)
     options = SubspaceOptions(most, share, method, center, rule, step, half_life, max_age)
     if model or text or layers:
-        text_options = TextOptions(dtype, seq_len, max_tokens, skip_first, field)
-        plan = fitting.plan_model(rows, model, text, layers, on, text_options, options, out)
+        skipped = tuple(skip_token or ())
+        reading = TextOptions(
+            dtype, seq_len, max_tokens, skip_first, field, skipped, target_field, prompt
+        )
+        reading = with_model_defaults(reading, model, prompt_name) if model else reading
+        split = fitting.SplitOptions(parts, head_width, experts)
+        plan = fitting.plan_model(rows, model, text, layers, on, reading, options, out, split)
     else:
         plan = fitting.plan_rows(rows, column, options, out)
     cluster.run(plan, launch, access)
@@ -230,9 +261,14 @@ def delete(
 def main() -> None:
     # Searching torch's many objects for garbage, at import and at exit, slows a short run.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     show_logs(timed=False)
     run()
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # its bindings report whatever is left as a leak
+        gc.freeze()
 
 
 def run() -> None:

@@ -7,7 +7,12 @@ from contextlib import contextmanager
 
 from eigenstream.core.errors import EigenstreamError
 
-_EXTRAS = {"pyarrow": "parquet", "matplotlib": "plot", "transformers": "models"}
+_EXTRAS = {
+    "pyarrow": "parquet",
+    "matplotlib": "plot",
+    "transformers": "models",
+    "huggingface_hub": "models",
+}
 
 
 def printable(text: object) -> str:

@@ -1,6 +1,7 @@
 """From the flags of `fit` and `fit-head` to a plan."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,13 +16,15 @@ from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.launch import job_names
 from eigenstream.launch.cluster import Plan, fastest_workers
 from eigenstream.store import targets as target_files
-from eigenstream.store import text as text_files
 from eigenstream.store.atomic import check_not_among
+from eigenstream.store.corpus import find_corpus
 from eigenstream.store.dataset import Dataset, find_files, fingerprint
+from eigenstream.store.model_files import check_spares_model
 from eigenstream.store.results import ROWS_STREAM, Result
 from eigenstream.worker.capture.layers import Layer
+from eigenstream.worker.tasks.batches import TextOptions
 from eigenstream.worker.tasks.head import HeadTask
-from eigenstream.worker.tasks.model import ModelTask, TextOptions
+from eigenstream.worker.tasks.model import ModelTask
 from eigenstream.worker.tasks.subspace import SubspaceTask
 
 
@@ -35,6 +38,31 @@ class HeadOptions:
     memory: str
     passes: int | None
     subspace: Subspace | None
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    """How `fit --model` cuts each layer into streams."""
+
+    parts: str | None = None
+    head_width: int | None = None
+    experts: bool = False
+
+    def layer(self, pattern: str, side: str) -> Layer:
+        parts = None if self.parts is None else _parts(self.parts)
+        return Layer(pattern, side, parts=parts, head_width=self.head_width, experts=self.experts)
+
+
+def _parts(flag: str) -> list[str | None] | dict[str, tuple[int, int]]:
+    items = [item.strip() for item in flag.split(",")]
+    names = [item.partition("=")[0] for item in items if item != "_"]
+    if names and len(set(names)) == len(names):
+        if all(re.fullmatch(r"\w+", item) for item in items):
+            return [None if item == "_" else item for item in items]
+        ranges = [re.fullmatch(r"(\w+)=(\d{1,9}):(\d{1,9})", item) for item in items]
+        if all(ranges):
+            return {found[1]: (int(found[2]), int(found[3])) for found in ranges if found}
+    raise InputError(f"--parts takes distinct names, as in _,k,v or k=0:64,v=64:96, not {flag!r}")
 
 
 def rank_and_share(rank: float, max_rank: int) -> tuple[int, float | None]:
@@ -96,20 +124,23 @@ def plan_model(
     text: TextOptions,
     options: SubspaceOptions,
     out: Path,
+    split: SplitOptions | None = None,
 ) -> Plan:
     if rows or not (model and patterns and layers):
         raise InputError("--model, --text and --layers go together, and without row files")
     if options.rule == "plain":
         raise InputError("the plain rule is for row files")
-    paths = find_files(patterns, text_files.SUFFIXES)
+    paths = find_corpus(patterns)
     check_not_among(out, paths)
-    weights = sorted(p for p in Path(model).glob("*") if p.suffix in (".safetensors", ".bin"))
+    check_spares_model(out, model)
+    folder = Path(model, text.subfolder)
+    weights = sorted(p for p in folder.glob("*") if p.suffix in (".safetensors", ".bin"))
     weights = [path for path in weights if path.resolve() != out.resolve()]
-    watched = [Layer(pattern, on=side) for pattern in layers]
+    watched = [(split or SplitOptions()).layer(pattern, side) for pattern in layers]
     return Plan(
         task=ModelTask(model, paths, watched, text, options),
         out=out,
-        settings=job_names.of_layers(options, layers, side),
+        settings=job_names.of_layers(options, watched),
         data=fingerprint([*paths, *weights], model, job_names.of_text(text)),
         shape=f"{sum(path.stat().st_size for path in paths):,} bytes of text",
         rows=text.max_tokens,

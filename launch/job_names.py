@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.subspace.settings import SubspaceOptions, SubspaceSettings
-from eigenstream.worker.tasks.model import TextOptions
+from eigenstream.worker.capture.layers import Layer
+from eigenstream.worker.tasks.batches import TextOptions
 
 _RULE = "rule={0.rule!r}, step={0.step}, half_life={0.half_life}, max_age={0.max_age})"
 
@@ -34,14 +35,27 @@ def of_head(settings: HeadSettings) -> str:
     )
 
 
-def of_layers(options: SubspaceOptions, layers: Sequence[str], side: str) -> str:
+def of_layers(options: SubspaceOptions, layers: Sequence[Layer]) -> str:
+    """The layers differ only in their patterns."""
     rank, most = (options.share, options.rank) if options.share else (float(options.rank), 256)
     text = "(Wish(rank={1}, max_rank={2}, method={0.method!r}, center={0.center}, " + _RULE
-    return text.format(options, rank, most) + f", {list(layers)!r}, {side!r})"
+    patterns, first = [layer.pattern for layer in layers], layers[0]
+    later = _if_set(parts=first.parts, head_width=first.head_width, experts=first.experts)
+    return text.format(options, rank, most) + f", {patterns!r}, {first.on!r}{later})"
 
 
 def of_text(text: TextOptions) -> str:
-    return _Verbatim(
-        f"Reading(dtype={text.dtype!r}, seq_len={text.seq_len}, max_tokens={text.max_tokens}, "
-        f"skip_first={text.skip_first}, field={text.field!r})"
+    later = _if_set(
+        skip_tokens=text.skip_tokens,
+        target_field=text.target_field,
+        prompt=text.prompt,
+        lower_case=text.lower_case,
     )
+    return _Verbatim(
+        f"Reading(dtype={text.dtype!r}, seq_len={text.seq_len or 512}, "
+        f"max_tokens={text.max_tokens}, skip_first={text.skip_first}, field={text.field!r}{later})"
+    )
+
+
+def _if_set(**flags: object) -> str:
+    return "".join(f", {name}={value!r}" for name, value in flags.items() if value)

@@ -7,7 +7,7 @@ import glob
 import hashlib
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -46,6 +46,17 @@ class RowFile(Protocol):
 def find_files(patterns: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
     """The files that these names, folders and globs stand for, with part-2 before part-10."""
 
+    def choose(files: list[Path]) -> list[Path]:
+        return [file for file in files if file.suffix.lower() in suffixes and not file.is_dir()]
+
+    return expand(patterns, choose, " or ".join(suffixes))
+
+
+def expand(
+    patterns: Sequence[str], choose: Callable[[list[Path]], list[Path]], kind: str
+) -> list[Path]:
+    """As `find_files`. `choose` picks among a folder's files, and its links to other folders."""
+
     def natural(path: Path) -> list[str | int]:
         parts = re.split(r"([0-9]+)", str(path))
         return [int(part) if index % 2 else part for index, part in enumerate(parts)]
@@ -53,10 +64,10 @@ def find_files(patterns: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
     def within(path: Path) -> list[Path]:
         if not path.is_dir():
             return [path]
-        inside = (found for found in path.rglob("*") if found.suffix.lower() in suffixes)
+        inside = (found for found in path.rglob("*") if found.is_symlink() or not found.is_dir())
         # Names that begin with a dot or an underscore are other programs' bookkeeping.
         shown = (f for f in inside if all(p[0] not in "._" for p in f.relative_to(path).parts))
-        return [found for found in shown if not found.is_dir()]
+        return choose(list(shown))
 
     files: dict[Path, Path] = {}
     for pattern in patterns:
@@ -65,7 +76,7 @@ def find_files(patterns: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
             raise InputError(f"{pattern}: no such file")
         found = sorted({f for match in matches for f in within(Path(match))}, key=natural)
         if not found:
-            raise InputError(f"{pattern} holds no {' or '.join(suffixes)} file")
+            raise InputError(f"{pattern} holds no {kind} file")
         for path in found:
             if path.resolve() in files:
                 raise InputError(f"{path} is given twice, so its rows would count twice")

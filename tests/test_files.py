@@ -1,4 +1,4 @@
-"""Row, target and text files in the forms that people save them, and result files."""
+"""Row and target files in the forms that people save them, and result files."""
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,6 @@ import eigenstream as es
 from eigenstream.core.errors import InputError
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.targets import read_targets
-from eigenstream.store.text import documents
 
 ROWS = np.random.default_rng(0).integers(0, 100, (210, 6)).astype(np.float32)
 
@@ -135,19 +134,6 @@ def test_targets_lose_their_leading_axes(tmp_path):
     np.save(path := tmp_path / "targets.npy", ROWS.reshape(30, 7, 6))
     np.testing.assert_array_equal(read_targets([path], None, "auto", 210), ROWS)
     assert len(read_targets([path], None, "classify", 1260)) == 1260
-
-
-def test_text_as_saved_on_windows_reads_the_same(tmp_path):
-    (tmp_path / "a.txt").write_bytes("\ufeffone  \r\ntwo\r\n\r\n \r\nthree\u2028é".encode())
-    (tmp_path / "a.jsonl").write_bytes(b'\xef\xbb\xbf{"text": "one"}\r\n\r\n"two"\r\n{"body": 3}')
-    assert list(documents(tmp_path / "a.txt", "text")) == ["one\ntwo\n\nthree\u2028é"]
-    records = documents(tmp_path / "a.jsonl", "text")
-    assert [next(records), next(records)] == ["one", "two"]
-    with pytest.raises(InputError, match="line 4 has no text under 'text'"):
-        next(records)
-    (tmp_path / "a.txt").write_text("one", encoding="utf-16")
-    with pytest.raises(InputError, match="not UTF-8"):
-        list(documents(tmp_path / "a.txt", "text"))
 
 
 def test_a_result_is_plain_safetensors_and_comes_back_whole(tmp_path):

@@ -26,7 +26,7 @@ from eigenstream.proto.streams import StreamSpec
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.store import results
-from eigenstream.worker.tasks.model import TextOptions
+from eigenstream.worker.tasks.batches import TextOptions
 from tests import test_stored_states as format_1
 from tests import truth
 from tests.messages import exported, opening, summary_rule

@@ -1,0 +1,161 @@
+"""From a corpus to batches of token ids, the same on every worker."""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eigenstream.core.errors import InputError
+from eigenstream.store.documents import Chat, Document, check_text, documents
+from eigenstream.store.model_files import first_line
+
+USUAL_LENGTH = 512
+# Checkpoints count a shard's position in batches, so these two cannot change without a new format.
+_BATCH_TOKENS = 2048
+_SORTED_TOGETHER = 256  # sequences; batching those of like length saves padding
+_TOKENISED_TOGETHER = 1 << 19  # characters; a tokenizer spreads one call's texts over the cores
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How text becomes a model's input."""
+
+    dtype: str
+    seq_len: int | None  # None is `USUAL_LENGTH`, or the model's limit if that is lower
+    max_tokens: int | None
+    skip_first: int
+    field: str
+    skip_tokens: tuple[str, ...] = ()
+    target_field: str | None = None
+    prompt: str | None = None
+    lower_case: bool = False
+    subfolder: str = ""  # of the model, that holds its transformer
+
+
+class Sample(NamedTuple):
+    """One sequence, and what an encoder-decoder's decoder is to make of it."""
+
+    ids: list[int]
+    target: Sequence[int] = ()
+
+
+class Batches:
+    """A corpus in batches of about `_BATCH_TOKENS` tokens, in sequences of at most `length`."""
+
+    def __init__(
+        self, paths: Sequence[Path], tokenizer: Any, options: TextOptions, length: int
+    ) -> None:
+        self._paths, self._tokenizer, self._options = paths, tokenizer, options
+        self._length, self._prompt = length, options.prompt or ""
+        check_text("the prompt", self._prompt)
+        (ids, special), (prompted, _) = self._encode(["a", self._cased(self._prompt)])
+        self._opening = ids[: special.index(0)] if 0 in special else []  # such as BOS
+        self._prompted = prompted if self._prompt else []
+        if len(self._prompted) >= length:
+            raise InputError(f"the prompt leaves no room in {length} tokens; raise --seq-len")
+
+    def __iter__(self) -> Iterator[list[Sample]]:
+        samples = self.samples()
+
+        def read() -> list[Sample]:
+            return sorted(islice(samples, _SORTED_TOGETHER), key=lambda s: -len(s.ids))
+
+        with ThreadPoolExecutor(1) as reader:  # it tokenises while the model runs
+            ahead = reader.submit(read)
+            while window := ahead.result():
+                ahead, target = reader.submit(read), max(len(s.target) for s in window)
+                while window:
+                    size = max(1, _BATCH_TOKENS // (len(window[0].ids) + target))
+                    yield window[:size]
+                    window = window[size:]
+
+    def samples(self) -> Iterator[Sample]:
+        """In the corpus's order, so that the token budget does not depend on the workers."""
+        left = self._options.max_tokens or math.inf
+        for ids, target in (sample for group in self._groups() for sample in self._cut(group)):
+            yield Sample(ids[: int(min(left, len(ids)))], target)
+            if (left := left - len(ids)) <= 0:
+                return
+
+    def _groups(self) -> Iterator[list[tuple[Document, str]]]:
+        """Documents to tokenise in one call, each with its text as the model reads it."""
+        group, size = [], 0
+        for path in self._paths:
+            for document in documents(path, self._options.field, self._options.target_field):
+                group.append((document, text := self._render(document)))
+                if (size := size + len(text) + len(document.target or "")) > _TOKENISED_TOGETHER:
+                    yield group
+                    group, size = [], 0
+        yield group
+
+    def _render(self, document: Document) -> str:
+        content, where = document.content, document.where
+        text = self._prompt + content if isinstance(content, str) else self._chat(where, content)
+        check_text(where, text)
+        check_text(where, document.target or "")
+        return self._cased(text)
+
+    def _chat(self, where: str, chat: Chat) -> str:
+        if not self._tokenizer.chat_template:
+            raise InputError(f"{where} holds messages, but the model has no chat template")
+        if self._prompt:
+            raise InputError(f"{where} holds messages, which take no prompt; pass --prompt ''")
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(chat.messages, chat.tools, tokenize=False)
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = first_line(error)
+            raise InputError(f"{where} does not suit the chat template: {cause}") from error
+
+    def _cut(self, group: list[tuple[Document, str]]) -> Iterator[Sample]:
+        """Each piece of a long document gets the model's own markers, and the prompt."""
+        texts = iter(self._encode([text for d, text in group if isinstance(d.content, str)]))
+        # A template writes its own markers.
+        chats = iter(self._encode([t for d, t in group if isinstance(d.content, Chat)], False))
+        targets = iter(self._encode_targets([d.target for d, _ in group if d.target]))
+        for document, _ in group:
+            chat = isinstance(document.content, Chat)
+            ids, special = next(chats if chat else texts)
+            target = next(targets) if document.target else []
+            if 0 not in special or (document.target and not target):
+                continue
+            start = max(special.index(0), _shared(ids, self._opening if chat else self._prompted))
+            stop = len(ids) - special[::-1].index(0)
+            room = max(self._length - start - (len(ids) - stop), 1)
+            firsts = range(start, stop, room)
+            for first in firsts[:1] if target else firsts:  # a target cannot be shared out
+                yield Sample(
+                    ids[:start] + ids[first : min(first + room, stop)] + ids[stop:], target
+                )
+
+    def _encode(self, texts: list[str], markers: bool = True) -> list[tuple[list[int], list[int]]]:
+        """Each text's ids, and which of them the tokenizer added."""
+        if not texts:
+            return []
+        wanted = {"return_attention_mask": False, "return_token_type_ids": False}
+        encoded = self._tokenizer(
+            texts,
+            add_special_tokens=markers,
+            return_special_tokens_mask=True,
+            verbose=False,
+            **wanted,
+        )
+        return list(zip(encoded.input_ids, encoded.special_tokens_mask, strict=True))
+
+    def _encode_targets(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        encoded = self._tokenizer(text_target=texts, truncation=True, max_length=self._length)
+        return list(encoded.input_ids)
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self._options.lower_case else text
+
+
+def _shared(ids: list[int], opening: list[int]) -> int:
+    """How many tokens both begin with. A prompt's last may have merged with the text's first."""
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(ids, opening, strict=False))))
