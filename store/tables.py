@@ -1,6 +1,8 @@
 """Some columns of a Parquet or Arrow file, as records like those of JSON Lines."""
 
+import json
 from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,15 @@ _ARROW_FILE = b"ARROW1"  # how Arrow's file format begins; `datasets` writes the
 def table_records(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """Each row after its place, with those of the columns that the file has."""
     read = _parquet_batches if path.suffix.lower() == ".parquet" else _arrow_batches
+    numbers = count()
     try:
-        rows = (row for batch in read(path, columns) for row in batch.to_pylist())
-        for number, row in enumerate(rows):
-            yield f"{path}: row {number}", {name: _sparse(value) for name, value in row.items()}
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} holds text that is not UTF-8") from error
+        for batch in read(path, columns):
+            kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+            for row in batch.to_pylist():
+                record = {name: _as_saved(value, kinds[name]) for name, value in row.items()}
+                yield f"{path}: row {next(numbers)}", record
+    except (UnicodeDecodeError, json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} holds text that is not UTF-8, or broken JSON") from error
 
 
 def _parquet_batches(path: Path, columns: Sequence[str]) -> Iterator[Any]:
@@ -54,8 +59,12 @@ def _among(schema: Any, columns: Sequence[str]) -> list[str]:
     return [name for name in schema.names if name in columns] or schema.names[:1]
 
 
-def _sparse(value: Any) -> Any:
-    """Arrow gives each struct the keys of all the others, as nulls. A template would see them."""
-    if isinstance(value, dict):
-        return {key: _sparse(inner) for key, inner in value.items() if inner is not None}
-    return [_sparse(inner) for inner in value] if isinstance(value, list) else value
+def _as_saved(value: Any, kind: Any) -> Any:
+    """Arrow holds unlike objects as JSON, or gives each the others' keys with null values."""
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        present = ((key, inner) for key, inner in value.items() if inner is not None)
+        return {key: _as_saved(inner, kind.field(key).type) for key, inner in present}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_saved(inner, kind.value_type) for inner in value]
+    encoded = value is not None and getattr(kind, "extension_name", None) == "arrow.json"
+    return json.loads(value) if encoded else value

@@ -123,6 +123,11 @@ def test_a_table_of_chats_has_the_keys_that_were_saved():
     records = [{"messages": plain, "tools": None}, {"messages": calling, "tools": [{"name": "f"}]}]
     pq.write_table(pa.Table.from_pylist(records), "a.parquet")
     assert read("a.parquet") == [Chat(plain), Chat(calling, [{"name": "f"}])]
+    if hasattr(pa, "json_"):  # how `datasets` saves messages of several forms
+        encoded = pa.array([json.dumps(message) for message in plain + calling], pa.json_())
+        messages = pa.ListArray.from_arrays([0, 1, 2], encoded)
+        pq.write_table(pa.table({"messages": messages}), "a.parquet")
+        assert read("a.parquet") == [Chat(plain), Chat(calling)]
 
 
 def test_a_saved_dataset_is_read_without_its_side_files():

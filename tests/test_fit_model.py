@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from unittest import mock
 
 import huggingface_hub.constants
 import numpy as np
+import peft
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -215,6 +217,50 @@ def test_heads_are_split():
         fit("h.1.attn.c_attn", "--parts", parts).refused("--parts takes distinct names")
 
 
+def test_tokens_are_skipped():
+    model = save(hf.BertModel(hf.BertConfig(**SIZES)), "<s> $A </s>")
+    sequences = [[BOS, *ids, EOS] for ids in FEW]
+    ids, rows = np.concatenate(sequences), alone(model, "encoder.layer.1", sequences)
+    flags = "--skip-token", "special", "--skip-token", 7, "--skip-token", "w9"
+    fit("encoder.layer.1", *flags).succeeded()
+    assert_fitted("encoder.layer.1", rows[~np.isin(ids, [BOS, EOS, 7, 9])])
+    assert es.load("out").layers["encoder.layer.1"]["rows"]["skip_tokens"] == [7, 9, PAD, BOS, EOS]
+
+
+def test_each_fused_expert_has_its_own_rows():
+    model = save(hf.MixtralModel(hf.MixtralConfig(**SIZES, num_key_value_heads=2)))
+    mlp, chosen = model.layers[1].mlp, []
+    mlp.experts.register_forward_pre_hook(lambda _, args: chosen.append(args[1]))
+    rows = recorded(mlp, lambda: [model(torch.tensor([ids])) for ids in FEW], on="input")
+    fit("layers.1.mlp.experts", "--experts", "--on", "input").succeeded()
+    layers = es.load("out").layers
+    assert len(layers) == 8
+    for stream, layer in layers.items():
+        assert_fitted(stream, rows[(torch.cat(chosen) == layer["expert"]).any(1)])
+
+
+def test_experts_that_the_first_tokens_miss_are_fitted_and_an_idle_one_is_named():
+    sparse = {"num_experts": 6, "num_sparse_encoder_layers": 1, "expert_capacity": 4096}
+    model = hf.SwitchTransformersEncoderModel(hf.SwitchTransformersConfig(**T5, **sparse))
+    mlp = model.get_submodule(stem := "encoder.block.1.layer.1.mlp")
+    with torch.no_grad():  # one of experts 0 and 1 always beats expert 5
+        router = mlp.router.classifier.weight.normal_()
+        router[1], router[5] = -router[0], 0
+    save(model)
+    write_records("text.jsonl", [words(ids) for ids in ([1], *FEW)])
+    rows = recorded(mlp, lambda: [model(torch.tensor([ids])) for ids in ([1], *FEW)], on="input")
+    chosen = (rows @ router.T).argmax(1)
+    outcome = fit(f"{stem}.experts.*", "--on", "input").succeeded()
+    assert re.search(r"no rows.*expert_5:input", outcome.err)
+    for expert in range(5):
+        assert_fitted(f"{stem}.experts.expert_{expert}:input", rows[chosen == expert])
+    late = (int(chosen[0]) + 1) % 5
+    fit(f"{stem}.experts.expert_{late}", "--on", "input").succeeded()
+    assert list(es.load("out")) == [f"{stem}.experts.expert_{late}:input"]
+    edit_weights(lambda weights: {k: v for k, v in weights.items() if f"_{late}.wo" not in k})
+    fit("encoder.final_layer_norm").refused(f"expert_{late}.wo.weight' is missing")
+
+
 def test_weights_that_would_be_random_are_refused():
     save_gpt2("model")
     edit_weights(lambda weights: weights | {"transformer.h.1.mlp.c_fc.bias": torch.ones(5)})
@@ -222,7 +268,20 @@ def test_weights_that_would_be_random_are_refused():
     fit("h.1.attn").succeeded()
     assert_fitted("h.1.attn", alone(gpt2(), "transformer.h.1.attn", FEW))
     edit_weights(lambda weights: {f"_orig_mod.{key}": value for key, value in weights.items()})
-    fit("h.0").refused(r"'wte.weight' is missing in 'model' \(it has '_orig_mod.transformer.wte")
+    fit("h.0").refused(r"'wte.weight' is missing from 'model', which has '_orig_mod.")
+
+
+def test_an_adapter_is_fitted_with_its_base_and_hides_no_missing_weight():
+    save_gpt2("model")
+    lora = peft.LoraConfig(target_modules=["c_attn"], init_lora_weights=False, fan_in_fan_out=True)
+    model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained("model"), lora).eval()
+    model.save_pretrained("adapter")
+    hf.AutoTokenizer.from_pretrained("model").save_pretrained("adapter")
+    fit("h.1", "--model", "adapter").succeeded()
+    assert_fitted("h.1", alone(model, "base_model.model.transformer.h.1", FEW))
+    fit("h.1", "--model", "adapter", "--out", "model/config.json").refused("model's own files")
+    edit_weights(lambda weights: {k: v for k, v in weights.items() if "0.attn.c_attn" not in k})
+    fit("h.1", "--model", "adapter").refused("'h.0.attn.c_attn.bias' is missing")
 
 
 def test_a_missing_pooler_matters_only_if_it_is_watched():

@@ -104,12 +104,11 @@ class Batches:
         if self._prompt:
             raise InputError(f"{where} holds messages, which take no prompt; pass --prompt ''")
         try:
-            return str(
-                self._tokenizer.apply_chat_template(chat.messages, chat.tools, tokenize=False)
-            )
+            text = self._tokenizer.apply_chat_template(chat.messages, chat.tools, tokenize=False)
         except Exception as error:  # a template is a program, and may raise anything
             cause = first_line(error)
             raise InputError(f"{where} does not suit the chat template: {cause}") from error
+        return str(text)
 
     def _cut(self, group: list[tuple[Document, str]]) -> Iterator[Sample]:
         """Each piece of a long document gets the model's own markers, and the prompt."""
@@ -128,21 +127,20 @@ class Batches:
             room = max(self._length - start - (len(ids) - stop), 1)
             firsts = range(start, stop, room)
             for first in firsts[:1] if target else firsts:  # a target cannot be shared out
-                yield Sample(
-                    ids[:start] + ids[first : min(first + room, stop)] + ids[stop:], target
-                )
+                piece = ids[first : min(first + room, stop)]
+                yield Sample(ids[:start] + piece + ids[stop:], target)
 
     def _encode(self, texts: list[str], markers: bool = True) -> list[tuple[list[int], list[int]]]:
         """Each text's ids, and which of them the tokenizer added."""
         if not texts:
             return []
-        wanted = {"return_attention_mask": False, "return_token_type_ids": False}
         encoded = self._tokenizer(
             texts,
             add_special_tokens=markers,
             return_special_tokens_mask=True,
+            return_attention_mask=False,
+            return_token_type_ids=False,
             verbose=False,
-            **wanted,
         )
         return list(zip(encoded.input_ids, encoded.special_tokens_mask, strict=True))
 

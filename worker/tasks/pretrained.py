@@ -26,31 +26,16 @@ class Pretrained:
         hf.logging.set_verbosity_error()
         hf.logging.disable_progress_bar()
         self.name, self._device = name, device
-        source: dict[str, Any] = {"subfolder": options.subfolder, "trust_remote_code": False}
-        # Only the model with its head knows how a target becomes the decoder's input.
-        auto = hf.AutoModelForSeq2SeqLM if options.target_field else hf.AutoModel
         with reporting(f"cannot load the model {name!r}"):
-            if options.target_field:
-                config = hf.AutoConfig.from_pretrained(name, **source)
-                if not config.is_encoder_decoder:
-                    raise InputError(f"--target-field is for encoder-decoders, unlike {name!r}")
-            self.model, report = auto.from_pretrained(
-                name,
-                dtype=getattr(torch, options.dtype),
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                **source,
-            )
+            self.model, self.faults = _load(name, options, getattr(torch, options.dtype))
+            if getattr(self.model, "peft_config", None):  # those were the adapter's faults alone
+                self.faults |= _load(self.model.name_or_path, options, "auto")[1]
             if (reads := self.model.main_input_name) != "input_ids":
                 raise InputError(f"{name!r} reads {reads}, not text; use eigenstream.attach on it")
-            self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(name, **source)
+            self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(name, **_source(options))
         # Where its files are missing, Transformers makes a tokenizer of markers and a space.
         if len(self.tokenizer) <= len(self._special_ids()) + 1:
             raise InputError(f"{name!r} has no tokenizer files; save its tokenizer beside it")
-        misshapen = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
-        self.faults = dict.fromkeys(report["missing_keys"], "is missing")
-        self.faults |= dict.fromkeys(misshapen, "has the wrong shape")
-        self.unexpected: list[str] = sorted(report["unexpected_keys"])
         self.model.to(device).eval()
         self._embeddings = _embeddings(self.model)
         self.body = self.model.base_model if options.target_field else self.model
@@ -100,6 +85,34 @@ class Pretrained:
     def _special_ids(self) -> set[int]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {}).items()
         return {*self.tokenizer.all_special_ids, *(id_ for id_, token in added if token.special)}
+
+
+def _source(options: TextOptions) -> dict[str, Any]:
+    return {"subfolder": options.subfolder, "trust_remote_code": False}
+
+
+def _load(name: str, options: TextOptions, dtype: torch.dtype | str) -> tuple[Any, dict[str, str]]:
+    """The model, and what is wrong with each weight that Transformers has left random."""
+    import transformers as hf
+
+    source = _source(options)
+    if (
+        options.target_field
+        and not hf.AutoConfig.from_pretrained(name, **source).is_encoder_decoder
+    ):
+        raise InputError(f"--target-field is for encoder-decoders, unlike {name!r}")
+    # Only the model with its head knows how a target becomes the decoder's input.
+    auto = hf.AutoModelForSeq2SeqLM if options.target_field else hf.AutoModel
+    model, report = auto.from_pretrained(
+        name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **source
+    )
+    faults = {}
+    for key in report["missing_keys"]:
+        saved = next((other for other in report["unexpected_keys"] if other.endswith(key)), None)
+        faults[key] = f"is missing from {name!r}" + (f", which has {saved!r}" if saved else "")
+    for entry in report["mismatched_keys"]:  # with its shapes from Transformers 5 on
+        faults[entry if isinstance(entry, str) else entry[0]] = f"has the wrong shape in {name!r}"
+    return model, faults
 
 
 def _embeddings(model: Any) -> float:

@@ -32,12 +32,12 @@ def probe(
     siblings = sorted({name for name in modules if _role(name) in roles}.difference(wanted))
     watched = [*layers, *(replace(layers[0], pattern=name) for name in siblings)]
     seen: Streams = {}
-    reads, harmful = _FaultyReads(pretrained), dict[str, None]()
+    reads, harmful = _FaultyReads(pretrained), list[str]()
 
     def note(sites: Sites, _: Layer, dtype: torch.dtype) -> RowSink:
         seen.update({name: (site, dtype) for name, site in sites.items()})
-        harmful.update(reads.so_far)
-        return lambda rows, keep: harmful.update(reads.so_far)
+        harmful.extend(reads.so_far)
+        return lambda rows, keep: harmful.extend(reads.so_far)
 
     with (
         closing(Watcher(pretrained.body, watched, note, selection)),
@@ -46,7 +46,8 @@ def probe(
     ):
         pretrained.run([Sample(sample.ids[:_TOKENS], sample.target[:_TOKENS])])
     if harmful:
-        raise _unloaded(pretrained, list(harmful))
+        cause = f"{harmful[0]!r} {pretrained.faults[harmful[0]]}"
+        raise InputError(f"the watched layers would run on random weights: {cause}")
     ran = {site.module for site, _ in seen.values()}
     speakers = {_role(name): name for name in sorted(ran)}
     streams = {name: found for name, found in seen.items() if found[0].module in wanted}
@@ -72,8 +73,10 @@ class _FaultyReads(TorchFunctionMode):
         super().__init__()
         faulty = {_role(key): key for key in sorted(pretrained.faults)}
         weights = pretrained.model.state_dict(keep_vars=True).items()
-        self._keys = {id(w): faulty[_role(key)] for key, w in weights if _role(key) in faulty}
-        self.so_far: dict[str, None] = {}
+        # An adapter moves the weights that it wraps into a `base_layer`.
+        roles = ((id(weight), _role(key.replace(".base_layer.", "."))) for key, weight in weights)
+        self._keys = {weight: faulty[role] for weight, role in roles if role in faulty}
+        self.so_far: list[str] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -81,14 +84,5 @@ class _FaultyReads(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(result)):  # not `.dtype`
             given = map(id, tree_leaves((args, kwargs)))
-            self.so_far |= {self._keys[one]: None for one in given if one in self._keys}
+            self.so_far += [self._keys[one] for one in given if one in self._keys]
         return result
-
-
-def _unloaded(pretrained: Pretrained, keys: list[str]) -> InputError:
-    key, more = keys[0], f", as would {len(keys) - 1} more" if len(keys) > 1 else ""
-    renamed = next((f" (it has {k!r})" for k in pretrained.unexpected if k.endswith(key)), "")
-    return InputError(
-        f"the weight {key!r} {pretrained.faults[key]} in {pretrained.name!r}{renamed}, "
-        f"so the watched layers would see a random one{more}"
-    )
