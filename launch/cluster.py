@@ -82,6 +82,8 @@ def run(plan: Plan, launch: Launch, access: Access) -> None:
         result = retrying(lambda: _finished_result(link, config.job), config.patience)
         plan.finish(result).save(plan.out)
         sent = retrying(lambda: job_status(link, config.job), config.patience).pushed_bytes
+    if result.notice:
+        say(f"warning: {result.notice}")
     say(f"{_outcome(result, time.monotonic() - began, sent)}; wrote {plan.out}")
 
 

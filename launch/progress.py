@@ -23,7 +23,8 @@ def job_status(link: Link, job: str) -> pb.JobStatus:
 def job_reading(link: Link, job: str) -> Reading:
     status = job_status(link, job)
     doing = "first pass" if status.phase == pb.PHASE_COLLECT else "second pass"
-    return f"waiting for {status.trouble}" if status.trouble else doing, status.streams[0].rows
+    rows = max(stream.rows for stream in status.streams)  # the first may be an idle expert
+    return f"waiting for {status.trouble}" if status.trouble else doing, rows
 
 
 @contextmanager

@@ -25,6 +25,8 @@ def show_result(path: Path, stream: str | None, plot: Path | None) -> None:
     if result.lacking:
         warning = f"A partial result: the fit was still waiting for {result.lacking}."
         console.print(line(warning, "red"))
+    if result.notice:
+        console.print(line(f"Warning: {result.notice}.", "yellow"))
     if subspaces:
         _show_subspaces(console, subspaces)
     for name, head in heads.items():

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.store.dataset import expand
 from eigenstream.store.documents import TABLES
@@ -13,6 +14,7 @@ from eigenstream.store.text import CODECS, format_of
 
 log = logging.getLogger("eigenstream")
 
+_KINDS = "text, JSON, Parquet or Arrow"
 _PROSE = (".txt", ".md")
 _TEXT = (*_PROSE, ".jsonl", ".ndjson", ".json")
 # Likely to be the corpus itself, so that to go on without them would fit the wrong thing.
@@ -23,7 +25,7 @@ _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 def find_corpus(patterns: Sequence[str]) -> list[Path]:
     """The files that these names, folders and globs stand for. A named file is always read."""
-    return expand(patterns, _corpus_among, "text, JSON, Parquet or Arrow")
+    return expand(patterns, _corpus_among, _KINDS)
 
 
 def _corpus_among(files: list[Path]) -> list[Path]:
@@ -35,13 +37,10 @@ def _corpus_among(files: list[Path]) -> list[Path]:
     others = sorted(set(files) - read)
     if unread := next((file for file in others if file.suffix.lower() in _UNREAD), None):
         raise InputError(
-            f"{unread} is not text, JSON, Parquet or Arrow; "
-            "convert it, or choose the corpus's files with a glob"
+            f"{unread} is not {_KINDS}; convert it, or choose the corpus's files with a glob"
         )
     if others and read:
-        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
-        named = ", ".join(repr(str(file)) for file in others[:3])
-        log.warning("not reading %s%s: not text, JSON, Parquet or Arrow", named, more)
+        log.warning("not reading %s: not %s", listed([str(file) for file in others]), _KINDS)
     return [file for file in files if file in read]
 
 

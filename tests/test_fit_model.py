@@ -251,7 +251,8 @@ def test_experts_that_the_first_tokens_miss_are_fitted_and_an_idle_one_is_named(
     rows = recorded(mlp, lambda: [model(torch.tensor([ids])) for ids in ([1], *FEW)], on="input")
     chosen = (rows @ router.T).argmax(1)
     outcome = fit(f"{stem}.experts.*", "--on", "input").succeeded()
-    assert re.search(r"no rows.*expert_5:input", outcome.err)
+    for said in outcome.err, call("show", "out").out:
+        assert re.search(r"no rows reached\s\S*expert_5:input", said)
     for expert in range(5):
         assert_fitted(f"{stem}.experts.expert_{expert}:input", rows[chosen == expert])
     late = (int(chosen[0]) + 1) % 5
