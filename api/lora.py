@@ -83,6 +83,7 @@ def export_lora(
         zeros = bases[name].new_zeros(layer.out_features, ranks[name])
         layer.lora_A["default"].weight = nn.Parameter(bases[name].clone())
         layer.lora_B["default"].weight = nn.Parameter(zeros)
+    adapted.peft_config["default"].target_modules = config.target_modules  # PEFT shortens them
     _save(adapted, Path(folder))
 
 
@@ -116,7 +117,11 @@ def _completed(config: object, model: nn.Module, layers: Mapping[str, nn.Module]
     if config.target_modules is None:
         if config.layers_to_transform is not None:
             raise InputError("layers_to_transform needs target_modules beside it")
-        config.target_modules = "|".join(map(re.escape, layers))
+        # PEFT takes a listed name for any that ends in it, and on a mixture of experts takes a
+        # pattern for every layer of the same kind. So a list is used wherever it is exact.
+        ends = tuple(f".{name}" for name in layers)
+        exact = not any(name.endswith(ends) for name in named_modules(model))
+        config.target_modules = list(layers) if exact else "|".join(map(re.escape, layers))
     if config.modules_to_save is None:
         config.modules_to_save = task_heads(model) or None
     config.fan_in_fan_out |= any(hasattr(layer, "nx") for layer in layers.values())

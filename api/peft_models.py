@@ -15,7 +15,7 @@ from eigenstream.worker.capture.layers import named_modules
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-_USUAL_HEADS = ("classifier", "score", "qa_outputs")
+_USUAL_HEADS = ("classifier", "score", "qa_outputs", "projector")
 
 
 def bare_copy(model: nn.Module) -> Any:

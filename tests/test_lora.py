@@ -150,6 +150,15 @@ def test_a_name_that_ends_another_is_not_taken_for_it(tmp_path):
     assert {name: layer.r["default"] for name, layer in layers.items()} == {"0": 2, "1.0": 3}
 
 
+def test_the_layers_beside_fused_experts_are_adapted_alone(tmp_path):
+    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4}
+    sizes |= {"num_key_value_heads": 2, "num_hidden_layers": 3}
+    model = transformers.Qwen2MoeForCausalLM(transformers.Qwen2MoeConfig(**SMALL | sizes))
+    for layers in ("layers.1.self_attn.q_proj", ["**.self_attn.*_proj", "**.shared_expert.*_proj"]):
+        es.export_lora(result := learned(model, layers), model, tmp_path)
+        assert {f"{name}:input" for name in adapters(loaded(model, tmp_path))} == set(result)
+
+
 def test_a_packed_or_offloaded_weight_is_not_read(tmp_path):
     model = nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 4))
     result = learned(model, "*", 2, torch.randn(20, 8))
