@@ -4,9 +4,11 @@ Names are imported when first used, so that the command line starts without torc
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from eigenstream.callback import SubspaceCallback as SubspaceCallback
     from eigenstream.core.errors import EigenstreamError as EigenstreamError
     from eigenstream.core.heads.result import Head as Head
     from eigenstream.core.subspace.result import Subspace as Subspace
@@ -37,6 +39,7 @@ _HOMES = {
     "Projection": "projection",
     "Result": "store.results",
     "Subspace": "core.subspace.result",
+    "SubspaceCallback": "callback",
     "Tap": "tap",
     "apply": "patch",
     "attach": "tap",
@@ -44,7 +47,8 @@ _HOMES = {
     "export_lora": "lora",
     "load": "store.results",
 }
-__all__ = list(_HOMES)
+# `import *` and `help` fetch every name listed, and the callback's base class is optional.
+__all__ = [name for name in _HOMES if name != "SubspaceCallback" or find_spec("transformers")]
 
 
 def __getattr__(name: str) -> Any:
@@ -55,4 +59,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(_HOMES)
+    return list(__all__)
