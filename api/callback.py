@@ -34,7 +34,7 @@ class SubspaceCallback(TrainerCallback):
         self,
         trainer: Trainer,
         layers: str | Layer | Sequence[str | Layer],
-        rank: int | Mapping[str, int] | None = None,
+        rank: float | Mapping[str, float] | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(trainer, Trainer):
@@ -44,7 +44,9 @@ class SubspaceCallback(TrainerCallback):
         if trainer.args.n_gpu > 1:
             raise InputError("on several GPUs the Trainer uses nn.DataParallel; run it by torchrun")
         self.result: Result | None = None
-        self._attach: Callable[..., Tap] = partial(Tap, layers=layers, rank=rank, **options)
+        self._attach: Callable[..., Tap] = partial(
+            Tap, layers=layers, rank=rank, training_only=True, **options
+        )
         self._trainer, self._stepped = trainer, False
         self._tap: Tap | None = None
         trainer.add_callback(self)

@@ -18,6 +18,7 @@ from tests.models import gpt2, tokens
 from tests.processes import torchrun
 
 LAYER, RANK = "transformer.h.1.mlp.act", 3
+CHECKPOINTED = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
 SAMPLES = [
     {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
     for ids, mask in zip(tokens(48, 12), torch.arange(12) < 5 + tokens(48, 1) % 8, strict=True)
@@ -84,11 +85,12 @@ def hooked(model):
     ("options", "steps"),
     [
         ({"eval_strategy": "steps", "eval_steps": 1, "eval_on_start": True}, [0, 2, 4, 6]),
-        ({"gradient_accumulation_steps": 2, "gradient_checkpointing": True}, [0, 2, 4, 6]),
+        (CHECKPOINTED | {"gradient_checkpointing_kwargs": {"use_reentrant": False}}, [0, 2, 4, 6]),
+        (CHECKPOINTED | {"gradient_checkpointing_kwargs": {"use_reentrant": True}}, [0, 2, 4, 6]),
         ({"logging_strategy": "epoch", "gradient_accumulation_steps": 4}, [0, 3, 6]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:`gradient_checkpointing` is deprecated")
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing.*` is deprecated")
 def test_every_logger_gets_the_figures_of_the_steps_since_the_last_log(tmp_path, options, steps):
     trainer, loggers = Recording(tmp_path, **options), (Logger(), Logger())
     trainer.add_callback(loggers[0])
@@ -120,6 +122,17 @@ def test_a_loss_that_is_logged_within_a_step_ends_no_span(tmp_path):
         trainer.train()
     entries = [entry for entry in trainer.state.log_history if "learning_rate" in entry]
     assert_logged({entry["step"]: entry for entry in entries}, trainer.rows, [0, 2, 4, 6])
+
+
+def test_steps_in_which_a_layer_never_ran_join_the_next_log(tmp_path):
+    def from_the_third_step(_, __, output):
+        return spare(output) if trainer.state.global_step >= 2 else output
+
+    (trainer := Recording(tmp_path)).model.spare = spare = torch.nn.Identity()
+    trainer.model.transformer.ln_f.register_forward_hook(from_the_third_step)
+    with es.SubspaceCallback(trainer, ["spare", LAYER], RANK), pytest.warns(match="never ran"):
+        trainer.train()
+    assert_logged(history(trainer), trainer.rows, [0, 4, 6])
 
 
 def test_a_resumed_run_starts_from_its_own_steps(tmp_path):

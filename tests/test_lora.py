@@ -142,6 +142,13 @@ def test_the_model_the_config_and_the_folder_are_left_as_they_were(tmp_path, wra
     torch.testing.assert_close(adapted(IDS).logits, gpt2()(IDS).logits)
 
 
+def test_a_result_learned_on_an_adapted_model_serves_the_bare_one(tmp_path):
+    model = get_peft_model(gpt2(), LoraConfig(target_modules=["c_fc"], fan_in_fan_out=True))
+    es.export_lora(learned(model), gpt2(), tmp_path, rank={"h.0.**": 2, "**": 3})
+    layers = adapters(loaded(gpt2(), tmp_path)).values()
+    assert [layer.r["default"] for layer in layers] == [2, 2, 3, 3]
+
+
 def test_a_name_that_ends_another_is_not_taken_for_it(tmp_path):
     model = nn.Sequential(nn.Linear(8, 8), *(nn.Sequential(nn.Linear(8, 8)) for _ in range(2)))
     result = learned(model, ["0", "1.0"], {"0": 2, "1.0": 3}, torch.randn(20, 8))
