@@ -236,7 +236,7 @@ def refuse_shards(
 ) -> None:
     """Under tensor parallelism each rank sees other channels, which must never be pooled."""
     module = modules[name]
-    linear = getattr(getattr(module, "weight", None), "ndim", 0) == 2
+    linear = any(weight.ndim == 2 for weight in module.parameters())
     sharded = linear and any(
         getattr(module, attribute, width) != width for attribute in _DECLARED_WIDTHS[on]
     )

@@ -14,6 +14,7 @@ from eigenstream.worker.capture.experts import FusedExperts, Turn, fused_around,
 from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
 from eigenstream.worker.capture.layers import tensor_in, with_tensor
 from eigenstream.worker.capture.positions.follower import Positions
+from eigenstream.worker.capture.positions.scopes import is_pretrained
 from eigenstream.worker.capture.selection import Selection
 
 # Given the channels' axis, the flags of the positions that are rows, or None for all.
@@ -69,6 +70,9 @@ def hook_places(
             positions.replace(tensor, changed)
         return with_tensor(value, tensor, changed)
 
+    for name, module in modules.items():  # a wrapper may call an inner model and not the outer
+        if not name or is_pretrained(module):
+            hooks.mend_before(module)
     for place in places:
         if place.by_expert:
             experts[fused[place]].add(modules[place.module], place.on, partial(visit, place))

@@ -47,6 +47,7 @@ class Call:
         self.tracer: Tracer | None = None
         self.counted_whole: dict[tuple[int, ...], str] = {}  # layers with no mask, by their shapes
         self.own_mask_roles: set[str] = set()
+        self.tables: set[tuple[str, Grid]] = set()  # each serves a sequence once
 
     @property
     def may_drop(self) -> bool:
@@ -131,7 +132,9 @@ class Call:
             if key not in self.plan.routes and self.may_drop:
                 self.plan.distrust()
             return self.plan.routes.get(key, Unlabelled.LOST)
-        route = route_of(self.tracer.origin(tensor), tensor.shape, axes)
+        # BERT sums a sample up at its first position, and SigLIP at its last.
+        summaries = (0, -1) if self.in_pretrained else (0,)
+        route = route_of(self.tracer.origin(tensor), tensor.shape, axes, summaries)
         self.plan.note(key, route)
         return route
 

@@ -78,8 +78,11 @@ Layout = Plain | Picked
 Route = tuple[Layout, ...] | Unlabelled
 
 
-def route_of(origin: Origin, shape: Sequence[int], axes: Sequence[int]) -> Route:
-    """For a tensor whose positions lie along `axes`. Its other axes must not be positions."""
+def route_of(origin: Origin, shape: Sequence[int], axes: Sequence[int], summaries: Sequence[int]) -> Route:
+    """For a tensor whose positions lie along `axes`. Its other axes must not be positions.
+
+    One row for each sample stands for all of it if it is taken from a column in `summaries`.
+    """
     if isinstance(origin, Unlabelled):
         return origin
     others, layouts = [axis for axis in range(len(shape)) if axis not in axes], []
@@ -90,17 +93,16 @@ def route_of(origin: Origin, shape: Sequence[int], axes: Sequence[int]) -> Route
         # Several rows that each sum a whole sample may be slots that a router filled.
         if label.pooled and index.numel() != math.prod(shape[axis] for axis in axes):
             return Unlabelled.LOST
-        layouts.append(_layout(label.moved(index)))
+        layouts.append(_layout(label.moved(index), summaries))
     return tuple(layouts)
 
 
-def _layout(label: Label) -> Layout:
+def _layout(label: Label, summaries: Sequence[int]) -> Layout:
     index, grid = label.index, label.grid
     if label.routed or not index.is_cpu:
         return Picked(label)
-    # A row for each sample that is taken from its first position is a summary too, as BERT's is.
-    first = index.ndim == 1 and grid.length > 1 and index.equal(grid.positions[:, 0])
-    if pooled := label.pooled or first:
+    columns = (grid.positions[:, column] for column in summaries if grid.length > 1)
+    if pooled := label.pooled or any(map(index.equal, columns)):
         index, grid = index // grid.length, grid._replace(length=1)
     varying = index.squeeze()
     for names, order in _orders(grid):

@@ -18,7 +18,7 @@ from eigenstream.worker.capture.positions.sequences import Flags, all_of
 
 Shape = tuple[int, ...]
 # A table that is looked up by place, and so is the same for every sample.
-_TABLE = re.compile(r"(^|\.)(?!rel)\w*(wpe|pos_emb|position|rotary|rope|token_type)\w*$")
+_TABLE = re.compile(r"(^|\.)(?!rel)\w*(wpe|pos_emb|position|rotary|rope|token_type)\w*(\.\d+)?$")
 
 
 def rows_in(call: Call, name: str, route: Route, shape: Shape) -> Flags:
@@ -59,7 +59,8 @@ def _inferred(call: Call, name: str, reason: Unlabelled, shape: Shape) -> tuple[
             return (Plain(found.grid.number, axes + ("",) * (len(shape) - len(axes))),)
     if reason is Unlabelled.CONSTANT and _TABLE.search(name) and (nearest := call.nearest()):
         grid = next((each for each in nearest if each.role == "target"), nearest[0]).grid
-        if shape in (grid[1:], (1, grid.length), (grid.length,)):
+        if shape in (grid[1:], (1, grid.length), (grid.length,)) and (name, grid) not in call.tables:
+            call.tables.add((name, grid))
             return (_Table(grid.number, ("b", "t")),)
     return ()
 

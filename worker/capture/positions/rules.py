@@ -390,10 +390,12 @@ def _reduced(origin: Origin, axes: Sequence[int]) -> Origin:
     return merged(map(reduce, labels), labels[0].index.ndim) if labels else origin
 
 
-@_rule("mm bmm addmm baddbmm _int_mm _scaled_mm")
+@_rule("mm bmm matmul addmm baddbmm _int_mm _scaled_mm")
 def _product(op: Operation) -> Origin:
     added = "beta" in op.named
     left, right = op.inputs[added : added + 2]
+    if min(left.ndim, right.ndim) < 2:
+        return Unlabelled.UNSEEN
     factors = _reduced(op.origin(left), [-1]), _reduced(op.origin(right), [-2])
     return merged([*factors, *map(op.origin, op.inputs[:added])], op.ndim)
 
