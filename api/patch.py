@@ -1,25 +1,25 @@
 """`apply`: run a model with activations reconstructed from their subspaces."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from eigenstream.core.errors import InputError
 from eigenstream.projection import Projection
 from eigenstream.ranks import Ranks, truncated
 from eigenstream.store.results import Result
-from eigenstream.worker.capture.experts import Turn
 from eigenstream.worker.capture.hooks import Hooks
-from eigenstream.worker.capture.layers import ActivationSite, as_dense, find, named_modules
-from eigenstream.worker.capture.places import Place, RowFlags, hook_places
+from eigenstream.worker.capture.layers import ActivationSite, find, named_modules
+from eigenstream.worker.capture.places import Place, Sighting, hook_places
 from eigenstream.worker.capture.selection import Selection
 
-Parts = Mapping[int | None, Sequence[tuple[ActivationSite, Projection]]]  # by fused expert
+Parts = dict[int | None, list[tuple[ActivationSite, Projection]]]  # by fused expert
+_Where = tuple[str, str, int, bool]  # as in a `Place`
 
 
 @contextmanager
@@ -41,9 +41,14 @@ def apply(
     if unplaced := [name for name in result if name not in result.layers]:
         name = unplaced[0]
         raise InputError(f"{name!r} was not learned from a model; use Projection(result[{name!r}])")
-    asked = {"skip_first": skip_first, "skip_tokens": skip_tokens, "loss_only": loss_only}
+    asked: dict[str, Any] = {
+        "skip_first": skip_first,
+        "skip_tokens": skip_tokens,
+        "loss_only": loss_only,
+    }
     asked = {option: value for option, value in asked.items() if value is not None}
-    modules, parts = named_modules(model), defaultdict(lambda: defaultdict(list))
+    modules = named_modules(model)
+    parts: dict[tuple[Selection | None, _Where], Parts] = defaultdict(lambda: defaultdict(list))
     for name, subspace in truncated(result, rank, modules).items():
         site = ActivationSite.of(result.layers[name])
         rows = replace(site.rows or Selection(), training_only=False, **asked)
@@ -51,33 +56,30 @@ def apply(
         layer = Projection(subspace, "reconstruct")
         parts[rows if rows.skips else None, where][site.expert].append((site, layer))
     places = defaultdict(list)
-    for (rows, where), own in parts.items():
-        places[rows].append(Place(*where, partial(_reconstruct, own)))
+    for (chosen, where), own in parts.items():
+        places[chosen].append(Place(*where, partial(_reconstruct, own)))
     hooks = Hooks()
     try:
-        for rows, alike in places.items():
-            hook_places(hooks, model, modules, alike, rows, changes=True)
+        for chosen, alike in places.items():
+            hook_places(hooks, model, modules, alike, chosen, changes=True)
         yield
     finally:
         hooks.remove()
 
 
-def _reconstruct(parts: Parts, tensor: Tensor, flags: RowFlags, turn: Turn | None) -> Tensor | None:
-    if not (own := parts.get(turn.expert if turn else None)):
+def _reconstruct(parts: Parts, seen: Sighting) -> Tensor | None:
+    if not (own := parts.get(seen.expert)):
         return None  # an idle expert has no subspace
-    (first := own[0][0]).check(tensor)
-    keep, changed = flags(first.axis), (dense := as_dense(tensor)).clone()
-    source, target = dense.movedim(first.axis, -1), changed.movedim(first.axis, -1)
+    first, tensor = own[0][0], seen.tensor
+    source, keep = first.channels_last(tensor), first.of_rows(seen.flags(first.axis))
     if keep is not None and keep.shape != source.shape[:-1]:  # a table, which all samples share
         keep = keep.any(0)
+    changed = source.clone()
     for site, layer in own:
         if layer.basis.device != tensor.device:
             layer.to(tensor.device)
         rebuilt = layer(channels := source[..., site.start : site.stop])
         if keep is not None:
             rebuilt = rebuilt.where(keep[..., None], channels)
-        target[..., site.start : site.stop] = rebuilt
-    if not tensor.is_nested:
-        return changed
-    samples = changed.split([len(sample) for sample in tensor.unbind()])
-    return torch.nested.as_nested_tensor(list(samples), layout=tensor.layout)
+        changed[..., site.start : site.stop] = rebuilt
+    return first.laid_out_as(tensor, changed)

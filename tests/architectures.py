@@ -21,7 +21,9 @@ _SIZES = {
     1: "bos_token_id decoder_start_token_id",
     0: "pad_token_id",
 }
-SIZES = {name: size for size, names in _SIZES.items() for name in names.split()} | {"image_size": 16}
+SIZES = {name: size for size, names in _SIZES.items() for name in names.split()} | {
+    "image_size": 16
+}
 
 
 def tiny_config(kind, **more):

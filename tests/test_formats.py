@@ -88,8 +88,8 @@ def test_a_state_of_format_2_keeps_what_was_resolved():
         assert saved["settings"] == state["streams"][name]["settings"]
         assert tap.result()[name].lower_bounds == (name == "sketch")
         assert_is_pca(tap.result()[name], ROWS[:, : WIDTHS[name]], 1e-3)
-    with pytest.raises(ValueError, match="format 4, which needs a newer"):
-        es.attach(model, "*", 3).load_state_dict(state | {"format": 4})
+    with pytest.raises(ValueError, match="format 5, which needs a newer"):
+        es.attach(model, "*", 3).load_state_dict(state | {"format": 5})
 
 
 def assert_has_true_variances(found, rows):

@@ -111,7 +111,7 @@ class FusedExperts:
     def _each(self, forward: Method, given: Invocation) -> Iterator[tuple[Tensor, Any]]:
         """Each expert's places among the router's choices, and its output. It waits once."""
         tokens, choices, weights = self._routing(given)
-        flags = self._positions and self._positions.rows(self._name, tokens, -1)
+        flags = self._positions.rows(self._name, tokens, -1) if self._positions else None
         chosen = choices.long().clamp_max(self.count)  # any beyond belong to another process
         if flags is not None and not self.replaces:
             chosen, flags = chosen.masked_fill(~flags[:, None], self.count), None

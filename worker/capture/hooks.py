@@ -85,7 +85,7 @@ class Hooks:
         self._chains.add(chain := _Chain.of(module, name))
         setattr(chain, kind, (*getattr(chain, kind), hook))
         self._undo.callback(leave)
-        # torch's fused layers run their parts if any has such a hook, so only a watch gives them one.
+        # Such a hook makes one of torch's fused layers run its parts, which only a watch needs.
         if name == "forward" and (kind != "around" or not isinstance(module, _FUSED_LAYERS)):
             self._undo.enter_context(module.register_forward_hook(_TorchHook(chain.check)))
 

@@ -6,7 +6,7 @@ import difflib
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -54,6 +54,7 @@ class Layer:
     axis: int | None = None  # of the channels, where the model does not make it plain
     index: int = 0  # which tensor, of several that the module takes or gives
     experts: bool = False
+    head_axis: int | None = None  # where heads have an axis, and the model does not make it plain
 
     def __post_init__(self) -> None:
         if self.on not in ("output", "input"):
@@ -64,10 +65,9 @@ class Layer:
         side = ":input" if self.on == "input" else ""
         return (module or "model") + side + (f":{self.index}" if self.index else "")
 
-    def cut(
-        self, module: str, axis: int, width: int, expert: int | None, rows: Selection
-    ) -> Iterator[tuple[str, ActivationSite]]:
+    def cut(self, whole: ActivationSite) -> Iterator[tuple[str, ActivationSite]]:
         """Each stream's name and site."""
+        module, width, expert = whole.module, whole.width, whole.expert
         stem = self.stem(module) + ("" if expert is None else f".{expert}")
         for part, (start, stop) in self._ranges(module, width).items():
             step = self.head_width or stop - start
@@ -77,11 +77,7 @@ class Layer:
                 )
             for head, first in enumerate(range(start, stop, step)):
                 name = stem + (f".{part}" if part else "") + (f".{head}" if self.head_width else "")
-                channels = first, first + step, width
-                yield (
-                    name,
-                    ActivationSite(module, self.on, self.index, axis, *channels, expert, rows),
-                )
+                yield name, replace(whole, start=first, stop=first + step)
 
     def _ranges(self, module: str, width: int) -> Mapping[str, tuple[int, int]]:
         if isinstance(self.parts, Mapping):
@@ -108,6 +104,7 @@ class ActivationSite:
     stop: int
     width: int
     expert: int | None = None  # of those that one fused module runs
+    head_axis: int | None = None  # if there is one, the heads' channels count as side by side
     rows: Selection | None = None  # result format 1 did not record how they were chosen
 
     @classmethod
@@ -116,15 +113,40 @@ class ActivationSite:
         rows = Selection(**layer["rows"]) if "rows" in layer else None
         return cls(**{**layer, "rows": rows})
 
-    def check(self, tensor: Tensor) -> None:
-        if (width := tensor.size(self.axis)) != self.width:
+    def channels_last(self, tensor: Tensor) -> Tensor:
+        """The module's tensor, with all `width` channels on its last axis."""
+        moved = self._moved(as_dense(tensor))
+        moved = moved if self.head_axis is None else moved.flatten(-2)
+        if (width := moved.shape[-1]) != self.width:
             raise InputError(f"{self.module!r} has {width} channels, where it had {self.width}")
+        return moved
+
+    def laid_out_as(self, tensor: Tensor, values: Tensor) -> Tensor:
+        """The way back from `channels_last`."""
+        if self.head_axis is not None:
+            heads = as_dense(tensor).shape[self.head_axis]
+            values = values.unflatten(-1, (heads, -1)).movedim(-2, self.head_axis)
+        whole = values.movedim(-1, self.axis)
+        whole = whole.contiguous() if tensor.is_contiguous() else whole
+        if not tensor.is_nested:
+            return whole
+        samples = whole.split([len(sample) for sample in tensor.unbind()])
+        return torch.nested.as_nested_tensor(list(samples), layout=tensor.layout)
+
+    def of_rows(self, flags: Tensor | None) -> Tensor | None:
+        """From flags over all the tensor's axes but its channels', those of `channels_last`."""
+        return flags if flags is None or self.head_axis is None else flags.select(self.head_axis, 0)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        moved = tensor.movedim(self.axis, -1)
+        return moved if self.head_axis is None else moved.movedim(self.head_axis, -2)
 
     def describe(self) -> dict[str, Any]:
         """As results, checkpoints and states store it."""
         stored = ("module", "on", "index", "axis", "start", "stop", "width")
         found = {name: getattr(self, name) for name in stored}
-        found |= {} if self.expert is None else {"expert": self.expert}
+        rare = {"expert": self.expert, "head_axis": self.head_axis}
+        found |= {name: value for name, value in rare.items() if value is not None}
         return found | ({"rows": self.rows.describe()} if self.rows else {})
 
 
@@ -208,10 +230,12 @@ def with_tensor(value: Any, old: Tensor, new: Tensor) -> Any:
 def channel_axis(name: str, tensor: Tensor, modules: Mapping[str, nn.Module]) -> int:
     """−1 or 1, by the module's own kind or else by the widths of the model's other layers."""
     module, shape = modules[name], tensor.shape
-    if tensor.ndim <= 2 or isinstance(module, _CHANNELS_LAST):
+    if tensor.ndim <= 2:
         return -1
-    if isinstance(module, _CHANNELS_FIRST):
+    if isinstance(module, _CHANNELS_FIRST) or vars(module).get("data_format") == "channels_first":
         return 1
+    if isinstance(module, _CHANNELS_LAST) or type(module).__name__.endswith("RMSNorm"):
+        return -1
     convolutions = [m for m in modules.values() if isinstance(m, nn.modules.conv._ConvNd)]
     fitting = [m for m in convolutions if len(m.kernel_size) == tensor.ndim - 2]
     first = {n for m in fitting for n in (m.in_channels, m.out_channels)}

@@ -17,10 +17,28 @@ from eigenstream.worker.capture.positions.follower import Positions
 from eigenstream.worker.capture.positions.scopes import is_pretrained
 from eigenstream.worker.capture.selection import Selection
 
-# Given the channels' axis, the flags of the positions that are rows, or None for all.
-RowFlags = Callable[[int], Tensor | None]
-# Takes a tensor, those flags, and the fused expert that it belongs to. It may return a replacement.
-Visit = Callable[[Tensor, RowFlags, Turn | None], Tensor | None]
+
+@dataclass(frozen=True)
+class Sighting:
+    """One tensor at one place."""
+
+    tensor: Tensor
+    turn: Turn | None  # of the fused expert that it belongs to
+    _place: Place
+    _positions: Positions | None
+
+    @property
+    def expert(self) -> int | None:
+        return self.turn.expert if self.turn else None
+
+    def flags(self, axis: int) -> Tensor | None:
+        """Given the channels' axis, which positions are rows. None stands for all."""
+        if self.turn:
+            return self.turn.flags
+        return self._positions.rows(self._place, self.tensor, axis) if self._positions else None
+
+    def head_axis(self) -> int | None:
+        return self._positions.head_axis(self._place, self.tensor) if self._positions else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +49,7 @@ class Place:
     on: str
     index: int
     by_expert: bool
-    visit: Visit
+    visit: Callable[[Sighting], Tensor | None]  # it may return a replacement
 
 
 def hook_places(
@@ -49,7 +67,7 @@ def hook_places(
         fused.get(place, place): (name := fused.get(place, place.module), modules[name])
         for place in places
     }
-    positions = selection and Positions(hooks, model, layers, selection, remember=changes)
+    positions = Positions(hooks, model, layers, selection, remember=changes) if selection else None
     experts = {
         name: FusedExperts(hooks, name, modules[name], positions, changes)
         for name in set(fused.values())
@@ -59,12 +77,8 @@ def hook_places(
         if not (changes or turn or (positions and _counts(positions))):
             return None
         tensor = tensor_in(value, place.index, place.module)
-
-        def flags(axis: int) -> Tensor | None:
-            return turn.flags if turn else positions and positions.rows(place, tensor, axis)
-
         with positions.untraced() if positions else nullcontext():
-            if (changed := place.visit(tensor, flags, turn)) is None:
+            if (changed := place.visit(Sighting(tensor, turn, place, positions))) is None:
                 return None
         if positions:
             positions.replace(tensor, changed)

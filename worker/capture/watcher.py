@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import IncompleteError, InputError
 from eigenstream.core.linalg.precision import isolated
-from eigenstream.worker.capture.experts import Turn
 from eigenstream.worker.capture.hooks import Hooks
 from eigenstream.worker.capture.layers import (
     ActivationSite,
@@ -24,11 +24,11 @@ from eigenstream.worker.capture.layers import (
     refuse_shards,
     select,
 )
-from eigenstream.worker.capture.places import Place, RowFlags, hook_places
+from eigenstream.worker.capture.places import Place, Sighting, hook_places
 from eigenstream.worker.capture.selection import Selection
 
-# Takes n×streams×d rows, and the mask of those that count.
-RowSink = Callable[[Tensor, Tensor | None], None]
+# Takes n×streams×d rows, the mask of those that count, and whether the last sink took the same.
+RowSink = Callable[[Tensor, Tensor | None, bool], None]
 # Streams by name: one, or heads that lie side by side.
 Sites = dict[str, ActivationSite]
 # Given those, their layer and their rows' type, returns what takes the rows.
@@ -54,6 +54,7 @@ class Watcher:
         self._sinks, self._selection = sinks, selection
         self._names: set[str] = set()
         self._lock = threading.Lock()
+        self._last: _Seen | None = None
         self._hooks = Hooks()
         self._watches = [
             _Watch(name, layer) for layer in layers for name in select(layer.pattern, self.modules)
@@ -92,14 +93,22 @@ class Watcher:
             raise IncompleteError(f"{listed(missing)} never ran")
         return [watch.layer.stem(watch.name) for watch in idle]
 
-    def _observe(self, watch: _Watch, tensor: Tensor, flags: RowFlags, turn: Turn | None) -> None:
+    def _observe(self, watch: _Watch, seen: Sighting) -> None:
         with self._lock, isolated():  # once for all the streams
             if not watch.outlets:
-                experts = range(turn.experts.count) if turn else [None]
-                watch.outlets = {each: self._open(watch, tensor, each) for each in experts}
-            outlets = watch.outlets[turn.expert if turn else None]
-            (first := outlets[0][0][0]).check(tensor)
-            keep, tensor = flags(first.axis), as_dense(tensor.detach()).movedim(first.axis, -1)
+                whole, experts = (
+                    self._site(watch, seen),
+                    seen.turn and range(seen.turn.experts.count),
+                )
+                watch.outlets = {
+                    expert: self._open(
+                        watch.layer, replace(whole, expert=expert), seen.tensor.dtype
+                    )
+                    for expert in experts or [None]
+                }
+            first = (outlets := watch.outlets[seen.expert])[0][0][0]
+            tensor = first.channels_last(seen.tensor.detach())
+            again = self._repeats(watch, seen.tensor, keep := first.of_rows(seen.flags(first.axis)))
             if keep is not None:
                 tensor, keep = tensor.expand(*keep.shape, -1), keep.reshape(-1)
             rows = tensor.reshape(-1, first.width)
@@ -107,17 +116,48 @@ class Watcher:
                 rows, keep = rows if keep.all() else rows[keep], None
             for sites, take in outlets:
                 own = rows[:, sites[0].start : sites[-1].stop]
-                take(own.unflatten(1, (len(sites), sites[0].stop - sites[0].start)), keep)
+                take(own.unflatten(1, (len(sites), sites[0].stop - sites[0].start)), keep, again)
 
-    def _open(self, watch: _Watch, tensor: Tensor, expert: int | None) -> list[Outlet]:
-        name, layer, tensor = watch.name, watch.layer, as_dense(tensor)
+    def _repeats(self, watch: _Watch, tensor: Tensor, keep: Tensor | None) -> bool:
+        """Whether the last hook saw these very rows: as one input of two linear layers."""
+        layer, last, self._last = watch.layer, self._last, None
+        whole = layer.on == "input" and not (
+            layer.parts or layer.head_width or layer.axis is not None
+        )
+        # In inference mode nothing shows whether a tensor has been changed in place.
+        if whole and hasattr(self.modules[watch.name], "in_features") and not tensor.is_inference():
+            state = tensor._version, None if keep is None else (keep.data_ptr(), keep.stride())
+            self._last = _Seen(weakref.ref(tensor), state, keep)
+            return last is not None and last.tensor() is tensor and last.state == state
+        return False
+
+    def _site(self, watch: _Watch, seen: Sighting) -> ActivationSite:
+        """Of all the channels."""
+        name, layer, tensor = watch.name, watch.layer, as_dense(seen.tensor)
         if not tensor.is_floating_point() or tensor.ndim == 0:
             raise InputError(f"{name!r} has no floating-point activations at its {layer.on}")
         axis = channel_axis(name, tensor, self.modules) if layer.axis is None else layer.axis
-        if not -tensor.ndim <= axis < tensor.ndim:
-            raise InputError(f"{name!r} has shape {tuple(tensor.shape)}, which has no axis {axis}")
-        refuse_shards(name, layer.on, tensor, tensor.shape[axis], self.modules)
-        streams = dict(layer.cut(name, axis, tensor.shape[axis], expert, self._selection))
+        for each in (axis, layer.head_axis or 0):
+            if not -tensor.ndim <= each < tensor.ndim:
+                raise InputError(
+                    f"{name!r} has shape {tuple(tensor.shape)}, which has no axis {each}"
+                )
+        width, heads = tensor.shape[axis], layer.head_axis
+        refuse_shards(name, layer.on, tensor, width, self.modules)
+        by_head = layer.head_width == width and tensor.ndim == 4 and axis in (3, -1)
+        if by_head and heads is None and (heads := seen.head_axis()) is None:
+            raise InputError(f"say which axis has the heads, by Layer({name!r}, head_axis=...)")
+        if heads is not None:
+            if (heads := heads % tensor.ndim) >= axis % tensor.ndim:
+                raise InputError(f"{name!r}: the heads' axis must come before the channels'")
+            width *= tensor.shape[heads]
+        place = name, layer.on, layer.index, axis, 0, width, width
+        return ActivationSite(*place, head_axis=heads, rows=self._selection)
+
+    def _open(self, layer: Layer, whole: ActivationSite, dtype: torch.dtype) -> list[Outlet]:
+        if whole.head_axis is not None and not layer.head_width:
+            raise InputError(f"{whole.module!r}: head_axis goes with head_width")
+        streams = dict(layer.cut(whole))
         if twice := self._names.intersection(streams):
             raise InputError(f"two of the layers given both match {min(twice)!r}")
         runs: list[Sites] = []
@@ -126,9 +166,16 @@ class Watcher:
             if not (layer.head_width and site.start == stop):
                 runs.append({})
             runs[-1][stream], stop = site, site.stop
-        outlets = [(list(run.values()), self._sinks(run, layer, tensor.dtype)) for run in runs]
+        outlets = [(list(run.values()), self._sinks(run, layer, dtype)) for run in runs]
         self._names.update(streams)
         return outlets
+
+
+@dataclass(frozen=True)
+class _Seen:
+    tensor: weakref.ref[Tensor]
+    state: object
+    keep: Tensor | None  # held, so that no other flags can take its address
 
 
 @dataclass

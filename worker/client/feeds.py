@@ -24,17 +24,20 @@ class Feeds:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._unsettled: list[WorkerStream | _Heads] = []  # oldest first, so that runs repeat
+        self._last: tuple[WorkerStream, object] | None = None  # with its history before that batch
 
-    def sink(self, streams: Sequence[WorkerStream]) -> Callable[[Tensor, Tensor | None], None]:
-        """What takes n×streams×d rows, and the mask of those that count."""
+    def sink(
+        self, streams: Sequence[WorkerStream]
+    ) -> Callable[[Tensor, Tensor | None, bool], None]:
+        """What takes n×streams×d rows, their mask, and whether the last sink took the same."""
         if len(streams) > 1:
             saved = [stream.pending.since({}) for stream in streams]
             if len(set(map(_form, saved))) == 1:
                 return partial(self._feed, _Heads(streams, saved))
 
-        def one_by_one(rows: Tensor, mask: Tensor | None) -> None:
+        def one_by_one(rows: Tensor, mask: Tensor | None, again: bool) -> None:
             for place, stream in enumerate(streams):
-                self._feed(stream, rows[:, place], mask)
+                self._feed(stream, rows[:, place], mask, again and len(streams) == 1)
 
         return one_by_one
 
@@ -43,12 +46,23 @@ class Feeds:
             while self._unsettled:
                 self._unsettled.pop(0).settle()
 
-    def _feed(self, target: "WorkerStream | _Heads", rows: Tensor, mask: Tensor | None) -> None:
+    def _feed(
+        self, target: "WorkerStream | _Heads", rows: Tensor, mask: Tensor | None, again: bool
+    ) -> None:
         with self._lock:
             self._unsettled = [other for other in self._unsettled if other is not target]
             while len(self._unsettled) >= LAG:
                 self._unsettled.pop(0).settle()
-            target.capture(rows, mask)
+            last, self._last = self._last, None
+            if isinstance(target, _Heads):
+                target.capture(rows, mask)
+            else:
+                history = target.history
+                if again and last and last[1] is history and _alike(last[0], target):
+                    target.mirror(last[0])  # as queries, keys and values do with their input
+                else:
+                    target.capture(rows, mask)
+                self._last = target, history
             self._unsettled.append(target)
 
 
@@ -107,6 +121,12 @@ class _Head:
     def _own(self, whole: Summary) -> Summary:
         streams = whole.mean.ndim > 1  # an empty summary has no such axis
         return mapped(whole, lambda values: values[self.place].clone()) if streams else whole
+
+
+def _alike(first: WorkerStream, second: WorkerStream) -> bool:
+    """Whether the same rows leave them the same. Other workers' rows age each in its own time."""
+    method = first.spec.method
+    return method == second.spec.method and not (method.settings.half_life and second.others)
 
 
 def _form(saved: Contribution | None) -> object:

@@ -67,6 +67,7 @@ class WorkerStream:
         self.pulls = self.pulls_detail = False  # whether to ask a server for the live model
         self.seconds, self.dropped = 0.0, 0
         self._aged, self._unpublished = 0, False
+        self.history: object = None  # one object for streams that have had the very same rows
         # Written by whoever hears from the other workers.
         self.live: Any = None
         self.others = 0  # their rows since this one joined
@@ -79,7 +80,7 @@ class WorkerStream:
             accumulator.fade(others - self._aged)
             self._aged = others
         accumulator.add(batch, self.live)
-        self._unpublished = True
+        self._unpublished, self.history = True, object()
         if accumulator.gradient is not gradient:
             self.publish_parts(gradient=accumulator.gradient)
         self._report(began)
@@ -90,6 +91,14 @@ class WorkerStream:
         with on_default_stream(rows.device):
             self.add(Batch(rows, mask=mask, at_once=True, strict=False))
             self.publish()
+
+    def mirror(self, twin: "WorkerStream") -> None:
+        """In place of `capture`, take over the state of a stream that has had the same rows."""
+        began, self._aged, self.history = time.perf_counter(), twin._aged, twin.history
+        self.accumulator, self._unpublished = copy.copy(twin.accumulator), True
+        with on_default_stream(self.accumulator.device):
+            self.publish()
+        self._report(began)
 
     def settle(self) -> None:
         """Finish the last batch that was captured. What is published still means the same."""
@@ -118,7 +127,7 @@ class WorkerStream:
         """Go on from an earlier contribution, and offer it again in case it has been lost."""
         if held.statistics:
             self.accumulator.restore(held.statistics)
-            self._unpublished = True
+            self._unpublished, self.history = True, object()
             self.publish()
         parts = {"gradient": held.gradient, "measurement": held.measurement}
         self.publish_parts(**{name: part for name, part in parts.items() if part})

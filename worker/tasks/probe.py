@@ -37,7 +37,7 @@ def probe(
     def note(sites: Sites, _: Layer, dtype: torch.dtype) -> RowSink:
         seen.update({name: (site, dtype) for name, site in sites.items()})
         harmful.extend(reads.so_far)
-        return lambda rows, keep: harmful.extend(reads.so_far)
+        return lambda *_: harmful.extend(reads.so_far)
 
     with (
         closing(Watcher(pretrained.body, watched, note, selection)),

@@ -1,102 +1,31 @@
-"""Finding the sequences in a call's arguments, by the names that Transformers and torch give them."""
+"""Finding the sequences in a call's arguments."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from eigenstream.worker.capture.positions.generation import Generation
+from eigenstream.worker.capture.positions.given import Given, OwnMask
+from eigenstream.worker.capture.positions.hints import padding_hints
 from eigenstream.worker.capture.positions.masks import AttentionMatrix, Cached, Mask, PaddingMask
+from eigenstream.worker.capture.positions.names import (
+    MAIN,
+    MEDIA,
+    NOT_TOKENS,
+    PADDING,
+    SOURCE,
+    TARGET,
+    TEXT,
+    Side,
+    mask_names,
+)
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained
 from eigenstream.worker.capture.selection import USUAL_MASK
-
-IGNORED_LABEL = -100
-_NOT_TOKENS = re.compile(r"pixel|image|video|visual|audio|features|values|coder_|memory|tgt")
-_PADDING = re.compile(r"pad.*mask")
-_TEXT = re.compile(r"_ids$|inputs_embeds$|encoder_outputs")
-_AUDIO = ("input_features", "input_values")
-
-
-class Side(NamedTuple):
-    """The arguments that may hold one sequence, and those that may hold its mask."""
-
-    role: str
-    inputs: tuple[str, ...]
-    masks: tuple[str, ...]
-    prefix: str | None = None  # of its other arguments, if it has any
-
-
-_MAIN = Side(
-    "",
-    ("input_ids", "inputs_embeds", "encoder_outputs", *_AUDIO, "hidden_states", "src", "key"),
-    (USUAL_MASK, "src_key_padding_mask", "key_padding_mask"),
-    "",
-)
-_TARGET = Side(
-    "target",
-    ("decoder_input_ids", "decoder_inputs_embeds", "tgt"),
-    ("decoder_attention_mask", "tgt_key_padding_mask"),
-    "decoder_",
-)
-_SOURCE = Side(
-    "source",
-    ("encoder_hidden_states", "memory"),
-    ("encoder_attention_mask", "memory_key_padding_mask"),
-)
-# These have no positions to leave out unless their masks are given.
-_MEDIA = (
-    Side("media", _AUDIO, ("input_features_mask", "feature_attention_mask", "padding_mask")),
-    Side(
-        "media", ("pixel_values",), ("pixel_mask", "pixel_attention_mask", "patch_attention_mask")
-    ),
-    Side("media", ("visual_embeds",), ("visual_attention_mask",)),
-)
-
-
-def mask_names(own: str | None) -> set[str]:
-    """The arguments by which any module may be told of padding."""
-    usual = {name for side in (_MAIN, _TARGET, _SOURCE) for name in side.masks}
-    return usual | {own} if own else set()
-
-
-class OwnMask(NamedTuple):
-    """What the user gave to `tap.masked`."""
-
-    mask: Mask
-    role: str | None
-
-
-@dataclass
-class Given:
-    """A sequence, as one module's arguments describe it."""
-
-    role: str
-    shape: tuple[int, ...]  # of its positions, and usually batch×length
-    # The tensors that hold it, the chief one first, each with the axes that its positions lie along.
-    inputs: list[tuple[Tensor, tuple[int, ...]]]
-    mask: Mask | None = None
-    cached: Cached = 0
-    has_cache: bool = False
-    text: bool = False
-    ids: Tensor | None = None
-    labels: Tensor | None = None
-    position_ids: Tensor | None = None
-    documents: Tensor | None = None  # each position's, in a packed row
-    hints: list[Callable[[], Tensor]] = field(default_factory=list)  # other signs of what is real
-
-    @property
-    def separates_documents(self) -> bool:
-        return isinstance(self.mask, AttentionMatrix) and self.position_ids is None
-
-    def fits(self, mask: Mask) -> bool:
-        return mask.fits(self.shape, self.has_cache)
 
 
 class Arguments:
@@ -117,7 +46,7 @@ class Arguments:
         self.unpaired: list[Tensor] = []  # the inputs whose mask does not fit them
 
     def sequences(self, own: OwnMask | None, generation: Generation | None) -> list[Given]:
-        found = [self._sequence(_MAIN, own), self._sequence(_TARGET), self._sequence(_SOURCE)]
+        found = [self._sequence(MAIN, own), self._sequence(TARGET), self._sequence(SOURCE)]
         main, target, _ = found
         if self.translates and not target and (labels := self._tokens("labels")) is not None:
             found[1] = target = Given("target", tuple(labels.shape), [], text=True, labels=labels)
@@ -127,26 +56,26 @@ class Arguments:
             if generation:
                 self._follow(newest, generation)
             elif self._mask_name and not newest.mask and len(newest.shape) == 2:
-                self._hint(newest)
+                newest.hints += padding_hints(newest, self._config)
         if is_pretrained(self._module):
-            found += [self._sequence(side) for side in _MEDIA if self._mask_in(side)]
+            found += [self._sequence(side) for side in MEDIA if self._mask_in(side)]
         elif self._mask_name and not any(each and each.mask for each in found):
-            for name in filter(_PADDING.search, self.tensors):
+            for name in filter(PADDING.search, self.tensors):
                 self._give_up(f"{name} may mark rows or padding; if rows, pass mask={name!r}")
         return [given for given in found if given]
 
     def _sequence(self, side: Side, own: OwnMask | None = None) -> Given | None:
-        mask, has_cache = self._mask(side), side is not _SOURCE and self._has_cache(side)
+        mask, has_cache = self._mask(side), side is not SOURCE and self._has_cache(side)
         names = [name for name in side.inputs if name in self.tensors]
-        if side is _MAIN and not is_pretrained(self._module):
-            others = {*_TARGET.inputs, *_SOURCE.inputs, "labels", "position_ids"}
+        if side is MAIN and not is_pretrained(self._module):
+            others = {*TARGET.inputs, *SOURCE.inputs, "labels", "position_ids"}
             names += [n for n in self.tensors if n not in {*others, *names} and "mask" not in n]
-        elif side is _MAIN and mask and not names:
-            names = [name for name in [self._module.main_input_name] if name in self.tensors]
+        elif side is MAIN and mask and not names:
+            names = [name for name in [str(self._module.main_input_name)] if name in self.tensors]
         guide = mask or (own.mask if own and not is_pretrained(self._module) else None)
-        for name in names[: 1 if is_pretrained(self._module) else None] if guide else ():
+        for name in names[: 1 if is_pretrained(self._module) else None]:
             mask = mask and self._resampled(mask, name)
-            if placed := self._place(name, mask or guide, has_cache, strictly=not mask):
+            if guide and (placed := self._place(name, mask or guide, has_cache, strictly=not mask)):
                 return self._describe(side, name, *placed, mask, has_cache)
         if mask:  # it may yet fit a layer, as a mask over an image's patches does
             self.unpaired += [self.tensors[name] for name in names]
@@ -193,7 +122,7 @@ class Arguments:
         chief = self.tensors[name]
         given = Given(side.role, shape, [(chief, axes)], mask, has_cache=has_cache)
         given.cached = self._cached() if has_cache else 0
-        given.text = bool(_TEXT.search(name)) or self._tokens(name) is not None
+        given.text = bool(TEXT.search(name)) or self._tokens(name) is not None
         if self._tokens(name) is not None and len(axes) == 2:
             given.ids = chief.permute(axes)
         if side.prefix is None:
@@ -205,14 +134,14 @@ class Arguments:
         places = self.tensors.get(f"{side.prefix}position_ids")
         if places is not None and places.ndim == 2 and places.shape[1:] == shape[1:]:
             given.position_ids = places
-        given.documents = self._documents(shape) if side is _MAIN else None
+        given.documents = self._documents(shape) if side is MAIN else None
         return given
 
     def _beside(self, side: Side) -> Iterator[tuple[str, Tensor]]:
         """The other arguments that may follow a sequence."""
         for name, tensor in self.tensors.items():
             of_target = name.startswith("decoder_") or (name == "labels" and self.translates)
-            if of_target if side is _TARGET else not (of_target or _NOT_TOKENS.search(name)):
+            if of_target if side is TARGET else not (of_target or NOT_TOKENS.search(name)):
                 yield name, tensor
 
     def _documents(self, shape: tuple[int, ...]) -> Tensor | None:
@@ -226,26 +155,11 @@ class Arguments:
     def _follow(self, given: Given, generation: Generation) -> None:
         if (ended := generation.ended) is None:
             return
+        # One sample alone is never padded, and the verdict on a draft of it may not be the last.
         if self._mask_name and len(ended) == given.shape[0] > 1:
             given.hints.append(lambda: ~ended[:, None])
         if given.shape[1:] == (1,) and isinstance(given.cached, int) and not given.cached:
             given.cached = generation.length - 1  # a recurrent state does not count its tokens
-
-    def _hint(self, given: Given) -> None:
-        """Add the signs of padding that a decoder with no mask shows."""
-        pad, end = (_first(getattr(self._config, f"{n}_token_id", None)) for n in ("pad", "eos"))
-        ids, labels = given.ids, given.labels
-        if given.role == "target" and labels is not None:
-            filler = IGNORED_LABEL if pad in (None, end) else pad
-            given.hints.append(lambda: _before_last((labels != IGNORED_LABEL) & (labels != filler)))
-        elif given.role == "target" and ids is not None and pad is not None:
-            given.hints.append(partial(_before_padding, ids, pad, 1 + (pad == end)))
-        elif (
-            ids is not None
-            and labels is not None
-            and (pad := end if pad is None else pad) is not None
-        ):
-            given.hints.append(partial(_between_padding, ids, labels, pad))
 
     def _mask_in(self, side: Side) -> str | None:
         if self._mask_name is None:
@@ -264,11 +178,11 @@ class Arguments:
                 return None
         if not isinstance(values, Tensor) or not values.ndim:
             self._give_up(f"its mask is not a tensor, but a {type(values).__name__}")
-        elif side is _MAIN and "key_value_states" in self.named:
+        elif side is MAIN and "key_value_states" in self.named:
             self._give_up("its mask is for another sequence, which only the whole model shows")
         elif name.endswith("key_padding_mask"):
             return PaddingMask(values)
-        elif side is _SOURCE and values.ndim == 4:  # the queries are another sequence's
+        elif side is SOURCE and values.ndim == 4:  # the queries are another sequence's
             return AttentionMatrix(values[:, :, :1])
         elif side.role != "media" and values.ndim >= 4 - is_pretrained(self._module):
             return AttentionMatrix(values if values.ndim == 4 else values[:, None] != 0)
@@ -303,30 +217,10 @@ class Arguments:
         return not next((attention.batch_first for attention in attentions), True)
 
     def _has_cache(self, side: Side) -> bool:
-        decodes = side is _TARGET or (side is _MAIN and not self.translates)
+        decodes = side is TARGET or (side is MAIN and not self.translates)
         return decodes and any(hasattr(value, "get_seq_length") for value in self.named.values())
 
     def _cached(self) -> Cached:
         cache = next(value for value in self.named.values() if hasattr(value, "get_seq_length"))
         length = cache.get_seq_length()
         return length.clone() if isinstance(length, Tensor) else int(length)  # the model adds to it
-
-
-def _first(ids: Any) -> int | None:
-    return next(iter(ids), None) if isinstance(ids, list | tuple) else ids
-
-
-def _before_last(flags: Tensor) -> Tensor:
-    """True as far as each row's last true."""
-    return flags.flip(1).cumsum(1).flip(1) > 0
-
-
-def _before_padding(ids: Tensor, pad: int, extra: int) -> Tensor:
-    """A decoder starts with a token that may be the pad, and so may its end token be."""
-    places = torch.arange(ids.shape[1], device=ids.device)
-    return places < torch.where(ids != pad, places + extra, 1).amax(1, keepdim=True)
-
-
-def _between_padding(ids: Tensor, labels: Tensor, pad: int) -> Tensor:
-    real = (ids != pad) | (labels != IGNORED_LABEL)
-    return _before_last(real) & (real.cumsum(1) > 0)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.worker.capture.positions.arguments import Arguments, Given, OwnMask
+from eigenstream.worker.capture.positions.arguments import Arguments
 from eigenstream.worker.capture.positions.generation import Generation
+from eigenstream.worker.capture.positions.given import Given, OwnMask
 from eigenstream.worker.capture.positions.labels import Grid, Label, Unlabelled
 from eigenstream.worker.capture.positions.routes import Layout, Plain, Plan, Route, route_of
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained
@@ -47,7 +48,7 @@ class Call:
         self.tracer: Tracer | None = None
         self.counted_whole: dict[tuple[int, ...], str] = {}  # layers with no mask, by their shapes
         self.own_mask_roles: set[str] = set()
-        self.tables: set[tuple[str, Grid]] = set()  # each serves a sequence once
+        self.placed: set[tuple[str, Grid]] = set()  # each layer, with those it was traced to
 
     @property
     def may_drop(self) -> bool:
@@ -118,11 +119,12 @@ class Call:
 
     def leave(self, output: Any) -> None:
         """Label what a scope's kernels made unseen, while it is plain whose positions those are."""
-        for leaf in torch.utils._pytree.tree_leaves(output) if self.tracer else ():
+        assert self.tracer is not None
+        for leaf in torch.utils._pytree.tree_leaves(output):
             dense = isinstance(leaf, Tensor) and not leaf.is_nested
-            if self.tracer and dense and self.tracer.origin(leaf) is Unlabelled.UNSEEN:
-                if found := self.by_shape(leaf.shape[:-1]):
-                    self._mark(leaf, tuple(range(len(found.given.shape))), found)
+            unseen = dense and self.tracer.origin(leaf) is Unlabelled.UNSEEN
+            if unseen and (found := self.by_shape(leaf.shape[:-1])):
+                self._mark(leaf, tuple(range(len(found.given.shape))), found)
 
     def route(self, key: Hashable, tensor: Tensor, axes: tuple[int, ...]) -> Route:
         """Where the positions along a tensor's `axes` come from. `key` names its place."""
@@ -209,7 +211,7 @@ class Call:
 def _form(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.ndim
-    return bool(value) if isinstance(value, int | float) else type(value)
+    return bool(value) if isinstance(value, int | float) else type(value).__name__
 
 
 def _for_beams(mask: Tensor, named: dict[str, Any]) -> Tensor:

@@ -17,11 +17,12 @@ from eigenstream.core.checks import one_of
 from eigenstream.core.errors import InputError
 from eigenstream.core.transfers import to_device
 from eigenstream.worker.capture.hooks import Hooks, Method, recomputing
-from eigenstream.worker.capture.positions.arguments import OwnMask, mask_names
 from eigenstream.worker.capture.positions.call import Call
 from eigenstream.worker.capture.positions.generation import Generations
+from eigenstream.worker.capture.positions.given import OwnMask
 from eigenstream.worker.capture.positions.masks import Mask, UnfitMask
-from eigenstream.worker.capture.positions.routes import Plan
+from eigenstream.worker.capture.positions.names import mask_names
+from eigenstream.worker.capture.positions.routes import Plain, Plan
 from eigenstream.worker.capture.positions.rows import nested_rows, rows_in
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained, scopes_around
 from eigenstream.worker.capture.selection import Selection
@@ -96,6 +97,15 @@ class Positions:
         if not recomputing():
             self._last[key] = self._rows(key, tensor, axis)
         return self._last[key]
+
+    def head_axis(self, key: Hashable, tensor: Tensor) -> int | None:
+        """Of a tensor with four axes and its channels last: the middle one that is not time."""
+        call = self._calls.get(current_thread())
+        route = call.route(key, tensor, (0, 1, 2)) if call else None
+        if not (isinstance(route, tuple) and isinstance(route[0], Plain)):
+            return None
+        spare = [axis for axis in (1, 2) if not route[0].axes[axis]]
+        return max(spare, key=tensor.size, default=None)
 
     def _rows(self, key: Hashable, tensor: Tensor, axis: int) -> Tensor | None:
         name = self._layers[key][0]

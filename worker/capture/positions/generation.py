@@ -23,10 +23,8 @@ class Generation:
 
     def judged(self, tokens: Tensor, done: Tensor) -> None:
         """Beam search judges more candidates than it runs, so its verdicts fit no forward."""
-        alone = len(done) == 1  # it is never padded, and a draft's verdict may not be the last
-        fresh = self.ended is None or len(self.ended) != len(done)
-        self.ended = done & False if alone else done if fresh else done | self.ended
-        self.length = tokens.shape[1]
+        earlier = self.ended if self.ended is not None and len(self.ended) == len(done) else False
+        self.ended, self.length = done | earlier, tokens.shape[1]
 
 
 class Generations(threading.local):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +57,8 @@ class Label:
         """With another index, of which a broadcast axis keeps one entry."""
         if changes.get("gaps", self.gaps) and index.is_cpu:
             changes["gaps"] = bool((unbroadcast(index) == GAP).any())
-        return Label(**vars(self) | changes | {"index": unbroadcast(index)})
+        fields: dict[str, Any] = vars(self) | changes | {"index": unbroadcast(index)}
+        return Label(**fields)
 
     def spread(self, shape: Sequence[int], axes: Iterable[int]) -> Tensor:
         """The index at the tensor's full size along some axes."""

@@ -78,7 +78,9 @@ Layout = Plain | Picked
 Route = tuple[Layout, ...] | Unlabelled
 
 
-def route_of(origin: Origin, shape: Sequence[int], axes: Sequence[int], summaries: Sequence[int]) -> Route:
+def route_of(
+    origin: Origin, shape: Sequence[int], axes: Sequence[int], summaries: Sequence[int]
+) -> Route:
     """For a tensor whose positions lie along `axes`. Its other axes must not be positions.
 
     One row for each sample stands for all of it if it is taken from a column in `summaries`.

@@ -1,4 +1,4 @@
-"""Which of a layer's positions are rows, given its route. Where that cannot be known, it refuses."""
+"""Which of a layer's positions are rows, given its route, or a refusal if that is unknown."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TABLE = re.compile(r"(^|\.)(?!rel)\w*(wpe|pos_emb|position|rotary|rope|token_ty
 
 
 def rows_in(call: Call, name: str, route: Route, shape: Shape) -> Flags:
-    """Flags that broadcast with the positions. For a table they span the batch, though it does not."""
+    """Flags that broadcast with the positions. Those of a table span the batch too."""
     if not call.may_drop:
         call.counted_whole[shape] = name
         return None
@@ -59,8 +59,10 @@ def _inferred(call: Call, name: str, reason: Unlabelled, shape: Shape) -> tuple[
             return (Plain(found.grid.number, axes + ("",) * (len(shape) - len(axes))),)
     if reason is Unlabelled.CONSTANT and _TABLE.search(name) and (nearest := call.nearest()):
         grid = next((each for each in nearest if each.role == "target"), nearest[0]).grid
-        if shape in (grid[1:], (1, grid.length), (grid.length,)) and (name, grid) not in call.tables:
-            call.tables.add((name, grid))
+        if (
+            shape in (grid[1:], (1, grid.length), (grid.length,))
+            and (name, grid) not in call.placed
+        ):
             return (_Table(grid.number, ("b", "t")),)
     return ()
 
@@ -73,6 +75,8 @@ class _Table(Plain):
 def _of_sequences(call: Call, name: str, layouts: tuple[Layout, ...], shape: Shape) -> Flags:
     found, sequences = [], [call.sequences[layout.number] for layout in layouts]
     for layout, sequence in zip(layouts, sequences, strict=True):
+        if not isinstance(layout, _Table):
+            call.placed.add((name, sequence.grid))
         if layout.windowed:
             if not sequence.padded_only_after() or (call.selection.skips and sequence.is_text):
                 raise Untraceable
@@ -128,8 +132,8 @@ def _of_unknown(call: Call, shape: Shape) -> Flags:
     for sequence in call.sequences:
         if (mask := sequence.given.mask) and not sequence.given.inputs and sequence.role != "media":
             if mask.shape == shape and not call.selection.skips:
-                own = call.own_mask and _laid_on(call.own_mask.mask, shape)
-                return all_of([_laid_on(mask, shape), own])
+                masks = [mask, call.own_mask.mask] if call.own_mask else [mask]
+                return all_of(_laid_on(each, shape) for each in masks)
             raise UnfitMask(mask.shape, f"its positions are {shape}")
     own = call.own_mask if call.own_mask and call.own_mask.mask.shape == shape else None
     flags = [each.real if own else each.kept for each in call.sequences]

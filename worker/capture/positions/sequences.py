@@ -12,7 +12,7 @@ from torch import Tensor
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.transfers import to_device
-from eigenstream.worker.capture.positions.arguments import IGNORED_LABEL, Given, OwnMask
+from eigenstream.worker.capture.positions.given import IGNORED_LABEL, Given, OwnMask
 from eigenstream.worker.capture.positions.labels import Grid
 from eigenstream.worker.capture.positions.routes import Layout
 from eigenstream.worker.capture.selection import Selection
@@ -58,7 +58,7 @@ class Sequence:
     @cached_property
     def real(self) -> Flags:
         given = self.given
-        shown = given.mask and given.mask.real(self.grid.length, given.cached)
+        shown = given.mask.real(self.grid.length, given.cached) if given.mask else None
         inherited = self._inherited(lambda parent: parent.real)
         return self._whole(all_of([shown, *(hint() for hint in given.hints), inherited]))
 

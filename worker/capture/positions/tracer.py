@@ -25,7 +25,7 @@ class Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # By each tensor's id: the tensor, its origin, and the tensor that it is a view of.
         self._known: dict[int, tuple[weakref.ref[Tensor], Origin, weakref.ref[Tensor] | None]] = {}
         self._paused = False
@@ -133,8 +133,8 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _alike(new: Origin, old: Origin) -> bool:
-    if not (isinstance(new, tuple) and isinstance(old, tuple)):
-        return not labels_of(new) and not labels_of(old) and new <= old  # type: ignore[operator]
+    if isinstance(new, Unlabelled) or isinstance(old, Unlabelled):
+        return isinstance(new, Unlabelled) and isinstance(old, Unlabelled) and new <= old
     first, second = new[0].index, old[0].index
     same = first is second or (first.is_cpu and second.is_cpu and first.equal(second))
     return same and new[0].grid == old[0].grid
