@@ -64,8 +64,8 @@ class SubspaceCallback(TrainerCallback):
         self._detach()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.result = None
-        self._start_afresh()
+        self._detach()
+        self.result, self._tap = None, self._attach(model=self._trainer.model)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._detach()
@@ -86,7 +86,7 @@ class SubspaceCallback(TrainerCallback):
             warnings.warn(f"{error}, so these steps join the next log", stacklevel=1)
             return
         before, self.result = self.result or Result({}), result
-        self._start_afresh()
+        self._tap.clear()
         logs = {
             f"{figure}/{name}": value
             for name in result
@@ -101,14 +101,7 @@ class SubspaceCallback(TrainerCallback):
             if not isinstance(other, SubspaceCallback | PrinterCallback | ProgressCallback):
                 other.on_log(args, state, control, **given | {"logs": dict(logs)})
 
-    def _start_afresh(self) -> None:
-        last = self._detach()
-        self._tap = self._attach(model=self._trainer.model)
-        if last:  # or each log would open a process group of its own
-            self._tap._coordinator.ranks = last._coordinator.ranks
-
-    def _detach(self) -> Tap | None:
+    def _detach(self) -> None:
         tap, self._tap = self._tap, None
         if tap:
             tap.close()
-        return tap

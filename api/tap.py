@@ -146,6 +146,14 @@ class Tap:
             log.warning("%s", notice)
         return result
 
+    def clear(self) -> None:
+        """Forget the rows so far, and go on watching."""
+        if isinstance(self._coordinator, ServerCoordinator):
+            raise InputError("a server keeps a job's rows; attach with a new job= instead")
+        self._coordinator = GroupCoordinator(self._coordinator.ranks, synced=False)
+        self._streams, self._feeds = self._coordinator.streams, Feeds()
+        self._watcher.reopen()
+
     def state_dict(self) -> dict[str, Any]:
         """This rank's rows, as tensors and plain values. Each rank saves and loads its own."""
         streams = {

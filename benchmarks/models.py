@@ -159,9 +159,27 @@ def overhead(model):
     print(f"attach held at most {max(held) / RANK / 3072:.1f}·k·d floats for a layer")
 
 
+def tracing(model):
+    """With one narrow layer watched, so that what is added is the following of positions."""
+    lines = []
+    for shape in (2, 4), (8, 128):
+        ids, mask = torch.zeros(shape, dtype=torch.long), torch.ones(shape, dtype=torch.long)
+        mask[0, 2:] = 0
+        bare, planned, traced = (copy.deepcopy(model.transformer) for _ in range(3))
+        # A layer that never runs, and may be an expert, keeps every call traced.
+        traced.expert = torch.nn.Identity()
+        layer = es.Layer("ln_f", parts={"first": (0, 8)})
+        with es.attach(planned, layer, 1), es.attach(traced, [layer, "expert"], 1):
+            models = {"bare": bare, "planned": planned, "traced": traced}
+            runs = {name: partial(each, ids, attention_mask=mask) for name, each in models.items()}
+            seconds = {name: timing.seconds for name, timing in race(runs, 9, 40).items()}
+        lines.append((f"{shape[0]}×{shape[1]}", *map(duration, seconds.values())))
+    table("A padded forward of GPT-2", ["batch", "no hooks", "not traced", "traced"], lines)
+
+
 if __name__ == "__main__":
     print(hardware())
     with torch.inference_mode():
         gpt2 = AutoModelForCausalLM.from_pretrained(data.GPT2).eval()
-        for part in sys.argv[1:] or ["accuracy", "overhead"]:
-            {"accuracy": accuracy, "overhead": overhead}[part](gpt2)
+        for part in sys.argv[1:] or ["accuracy", "overhead", "tracing"]:
+            {"accuracy": accuracy, "overhead": overhead, "tracing": tracing}[part](gpt2)

@@ -1,7 +1,6 @@
 """Tiny random models of many architectures, each with samples of unlike lengths to run it on."""
 
 import inspect
-from dataclasses import dataclass, field
 
 import torch
 import transformers
@@ -62,7 +61,9 @@ def image(*_):
 
 
 def caption(length, _):
-    return text(length, None) | image()
+    given = text(length, None) | image()
+    given["input_ids"][0, -1] = VOCABULARY - 1  # CLIP sums a text up at its highest id
+    return given
 
 
 def image_in_text(length, _):
@@ -71,8 +72,8 @@ def image_in_text(length, _):
     return given
 
 
-def described_image(_, other):
-    return image() | _target(other)
+def spectrogram(_, other):
+    return {"input_features": torch.randn(1, 80, 24), "labels": _ids(other)}
 
 
 def waveform(length, _):
@@ -94,14 +95,3 @@ def padded(samples, left=False, junk=False):
             rows.append(torch.cat([fill, own] if left else [own, fill], 1))
         batch[name] = torch.cat(rows)
     return batch
-
-
-@dataclass
-class Architecture:
-    kind: str
-    sample: object = text
-    head: str = "AutoModel"
-    config: dict = field(default_factory=dict)
-
-    def build(self):
-        return tiny(self.kind, self.head, **self.config)

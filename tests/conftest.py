@@ -1,10 +1,16 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, with many processes
 
 import pytest
+import torch
 
 from tests.processes import ServerProcess, hosted
+
+
+def pytest_collection_finish():
+    gc.freeze()  # `attach` and the collector need not search all that the tests import
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +31,9 @@ def server(tmp_path):
     """`eigenstream serve` in a process of its own."""
     with ServerProcess(tmp_path / "state") as process:
         yield process
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield

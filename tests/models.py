@@ -1,10 +1,14 @@
 """Small models with random weights, so that the tests download nothing."""
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+import eigenstream as es
+from tests import truth
 
 WORDS = [f"w{number}" for number in range(50)]
 
@@ -45,3 +49,25 @@ def recorded(module, run, on="output"):
     run()
     handle.remove()
     return torch.cat([tensor.flatten(0, -2) for tensor in seen])
+
+
+def assert_is_pca(subspace, rows, tolerance=1e-4):
+    assert subspace.count == len(rows)
+    values, vectors = truth.pca(rows, len(subspace.components))
+    np.testing.assert_allclose(subspace.explained_variance, values, rtol=tolerance)
+    assert truth.distance(subspace.components, vectors) < 30 * tolerance
+
+
+def hooks_on(model):
+    methods = {"forward", "generate", "_get_stopping_criteria"}
+    hooks = [hook for module in model.modules() for hook in module._forward_hooks.values()]
+    ours = sum(hook.__module__.startswith("eigenstream") for hook in hooks)
+    return ours + sum(len(methods & vars(module).keys()) for module in model.modules())
+
+
+def learned(model, layer, run, **options):
+    """The one subspace, of rank 2, that a tap on this layer finds while `run` runs."""
+    with es.attach(model, layer, 2, **options) as tap:
+        run()
+    (found,) = tap.result().values()
+    return found

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from peft import PeftModel
@@ -18,7 +17,7 @@ from transformers import T5Config, T5ForConditionalGeneration
 
 import eigenstream as es
 from tests import truth
-from tests.models import Masked, gpt2, recorded, tokens
+from tests.models import Masked, assert_is_pca, gpt2, hooks_on, recorded, tokens
 from tests.processes import free_port, hosted, status_of, until
 
 ROWS = truth.decaying_rows(600, 10)
@@ -27,17 +26,6 @@ ROWS = truth.decaying_rows(600, 10)
 def mlp():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(10, 20), nn.Tanh(), nn.Linear(20, 3))
-
-
-def assert_is_pca(subspace, rows, tolerance=1e-4):
-    assert subspace.count == len(rows)
-    values, vectors = truth.pca(rows, len(subspace.components))
-    np.testing.assert_allclose(subspace.explained_variance, values, rtol=tolerance)
-    assert truth.distance(subspace.components, vectors) < 30 * tolerance
-
-
-def hooks_on(model):
-    return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
 
 
 def test_padded_batches_give_the_unpadded_result_and_the_same_outputs():

@@ -2,7 +2,8 @@
 
 The files in `fixtures/format-2` hold `ROWS[:1000]`, under "auto" and at rank 3. They have a sketch
 of height 17 and a covariance, each at a width where no release's tuning would choose it. Those in
-`format-3` hold a sketch of the first half of `NOISY`, at rank 3, whose lost rows matter.
+`format-3` hold a sketch of the first half of `NOISY`, at rank 3, whose lost rows matter. Those in
+`format-4` hold 8 of its channels, less the first row of each hundred.
 """
 
 import json
@@ -109,6 +110,31 @@ def test_a_state_of_format_3():
         tap.load_state_dict(torch.load(FIXTURES / "format-3" / "tap.pt", weights_only=True))
         model(NOISY[2000:])
     assert_has_true_variances(tap.result()["layer"], NOISY)
+
+
+def test_a_result_of_format_2_and_a_state_of_format_4():
+    result, rows = es.load(FIXTURES / "format-4" / "result.safetensors"), NOISY.view(40, 100, -1)
+    assert_is_pca(result["layer"], rows[:20, 1:, :8].flatten(0, 1), 1e-3)
+    assert result.idle == ("experts.1",)
+    with es.apply(model := Masked(), result):
+        assert torch.equal(model(rows[..., :8])[:, 0], rows[:, 0, :8])
+    state = torch.load(FIXTURES / "format-4" / "tap.pt", weights_only=True)
+    with es.attach(model, "layer", 3, skip_first=1) as tap:
+        tap.load_state_dict(state)
+        model(rows[20:, :, :8])
+    assert_is_pca(tap.result()["layer"], rows[:, 1:, :8].flatten(0, 1), 1e-3)
+    with es.attach(model, "layer", 3) as tap:
+        tap.load_state_dict(state)
+        with pytest.raises(ValueError, match="other settings"):
+            model(rows[20:, :, :8])
+
+
+def test_an_older_state_takes_the_new_taps_choice_of_rows():
+    with es.attach(model := Masked(), "layer", 3, skip_first=1) as tap:
+        tap.load_state_dict(torch.load(FIXTURES / "format-3" / "tap.pt", weights_only=True))
+        model(NOISY[None, 1999:])
+    assert_has_true_variances(tap.result()["layer"], NOISY)
+    assert tap.result().layers["layer"]["rows"] == {"skip_first": 1}
 
 
 def test_a_live_worker_that_was_tuned_otherwise_is_refused():

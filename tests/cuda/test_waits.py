@@ -10,6 +10,7 @@ from torch import nn
 
 import eigenstream as es
 from tests import standin, truth
+from tests.architectures import tiny
 from tests.models import Masked
 from tests.processes import status_of
 from tests.standin import counts
@@ -167,3 +168,32 @@ def test_a_live_projection_waits_twice_a_step(width, batch, mode):
         each(part, mask)
         each.sync()
     assert torch.equal(twin.basis, layer.basis)
+
+
+def test_a_transformers_model_with_a_mask_and_skipped_tokens():
+    """Traced calls must not drain the device either, as those of routed rows all are."""
+    model, names = tiny("mixtral", experts_implementation="batched_mm"), ["layers.*", "**.act_fn"]
+    ids, real = torch.randint(3, 39, (16, 32)), torch.arange(32) < torch.randint(9, 32, (16, 1))
+    kept = int((real & (ids != 5))[:, 1:].sum())
+    model, ids, real = model.cuda(), ids.cuda(), real.long().cuda()
+    for layers, times in (names[:1], 1), (names[1:], 2):
+        with es.attach(model, layers, 2, skip_first=1, skip_tokens=[5]) as tap, torch.no_grad():
+            for index in range(5):
+                if index == 3:
+                    counts.reset()
+                model(ids, real, use_cache=False)
+            own = {line for line in draining_waits() if line != "elsewhere"}
+        assert own == set()
+        assert set(tap.counts.values()) == {5 * times * kept}
+
+
+def test_fused_experts_wait_once_a_forward():
+    model = tiny("mixtral", experts_implementation="batched_mm").cuda()
+    ids, real = torch.randint(3, 39, (16, 32)).cuda(), (torch.arange(32) < 20).expand(16, -1).cuda()
+    with es.attach(model, es.Layer("layers.0.mlp.experts", experts=True), 2) as tap:
+        for index in range(4):
+            if index == 3:
+                counts.reset()
+            model(ids, real, use_cache=False)
+        assert sum(n for line, n in draining_waits().items() if line != "elsewhere") <= 1
+    assert sum(tap.counts.values()) == 4 * 2 * 16 * 20

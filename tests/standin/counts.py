@@ -21,6 +21,7 @@ from collections import Counter
 from pathlib import Path
 
 LAUNCH_LOG = "STANDIN_LAUNCHES"
+_PASSING_ON = {"_run", "_traced", "_replay"}  # these run the model's own code
 _counts = Counter()
 _lock = threading.Lock()
 
@@ -61,6 +62,7 @@ def note_launch(kernel):
 def _caller():
     frame = sys._getframe()
     while frame := frame.f_back:
-        if (module := frame.f_globals.get("__name__", "")).startswith("eigenstream."):
-            return f"{module}:{frame.f_lineno}"
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module.startswith("eigenstream.") and function != "__torch_dispatch__":
+            return "elsewhere" if function in _PASSING_ON else f"{module}:{frame.f_lineno}"
     return "elsewhere"

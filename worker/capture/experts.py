@@ -125,10 +125,10 @@ class FusedExperts:
             swaps = {id(tokens): tokens[own], id(choices): alone}
             swaps[id(weights)] = torch.ones_like(alone, dtype=weights.dtype)
             with self._turn(expert, None if flags is None else flags[own]):
-                output = self._run(forward, tree_map(lambda x, s=swaps: s.get(id(x), x), given))
+                output = self._alone(forward, tree_map(lambda x, s=swaps: s.get(id(x), x), given))
             yield slots, output
 
-    def _run(self, forward: Method, given: Invocation) -> Any:
+    def _alone(self, forward: Method, given: Invocation) -> Any:
         for hook in self._own["input"]:
             given = hook(given) or given
         output = forward(*given[0], **given[1]) if self._runs else None

@@ -76,6 +76,13 @@ class Watcher:
     def close(self) -> None:
         self._hooks.remove()
 
+    def reopen(self) -> None:
+        """Ask for new sinks when each layer next runs."""
+        with self._lock:
+            self._names.clear()
+            for watch in self._watches:
+                watch.outlets = {}
+
     def check_all_ran(self, sites: Iterable[ActivationSite]) -> list[str]:
         """The watched modules that none of these streams came from.
 

@@ -128,7 +128,7 @@ class Arguments:
         if side.prefix is None:
             return given
         for other, tensor in self._beside(side):
-            if tensor is not chief and tensor.shape[: len(shape)] == shape and axes[0] == 0:
+            if other != name and tensor.shape[: len(shape)] == shape and axes[0] == 0:
                 given.inputs.append((tensor, tuple(range(len(shape)))))
                 given.labels = tensor if other == "labels" and tensor.ndim == 2 else given.labels
         places = self.tensors.get(f"{side.prefix}position_ids")
@@ -158,8 +158,11 @@ class Arguments:
         # One sample alone is never padded, and the verdict on a draft of it may not be the last.
         if self._mask_name and len(ended) == given.shape[0] > 1:
             given.hints.append(lambda: ~ended[:, None])
-        if given.shape[1:] == (1,) and isinstance(given.cached, int) and not given.cached:
-            given.cached = generation.length - 1  # a recurrent state does not count its tokens
+        # A recurrent model is told nothing of earlier tokens, or of which were real.
+        if given.shape[1:] == (1,) and (not given.mask or given.mask.shape == given.shape):
+            given.cached, prompts = generation.length - 1, generation.mask_for(given.shape[0])
+            if prompts is not None and not generation.translates and len(prompts) == len(ended):
+                given.cached = given.cached - (prompts == 0).sum(1, keepdim=True)
 
     def _mask_in(self, side: Side) -> str | None:
         if self._mask_name is None:

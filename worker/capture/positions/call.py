@@ -16,9 +16,9 @@ from eigenstream.worker.capture.positions.arguments import Arguments
 from eigenstream.worker.capture.positions.generation import Generation
 from eigenstream.worker.capture.positions.given import Given, OwnMask
 from eigenstream.worker.capture.positions.labels import Grid, Label, Unlabelled
-from eigenstream.worker.capture.positions.routes import Layout, Plain, Plan, Route, route_of
+from eigenstream.worker.capture.positions.routes import Plain, Plan, Route, route_of
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained
-from eigenstream.worker.capture.positions.sequences import Sequence
+from eigenstream.worker.capture.positions.sequences import Parents, Sequence
 from eigenstream.worker.capture.positions.tracer import Tracer
 from eigenstream.worker.capture.selection import USUAL_MASK, Selection
 
@@ -73,8 +73,9 @@ class Call:
     def begin(self, scope: Scope, named: dict[str, Any]) -> tuple[Arguments, Hashable]:
         """Enter the outermost scope. Returns its arguments, and what kind of call it is."""
         generation = self._generation
-        if generation and generation.source_mask is not None and named.get(USUAL_MASK) is None:
-            named = named | {USUAL_MASK: _for_beams(generation.source_mask, named)}
+        if generation and generation.translates and named.get(USUAL_MASK) is None:
+            tokens = named.get("decoder_input_ids")
+            named = named | {USUAL_MASK: generation.mask_for(0 if tokens is None else len(tokens))}
         arguments = Arguments(scope, named, self.selection.mask)
         self.frames.append(Frame(scope))
         for given in arguments.sequences(self.own_mask, generation):
@@ -104,12 +105,16 @@ class Call:
         arguments, frame = Arguments(scope, named, self.selection.mask), Frame(scope)
         described = arguments.sequences(None, self._generation)
         self.frames.append(frame)
+        decodes = len(described) > 1 and described[1].role == "source"  # it attends to a source
         for place, given in enumerate(described):
             route: Route = Unlabelled.UNSEEN
             if given.inputs:
                 route = self.route((scope, place), *given.inputs[0])
-            parents = self._parents(given, route)
-            if self._knows_more(given, route, parents, is_pretrained(scope.module)):
+            parents = self._parents(route)
+            if (target := self._target(given, route, decodes and not place)) is not None:
+                given.role = "target"
+                self._add(given, ((target, Plain(target.grid.number, ("b", "t"))),))
+            elif self._knows_more(given, route, parents, is_pretrained(scope.module)):
                 self._refuse_late(self._add(given, parents), parents)
         if is_pretrained(scope.module):
             self.obscure = self.obscure or arguments.obscure
@@ -149,18 +154,25 @@ class Call:
         time_first = any(each.given.inputs and each.given.inputs[0][1][0] for each in found)
         return found[0] if len(found) == 1 and not time_first else None
 
-    def _parents(self, given: Given, route: Route) -> tuple[tuple[Sequence, Layout], ...]:
-        if not isinstance(route, Unlabelled):
-            return tuple((self.sequences[layout.number], layout) for layout in route)
-        # A decoder's ids are the labels, or else the source's ids, shifted into a new tensor.
-        alike = [each for each in self.sequences if each.given.shape == given.shape]
-        roles = [[each for each in alike if each.role == role] for role in ("target", "source")]
-        if route is Unlabelled.FREE or given.ids is None or not (found := roles[0] or roles[1]):
-            return ()
-        given.role = "target"
-        return ((found[0], Plain(found[0].grid.number, ("b", "t"))),)
+    def _parents(self, route: Route) -> Parents:
+        layouts = () if isinstance(route, Unlabelled) else route
+        return tuple((self.sequences[layout.number], layout) for layout in layouts)
 
-    def _knows_more(self, given: Given, route: Route, parents: Any, pretrained: bool) -> bool:
+    def _target(self, given: Given, route: Route, decodes: bool) -> Sequence | None:
+        """The sequence that a decoder's input stands for, where its labels do not show it.
+
+        Its ids may be the labels, or else the source's ids, shifted into a new tensor. Or one
+        tensor may have been given as both the source and the target.
+        """
+        alike = [each for each in self.sequences if each.given.shape == given.shape]
+        targets, sources = ([x for x in alike if x.role == role] for role in ("target", "source"))
+        if isinstance(route, Unlabelled):
+            shifted = route is not Unlabelled.FREE and given.ids is not None
+            return next(iter(targets + sources), None) if shifted else None
+        as_source = all(parent.role == "source" for parent, _ in self._parents(route))
+        return targets[0] if decodes and as_source and targets else None
+
+    def _knows_more(self, given: Given, route: Route, parents: Parents, pretrained: bool) -> bool:
         if pretrained:
             unknown = route is not Unlabelled.FREE and any(x.masked for x in self.sequences)
             return bool(given.mask or parents) or (given.text and not unknown)
@@ -168,7 +180,7 @@ class Call:
             return given.ids is not None and route is Unlabelled.FREE
         return not any(parent.masked for parent, _ in parents)
 
-    def _refuse_late(self, new: Sequence, parents: Any) -> None:
+    def _refuse_late(self, new: Sequence, parents: Parents) -> None:
         """A layer that ran before a mask was made has counted its padding."""
         if not new.masked or any(parent.masked for parent, _ in parents):
             return
@@ -182,7 +194,7 @@ class Call:
                     "padding; give the mask with tap.masked(...)"
                 )
 
-    def _add(self, given: Given, parents: tuple[tuple[Sequence, Layout], ...] = ()) -> Sequence:
+    def _add(self, given: Given, parents: Parents = ()) -> Sequence:
         grid = Grid(len(self.sequences), given.shape[0], math.prod(given.shape[1:]))
         self.sequences.append(new := Sequence(grid, given, self.selection, self.own_mask, parents))
         self.frames[-1].sequences.append(new)
@@ -193,7 +205,7 @@ class Call:
             return
         for tensor in arguments.unpaired if arguments else ():
             self.tracer.mark(tensor, Unlabelled.LOST if self.obscure else Unlabelled.UNSEEN)
-        for sequence in sequences:
+        for sequence in reversed(sequences):  # a tensor that two share is the first one's
             for tensor, axes in sequence.given.inputs:
                 self._mark(tensor, axes, sequence)
 
@@ -212,9 +224,3 @@ def _form(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.ndim
     return bool(value) if isinstance(value, int | float) else type(value).__name__
-
-
-def _for_beams(mask: Tensor, named: dict[str, Any]) -> Tensor:
-    tokens = named.get("decoder_input_ids")
-    times = len(tokens) // len(mask) if isinstance(tokens, Tensor) else 1
-    return mask[:, None].expand(-1, times, -1).flatten(0, 1) if times > 1 else mask

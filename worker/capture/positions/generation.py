@@ -17,9 +17,17 @@ from eigenstream.worker.capture.selection import USUAL_MASK
 class Generation:
     """One call of `generate`."""
 
-    source_mask: Tensor | None  # an encoder-decoder's, which a speech model does not pass on
+    translates: bool
+    mask: Tensor | None  # of the prompts or the sources, which some models do not pass on
     ended: Tensor | None = None  # for each sample, once there has been a step
     length: int = 0  # of the samples, with their newest tokens
+
+    def mask_for(self, batch: int) -> Tensor | None:
+        """With a row for each beam."""
+        mask = self.mask
+        if mask is None or (beams := batch // len(mask)) <= 1:
+            return mask
+        return mask[:, None].expand(-1, beams, -1).flatten(0, 1)
 
     def judged(self, tokens: Tensor, done: Tensor) -> None:
         """Beam search judges more candidates than it runs, so its verdicts fit no forward."""
@@ -40,8 +48,8 @@ class Generations(threading.local):
     def _generate(
         self, model: Any, method: Method, _: Any, kwargs: dict[str, Any]
     ) -> tuple[Method, Method]:
-        mask = kwargs.get(USUAL_MASK) if model.config.is_encoder_decoder else None
-        before, self.current = self.current, Generation(mask)
+        translates = bool(getattr(model.config, "is_encoder_decoder", False))
+        before, self.current = self.current, Generation(translates, kwargs.get(USUAL_MASK))
         return method, partial(setattr, self, "current", before)
 
     def _criteria(self, method: Method, *_: Any) -> tuple[Method, None]:

@@ -18,6 +18,7 @@ from eigenstream.worker.capture.positions.routes import Layout
 from eigenstream.worker.capture.selection import Selection
 
 Flags = Tensor | None  # None stands for all true
+Parents = tuple[tuple["Sequence", Layout], ...]
 
 
 def all_of(flags: Iterable[Flags]) -> Flags:
@@ -39,7 +40,7 @@ class Sequence:
     given: Given
     selection: Selection
     own_mask: OwnMask | None
-    parents: tuple[tuple[Sequence, Layout], ...] = ()
+    parents: Parents = ()
 
     @property
     def role(self) -> str:
