@@ -19,7 +19,7 @@ from eigenstream.worker.capture.places import Place, Sighting, hook_places
 from eigenstream.worker.capture.selection import Selection
 
 Parts = dict[int | None, list[tuple[ActivationSite, Projection]]]  # by fused expert
-_Where = tuple[str, str, int, bool]  # as in a `Place`
+_Where = tuple[str, str, int | str, bool]  # as in a `Place`
 
 
 @contextmanager

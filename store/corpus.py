@@ -18,14 +18,18 @@ _KINDS = "text, JSON, Parquet or Arrow"
 _PROSE = (".txt", ".md")
 _TEXT = (*_PROSE, ".jsonl", ".ndjson", ".json")
 # Likely to be the corpus itself, so that to go on without them would fit the wrong thing.
-_UNREAD = (*CODECS, ".csv", ".tsv", ".xml", ".avro", ".orc", ".zip", ".tar", ".tgz", ".7z", ".lz4")
+_STRUCTURED = (".csv", ".tsv", ".xml", ".jl", ".pq", ".avro", ".orc")
+_UNREAD = (*CODECS, *_STRUCTURED, ".zip", ".tar", ".tgz", ".7z", ".lz4")
 _ABOUT = re.compile(r"(?i)(readme|licen[cs]e|notice|citation|changelog)(([._-].*)?\.(md|txt))?")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
 def find_corpus(patterns: Sequence[str]) -> list[Path]:
-    """The files that these names, folders and globs stand for. A named file is always read."""
-    return expand(patterns, _corpus_among, _KINDS)
+    """The files that these names, folders and globs stand for. A named file is never left out."""
+    files = expand(patterns, _corpus_among, _KINDS)
+    if unread := next((file for file in files if format_of(file) in _STRUCTURED), None):
+        raise InputError(f"{unread} is not {_KINDS} by its name; convert it, or rename it")
+    return files
 
 
 def _corpus_among(files: list[Path]) -> list[Path]:

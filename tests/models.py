@@ -59,7 +59,7 @@ def assert_is_pca(subspace, rows, tolerance=1e-4):
 
 
 def hooks_on(model):
-    methods = {"forward", "generate", "_get_stopping_criteria"}
+    methods = {"forward", "generate", "_get_stopping_criteria", "_get_input_segment"}
     hooks = [hook for module in model.modules() for hook in module._forward_hooks.values()]
     ours = sum(hook.__module__.startswith("eigenstream") for hook in hooks)
     return ours + sum(len(methods & vars(module).keys()) for module in model.modules())

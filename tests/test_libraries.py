@@ -35,8 +35,11 @@ def test_sentence_transformers_encode(tmp_path):
     tokenizer().save_pretrained(tmp_path)
     encoder, rows = library.SentenceTransformer(str(tmp_path)), rows_of_texts(model, name)
     assert len(rows) == 50
-    for given, layer in ((encoder, f"**.{name}"), (encoder[0].auto_model, name)):
+    for given, layer in ((encoder, name), (encoder[0].auto_model, name)):
         assert_is_pca(learned(given, layer, lambda: encoder.encode(TEXTS, batch_size=4)), rows)
+    pooled = es.Layer("1", index="sentence_embedding")
+    found = learned(encoder, pooled, lambda: encoder.encode(TEXTS, batch_size=4))
+    assert_is_pca(found, encoder.encode(TEXTS))
 
 
 def test_a_pipeline():
@@ -61,6 +64,7 @@ def alone(ids, real):
         ("mistral", {"sliding_window": 4}, {"cache_implementation": "static"}),
         ("gemma2", {"sliding_window": 4}, {"cache_implementation": "static"}),
         ("mamba", {}, {}),
+        ("bloom", {}, {"cache_implementation": "static"}),
     ],
     ids=str,
 )
@@ -72,14 +76,15 @@ def test_generate_counts_each_sample_as_if_it_were_alone(kind, settings, options
         stops = {"max_new_tokens": 6, "eos_token_id": end, "suppress_tokens": [0]}
         return model.generate(ids, attention_mask=real.long(), **stops, **options)
 
+    block = f"{model.base_model_prefix}.{'h' if kind == 'bloom' else 'layers'}.1"
     end = int(generate(ids, real)[0, 7])
-    with es.attach(model, ["**.layers.1", "lm_head"], 2, skip_first=skipped) as tap:
+    with es.attach(model, [block, "lm_head"], 2, skip_first=skipped) as tap:
         assert (generate(ids, real, end)[0, -1] == 0).all()
     layer, head = tap.result().values()
     counts, rows = 0, []
     for sample in alone(ids, real):
         calls = []
-        note = model.base_model.layers[1].register_forward_hook
+        note = model.get_submodule(block).register_forward_hook
         with note(
             lambda _, __, out, calls=calls: calls.append(out[0] if out[0].ndim == 2 else out[0][0])
         ):
@@ -91,6 +96,32 @@ def test_generate_counts_each_sample_as_if_it_were_alone(kind, settings, options
     assert_is_pca(layer, torch.cat(rows), 1e-3)
     assert head.count == counts
     assert hooks_on(model) == 0
+
+
+def test_beam_search_counts_each_samples_beams_until_its_own_search_is_over():
+    model, (ids, real) = tiny("llama", "AutoModelForCausalLM"), batch([4, 6, 1], left=True)
+    options = {"num_beams": 2, "max_new_tokens": 9, "early_stopping": True, "pad_token_id": 0}
+    options["eos_token_id"] = list(range(2, 8))
+
+    def generate(*samples):
+        return [
+            model.generate(own, attention_mask=flags.long(), **options) for own, flags in samples
+        ]
+
+    rows = recorded(model.model.norm, lambda: generate(*alone(ids, real)))
+    assert len(rows) < len(recorded(model.model.norm, lambda: generate((ids, real)))) - 2 * 7
+    assert_is_pca(learned(model, "norm", lambda: generate((ids, real))), rows, 1e-3)
+
+
+def test_ones_own_mask_in_generate_covers_the_whole_text():
+    model, (ids, real) = tiny("llama", "AutoModelForCausalLM"), batch([4, 6], left=True)
+    options = {"attention_mask": real.long(), "min_new_tokens": 5, "max_new_tokens": 5}
+    with es.attach(model, "norm", 2) as tap:
+        with tap.masked((torch.arange(11) >= 7).expand(2, -1)):
+            model.generate(ids, **options)
+        assert tap.counts == {"model.norm": 2 * 3}
+        with tap.masked(real), pytest.raises(ValueError, match=r"shape \(2, 6\) does not fit"):
+            model.generate(ids, **options)
 
 
 def test_any_stopping_criterion_ends_a_sample_and_the_next_forward_starts_afresh():

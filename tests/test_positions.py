@@ -109,6 +109,24 @@ def test_whispers_padded_frames_in_a_forward_and_in_generate():
     check(model, name, lambda: model.generate(audio, **options), frames)
 
 
+def test_each_window_of_a_long_recording_has_its_own_real_frames():
+    model = tiny("whisper", "AutoModelForSpeechSeq2Seq", max_source_positions=12)
+    settings = {"no_timestamps_token_id": 37, "suppress_tokens": [38, 39], "max_length": 4}
+    model.generation_config.update(
+        begin_suppress_tokens=None, **settings, allow_custom_entries=True
+    )
+    audio, heard, windows = torch.randn(2, 80, 60), batch([60, 30])[1].long(), []
+    model.model.encoder.conv1.register_forward_pre_hook(lambda _, given: windows.extend(given[0]))
+    with (
+        es.attach(model, "encoder.layers.0", 2) as tap,
+        mock.patch.object(model, "_retrieve_logit_processors", return_value=[]),
+    ):
+        model.generate(audio, attention_mask=heard, return_timestamps=True)
+    frames = [int(window.any(0).sum()) for window in windows]  # Whisper pads a window with zeros
+    assert min(frames) < max(frames)
+    assert tap.counts == {"model.encoder.layers.0": sum((n + 1) // 2 for n in frames)}
+
+
 @pytest.mark.parametrize("shown_by", ["position_ids", "a 4-D mask", "cu_seq_lens_q"])
 @pytest.mark.parametrize("skipped", [1, 2])
 def test_each_packed_document_has_its_first_tokens_skipped(shown_by, skipped):
@@ -174,6 +192,16 @@ def test_a_soft_prompt_is_real():
     model = peft.get_peft_model(tiny("llama", "AutoModelForCausalLM"), config)
     (ids, real), name = batch([3, 9, 5]), "base_model.model.norm"
     check(model, name, lambda: model(ids, real.long()), nn.functional.pad(real, (3, 0), value=True))
+
+
+def test_skip_first_skips_the_first_real_token_after_a_prefix():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, (ids, real) = (
+        peft.get_peft_model(tiny("llama", "AutoModelForCausalLM"), config),
+        batch([3, 9]),
+    )
+    later = real & (torch.arange(9) > 0)
+    check(model, "base_model.model.norm", lambda: model(ids, real.long()), later, skip_first=1)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

@@ -19,6 +19,13 @@ def written(rows, write):
     return target.view_as(rows)
 
 
+def filled(rows):
+    target = torch.zeros(rows.shape)
+    for step in range(SIZE):
+        target[:, step] = rows[:, KEYS[0, step].item()]
+    return target
+
+
 def by_heads(rows):
     heads = rows.unflatten(2, (2, 2)).transpose(1, 2).flatten(0, 1)
     mixed = heads @ torch.eye(2).expand(len(heads), -1, -1)
@@ -31,6 +38,7 @@ MOVES = {
     "flip": lambda x: x.flip(1),
     "roll": lambda x: x.roll(1, 0),
     "by heads": by_heads,
+    "filled": filled,
     "cat": lambda x: torch.cat([x[:, 1:], x[:, :1]], 1),
     "stack": lambda x: torch.stack(x.unbind(1)[::-1]),
     "repeat": lambda x: x[:2].repeat(2, 1, 1),
@@ -92,7 +100,7 @@ def test_chains_of_moves(mode):
 
 def overwritten(rows):
     rows = rows.clone()
-    rows[0] = rows[1].flip(0)
+    rows[0, :, :2] = rows[1, :, :2].flip(0)
     return rows
 
 

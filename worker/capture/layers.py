@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import re
 import sys
+from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,15 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.selection import Selection
 
 # Names that wrappers put in front of a module's own: compile, FSDP and activation checkpointing.
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_PEFT = (
-    "base_model.model.",
-    "base_model.",
-)  # before an adapted model's names; the latter for prompts
+# What PEFT and sentence-transformers put in front of a model's names.
+_HOLDERS = ("base_model.model.", "base_model.", "0.model.", "0.auto_model.")
 _CHANNELS_FIRST = (
     nn.modules.conv._ConvNd,
     nn.modules.batchnorm._NormBase,
@@ -52,7 +53,7 @@ class Layer:
     parts: Sequence[str | None] | Mapping[str, tuple[int, int]] | None = None
     head_width: int | None = None
     axis: int | None = None  # of the channels, where the model does not make it plain
-    index: int = 0  # which tensor, of several that the module takes or gives
+    index: int | str = 0  # which tensor, of several that the module takes or gives, or its key
     experts: bool = False
     head_axis: int | None = None  # where heads have an axis, and the model does not make it plain
 
@@ -98,7 +99,7 @@ class ActivationSite:
 
     module: str
     on: str
-    index: int
+    index: int | str
     axis: int
     start: int
     stop: int
@@ -171,7 +172,7 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 def _spellings(name: str, modules: Mapping[str, nn.Module]) -> list[str]:
     """A Hugging Face model with a head names its layers `transformer.h.0`; without, `h.0`."""
     prefix = f"{getattr(modules[''], 'base_model_prefix', '')}."
-    names = [name, *(name.removeprefix(each) for each in _PEFT if name.startswith(each))]
+    names = [name, *(name.removeprefix(each) for each in _HOLDERS if name.startswith(each))]
     names += [each.removesuffix(".base_layer") for each in names if name not in modules]
     if prefix != ".":
         names += [each for own in names for each in (own.removeprefix(prefix), prefix + own)]
@@ -198,7 +199,7 @@ def select(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
 def find(name: str, modules: Mapping[str, nn.Module]) -> str:
     """The name, in this model, of a module that a result names."""
     for spelling in _spellings(name, modules):
-        for adapted in ("", *_PEFT):
+        for adapted in ("", *_HOLDERS):
             if adapted + spelling in modules:
                 return adapted + spelling
     raise _no_such(name, modules)
@@ -209,13 +210,35 @@ def _no_such(pattern: str, modules: Mapping[str, nn.Module]) -> InputError:
     return InputError(f"no module matches {pattern!r}; the nearest are {', '.join(nearest)}")
 
 
-def tensor_in(value: Any, index: int, module: str) -> Tensor:
-    """The index-th tensor in a module's output, or in its (args, kwargs)."""
-    leaves = torch.utils._pytree.tree_leaves(value)
-    found = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+def tensor_in(value: Any, index: int | str, module: str) -> Tensor:
+    """The index-th tensor in a module's output or in its (args, kwargs), or the one of that key."""
+    found = list(_tensors(value))
+    if isinstance(index, str):
+        if (named := next((tensor for key, tensor in found if key == index), None)) is None:
+            keys = listed([key for key, _ in found if isinstance(key, str)], 9) or "no keys"
+            raise InputError(f"{module!r} has no tensor under {index!r} there; it has {keys}")
+        return named
     if not 0 <= index < len(found):
         raise InputError(f"{module!r} has {len(found)} tensors there, so none has index {index}")
-    return found[index]
+    return found[index][1]
+
+
+def _tensors(value: Any, key: Any = None) -> Iterator[tuple[Any, Tensor]]:
+    if isinstance(value, Tensor):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for own, inner in value.items():
+            yield from _tensors(inner, own)
+    elif (
+        not (leaves := torch.utils._pytree.tree_leaves(value, _is_mapping))
+        or leaves[0] is not value
+    ):
+        for leaf in leaves:
+            yield from _tensors(leaf)
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping)
 
 
 def as_dense(tensor: Tensor) -> Tensor:
@@ -224,7 +247,13 @@ def as_dense(tensor: Tensor) -> Tensor:
 
 
 def with_tensor(value: Any, old: Tensor, new: Tensor) -> Any:
-    return torch.utils._pytree.tree_map(lambda leaf: new if leaf is old else leaf, value)
+    def swap(leaf: Any) -> Any:
+        if isinstance(leaf, UserDict):
+            leaf = copy.copy(leaf)
+            leaf.data = with_tensor(leaf.data, old, new)
+        return new if leaf is old else leaf
+
+    return torch.utils._pytree.tree_map(swap, value)
 
 
 def channel_axis(name: str, tensor: Tensor, modules: Mapping[str, nn.Module]) -> int:

@@ -47,7 +47,7 @@ class Place:
 
     module: str
     on: str
-    index: int
+    index: int | str
     by_expert: bool
     visit: Callable[[Sighting], Tensor | None]  # it may return a replacement
 

@@ -1,9 +1,11 @@
 """A Hugging Face model that reads text, with its tokenizer."""
 
 import inspect
+import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,9 +29,10 @@ class Pretrained:
         hf.logging.disable_progress_bar()
         self.name, self._device = name, device
         with reporting(f"cannot load the model {name!r}"):
-            self.model, self.faults = _load(name, options, getattr(torch, options.dtype))
-            if getattr(self.model, "peft_config", None):  # those were the adapter's faults alone
-                self.faults |= _load(self.model.name_or_path, options, "auto")[1]
+            base = _adapted(name, options)
+            self.model, self.faults = _load(name, options, getattr(torch, options.dtype), base)
+            if base:  # those were the adapter's faults alone
+                self.faults |= _load(base, options, "auto", None)[1]
             if (reads := self.model.main_input_name) != "input_ids":
                 raise InputError(f"{name!r} reads {reads}, not text; use eigenstream.attach on it")
             self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(name, **_source(options))
@@ -91,7 +94,17 @@ def _source(options: TextOptions) -> dict[str, Any]:
     return {"subfolder": options.subfolder, "trust_remote_code": False}
 
 
-def _load(name: str, options: TextOptions, dtype: torch.dtype | str) -> tuple[Any, dict[str, str]]:
+def _adapted(name: str, options: TextOptions) -> str | None:
+    """The base of a PEFT adapter, if this is one."""
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    file = find_adapter_config_file(name, subfolder=options.subfolder)
+    return json.loads(Path(file).read_bytes())["base_model_name_or_path"] if file else None
+
+
+def _load(
+    name: str, options: TextOptions, dtype: torch.dtype | str, base: str | None
+) -> tuple[Any, dict[str, str]]:
     """The model, and what is wrong with each weight that Transformers has left random."""
     import transformers as hf
 
@@ -102,7 +115,9 @@ def _load(name: str, options: TextOptions, dtype: torch.dtype | str) -> tuple[An
     ):
         raise InputError(f"--target-field is for encoder-decoders, unlike {name!r}")
     # Only the model with its head knows how a target becomes the decoder's input.
-    auto = hf.AutoModelForSeq2SeqLM if options.target_field else hf.AutoModel
+    auto: Any = hf.AutoModelForSeq2SeqLM if options.target_field else hf.AutoModel
+    if headed := not options.target_field and base and _has_causal_head(name, options):
+        auto = hf.AutoModelForCausalLM  # the adapter's names begin as that model's do
     model, report = auto.from_pretrained(
         name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **source
     )
@@ -112,7 +127,18 @@ def _load(name: str, options: TextOptions, dtype: torch.dtype | str) -> tuple[An
         faults[key] = f"is missing from {name!r}" + (f", which has {saved!r}" if saved else "")
     for entry in report["mismatched_keys"]:  # with its shapes from Transformers 5 on
         faults[entry if isinstance(entry, str) else entry[0]] = f"has the wrong shape in {name!r}"
+    if headed:
+        prefix = f"{model.base_model_prefix}."
+        return model.base_model, {key.removeprefix(prefix): why for key, why in faults.items()}
     return model, faults
+
+
+def _has_causal_head(name: str, options: TextOptions) -> bool:
+    from peft import PeftConfig
+
+    config = PeftConfig.from_pretrained(name, subfolder=options.subfolder or None)
+    made_for = (config.auto_mapping or {}).get("base_model_class", "")
+    return config.task_type == "CAUSAL_LM" or made_for.endswith(("ForCausalLM", "LMHeadModel"))
 
 
 def _embeddings(model: Any) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from torch import Tensor, nn
 from eigenstream.worker.capture.positions.generation import Generation
 from eigenstream.worker.capture.positions.given import Given, OwnMask
 from eigenstream.worker.capture.positions.hints import padding_hints
+from eigenstream.worker.capture.positions.labels import Unlabelled
 from eigenstream.worker.capture.positions.masks import AttentionMatrix, Cached, Mask, PaddingMask
 from eigenstream.worker.capture.positions.names import (
     MAIN,
     MEDIA,
+    NOT_PADDING,
     NOT_TOKENS,
-    PADDING,
+    PER_TOKEN,
     SOURCE,
     TARGET,
     TEXT,
@@ -27,12 +30,15 @@ from eigenstream.worker.capture.positions.names import (
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained
 from eigenstream.worker.capture.selection import USUAL_MASK
 
+Axes = tuple[int, ...]
+Place = tuple[str, tuple[int, ...], Axes]  # an input's name, its positions' shape, and their axes
+
 
 class Arguments:
     """One call of a module that may be told of padding."""
 
     def __init__(self, scope: Scope, named: dict[str, Any], mask_name: str | None) -> None:
-        self._module, self._mask_name = scope.module, mask_name
+        self._scope, self._module, self._mask_name = scope, scope.module, mask_name
         self._config = getattr(scope.module, "config", None)
         self.named = {name: value for name, value in named.items() if value is not None}
         if (outputs := self.named.get("encoder_outputs")) is not None:
@@ -43,13 +49,14 @@ class Arguments:
             "labels" in named and getattr(self._config, "is_encoder_decoder", False)
         )
         self.obscure = ""  # why some padding cannot be read, if it cannot
-        self.unpaired: list[Tensor] = []  # the inputs whose mask does not fit them
+        self.unplaced: list[tuple[Tensor, Unlabelled]] = []  # inputs that may hold some anywhere
 
     def sequences(self, own: OwnMask | None, generation: Generation | None) -> list[Given]:
         found = [self._sequence(MAIN, own), self._sequence(TARGET), self._sequence(SOURCE)]
         main, target, _ = found
         if self.translates and not target and (labels := self._tokens("labels")) is not None:
             found[1] = target = Given("target", tuple(labels.shape), [], text=True, labels=labels)
+            self.unplaced.append((labels, Unlabelled.LOST))  # they are shifted before any layer
         if main and (self.translates or target):
             main.role = "source"
         if newest := target or (None if self.translates else main):
@@ -59,10 +66,34 @@ class Arguments:
                 newest.hints += padding_hints(newest, self._config)
         if is_pretrained(self._module):
             found += [self._sequence(side) for side in MEDIA if self._mask_in(side)]
-        elif self._mask_name and not any(each and each.mask for each in found):
-            for name in filter(PADDING.search, self.tensors):
-                self._give_up(f"{name} may mark rows or padding; if rows, pass mask={name!r}")
-        return [given for given in found if given]
+        elif self._mask_name and not own:
+            found = self._beside_unknown_masks([given for given in found if given])
+        return [given for given in found if given and not self.obscure]
+
+    def _beside_unknown_masks(self, found: list[Given]) -> list[Given | None]:
+        """An input that fits a mask of unknown meaning is no longer free of padding."""
+        known, masked = mask_names(self._mask_name), [given for given in found if given.mask]
+        placed = {id(tensor) for given in masked for tensor, _ in given.inputs}
+        for name, mask in self.tensors.items():
+            if "mask" not in name or name in known or mask.ndim != 2 or NOT_PADDING.search(name):
+                continue
+            fitting = [
+                tensor
+                for other, tensor in self.tensors.items()
+                if "mask" not in other and id(tensor) not in placed
+                if sorted(tensor.shape[:2]) == sorted(mask.shape)
+            ]
+            if fitting:
+                lost = set(map(id, fitting))
+                found = [x for x in found if not (x.inputs and id(x.inputs[0][0]) in lost)]
+                doubt = f"{name} may mark padding; pass mask={name!r} if its zeros do, or mask=None"
+                found.append(self._doubted("", mask.shape, fitting, doubt))
+                found[-1].hints.append(lambda mask=mask: mask == mask[:1, :1])  # type: ignore[misc]
+        return [*found]
+
+    def _doubted(self, role: str, shape: Any, inputs: list[Tensor], doubt: str) -> Given:
+        self.unplaced += [(tensor, Unlabelled.LOST) for tensor in inputs]
+        return Given(role, tuple(shape), [], doubt=doubt)
 
     def _sequence(self, side: Side, own: OwnMask | None = None) -> Given | None:
         mask, has_cache = self._mask(side), side is not SOURCE and self._has_cache(side)
@@ -73,12 +104,21 @@ class Arguments:
         elif side is MAIN and mask and not names:
             names = [name for name in [str(self._module.main_input_name)] if name in self.tensors]
         guide = mask or (own.mask if own and not is_pretrained(self._module) else None)
-        for name in names[: 1 if is_pretrained(self._module) else None]:
-            mask = mask and self._resampled(mask, name)
-            if guide and (placed := self._place(name, mask or guide, has_cache, strictly=not mask)):
-                return self._describe(side, name, *placed, mask, has_cache)
+        if mask and names:
+            guide = mask = self._resampled(mask, names[0])
+        places = [
+            (name, *place)
+            for name in names[: 1 if is_pretrained(self._module) else None]
+            for place in (self._places(name, guide, has_cache, not mask) if guide else ())
+        ]
+        if isinstance(mask, PaddingMask) and len(places := self._likeliest(places, side)) > 1:
+            doubt = "its key_padding_mask fits several inputs or axes; use tap.masked and mask=None"
+            inputs = [self.tensors[name] for name, *_ in places]
+            return replace(self._doubted(side.role, mask.shape, inputs, doubt), mask=mask)
+        if places:
+            return self._describe(side, *places[0], mask, has_cache)
         if mask:  # it may yet fit a layer, as a mask over an image's patches does
-            self.unpaired += [self.tensors[name] for name in names]
+            self.unplaced += [(self.tensors[name], Unlabelled.UNSEEN) for name in names]
             return Given(side.role, mask.shape, [], mask)
         if names and self._is_sequence(name := names[0]):
             shape = tuple(self.tensors[name].shape[:2])
@@ -92,23 +132,34 @@ class Arguments:
             return tensor.ndim == 3
         return self._tokens(name) is not None and not self._time_first()
 
-    def _place(
-        self, name: str, mask: Mask, has_cache: bool, *, strictly: bool
-    ) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-        """The shape of the positions that a mask covers in an input, and their axes there."""
-        shape, count = self.tensors[name].shape, len(mask.shape)
-        count = 2 if isinstance(mask, AttentionMatrix) else count
-        leading, trailing = tuple(range(count)), (0, *range(len(shape) - count + 1, len(shape)))
-        choices = [leading, trailing]
-        if isinstance(mask, PaddingMask) and count == 2:
-            choices = [(1, 0), leading] if self._time_first() else [leading, (1, 0)]
-        elif strictly and count == 1 and (len(shape) > 2 or self._tokens(name) is not None):
-            return None  # a flag for each sample, which says nothing of its positions
-        for axes in choices if len(shape) >= count else ():
+    def _places(
+        self, name: str, mask: Mask, has_cache: bool, own: bool
+    ) -> Iterator[tuple[tuple[int, ...], Axes]]:
+        """The ways that a mask fits an input: the shape of its positions there, and their axes."""
+        shape = self.tensors[name].shape
+        count = 2 if isinstance(mask, AttentionMatrix) else len(mask.shape)
+        if own and count == 1 and (len(shape) > 2 or self._tokens(name) is not None):
+            return  # a flag for each sample, which says nothing of its positions
+        time_first = isinstance(mask, PaddingMask) and count == 2
+        other = (1, 0) if time_first else (0, *range(len(shape) - count + 1, len(shape)))
+        for axes in dict.fromkeys([tuple(range(count)), other]) if len(shape) >= count else ():
             if mask.fits(sizes := tuple(shape[axis] for axis in axes), has_cache):
-                return sizes, axes
-        flattened = len(mask.shape) == 2 and shape[:-1] == (math.prod(mask.shape),)
-        return (mask.shape, (0,)) if flattened else None
+                yield sizes, axes
+        if len(mask.shape) == 2 and shape[:-1] == (math.prod(mask.shape),):
+            yield mask.shape, (0,)
+
+    def _likeliest(self, places: list[Place], side: Side) -> list[Place]:
+        """torch's masks may be for the keys alone, and its inputs may begin with time."""
+        places = [place for place in places if place[0] in side.inputs][:2] or places
+        places = list({(id(self.tensors[p[0]]), p[2]): p for p in reversed(places)}.values())[::-1]
+        if not places or places[0][1] == (1, 1):
+            return places[:1]
+        seen = self._scope.time_first
+        if len({axes for *_, axes in places}) == 1:
+            seen[:] = [places[0][2] == (1, 0)]
+        elif type(self._module).__module__.startswith("torch."):
+            seen[:] = [self._time_first()]
+        return [place for place in places if [place[2] == (1, 0)] == seen] or places
 
     def _describe(
         self,
@@ -121,7 +172,7 @@ class Arguments:
     ) -> Given:
         chief = self.tensors[name]
         given = Given(side.role, shape, [(chief, axes)], mask, has_cache=has_cache)
-        given.cached = self._cached() if has_cache else 0
+        given.cached, given.offset = self._cached() if has_cache else (0, 0)
         given.text = bool(TEXT.search(name)) or self._tokens(name) is not None
         if self._tokens(name) is not None and len(axes) == 2:
             given.ids = chief.permute(axes)
@@ -129,11 +180,16 @@ class Arguments:
             return given
         for other, tensor in self._beside(side):
             if other != name and tensor.shape[: len(shape)] == shape and axes[0] == 0:
-                given.inputs.append((tensor, tuple(range(len(shape)))))
+                if is_pretrained(self._module) or PER_TOKEN.search(other):
+                    given.inputs.append((tensor, tuple(range(len(shape)))))
+                elif mask:
+                    self.unplaced.append((tensor, Unlabelled.LOST))
                 given.labels = tensor if other == "labels" and tensor.ndim == 2 else given.labels
         places = self.tensors.get(f"{side.prefix}position_ids")
         if places is not None and places.ndim == 2 and places.shape[1:] == shape[1:]:
-            given.position_ids = places
+            # In Transformers a zero after a zero is a document of one token.
+            repeats = is_pretrained(self._module) or self._is_transformers_layer()
+            given.restarts = lambda: places.diff(dim=1) < (places[:, 1:] == 0) * repeats
         given.documents = self._documents(shape) if side is MAIN else None
         return given
 
@@ -153,16 +209,21 @@ class Arguments:
         return None
 
     def _follow(self, given: Given, generation: Generation) -> None:
-        if (ended := generation.ended) is None:
+        given.generating = True
+        decodes = given.role == "target" or not generation.translates
+        if generation.ended is None or len(given.shape) != 2 or not decodes:
             return
-        # One sample alone is never padded, and the verdict on a draft of it may not be the last.
-        if self._mask_name and len(ended) == given.shape[0] > 1:
-            given.hints.append(lambda: ~ended[:, None])
+        (batch, length), prompts = given.shape, generation.mask_for(given.shape[0])
+        if self._mask_name and (over := generation.over(batch)) is not None:
+            given.hints.append(lambda: ~over[:, None])
+        if length > 1:  # drafts, or the whole text again
+            return
+        given.offset = generation.length - 1
         # A recurrent model is told nothing of earlier tokens, or of which were real.
-        if given.shape[1:] == (1,) and (not given.mask or given.mask.shape == given.shape):
-            given.cached, prompts = generation.length - 1, generation.mask_for(given.shape[0])
-            if prompts is not None and not generation.translates and len(prompts) == len(ended):
-                given.cached = given.cached - (prompts == 0).sum(1, keepdim=True)
+        if not given.mask or given.mask.shape == given.shape:
+            given.cached = given.offset
+            if prompts is not None and not generation.translates and len(prompts) == batch:
+                given.cached = given.offset - (prompts == 0).sum(1, keepdim=True)
 
     def _mask_in(self, side: Side) -> str | None:
         if self._mask_name is None:
@@ -183,7 +244,9 @@ class Arguments:
             self._give_up(f"its mask is not a tensor, but a {type(values).__name__}")
         elif side is MAIN and "key_value_states" in self.named:
             self._give_up("its mask is for another sequence, which only the whole model shows")
-        elif name.endswith("key_padding_mask"):
+        elif values.ndim == 4 and not (values.is_floating_point() or self._is_transformers_layer()):
+            self._give_up("its 4-D mask does not fit it: True may mean seen or hidden; use 2-D")
+        elif name.endswith("key_padding_mask") and (name != self._mask_name or self._attention()):
             return PaddingMask(values)
         elif side is SOURCE and values.ndim == 4:  # the queries are another sequence's
             return AttentionMatrix(values[:, :, :1])
@@ -206,7 +269,8 @@ class Arguments:
         return Mask(torch.arange(frames, device=lengths.device) < lengths)
 
     def _give_up(self, cause: str) -> None:
-        self.obscure, self.unpaired = cause, [*self.tensors.values()]
+        self.obscure = cause
+        self.unplaced += [(tensor, Unlabelled.LOST) for tensor in self.tensors.values()]
 
     def _tokens(self, name: str) -> Tensor | None:
         tensor = self.tensors.get(name)
@@ -216,14 +280,26 @@ class Arguments:
     def _time_first(self) -> bool:
         if is_pretrained(self._module):
             return False
-        attentions = (m for m in self._module.modules() if isinstance(m, nn.MultiheadAttention))
-        return not next((attention.batch_first for attention in attentions), True)
+        return (attention := self._attention()) is not None and not attention.batch_first
+
+    def _attention(self) -> nn.MultiheadAttention | None:
+        return next(
+            (m for m in self._module.modules() if isinstance(m, nn.MultiheadAttention)), None
+        )
+
+    def _is_transformers_layer(self) -> bool:
+        """Or a model that is made of them."""
+        return any(type(m).__module__.startswith("transformers") for m in self._module.modules())
 
     def _has_cache(self, side: Side) -> bool:
         decodes = side is TARGET or (side is MAIN and not self.translates)
         return decodes and any(hasattr(value, "get_seq_length") for value in self.named.values())
 
-    def _cached(self) -> Cached:
+    def _cached(self) -> tuple[Cached, int | None]:
+        """How many positions the cache holds, and the same if the host knows it."""
         cache = next(value for value in self.named.values() if hasattr(value, "get_seq_length"))
-        length = cache.get_seq_length()
-        return length.clone() if isinstance(length, Tensor) else int(length)  # the model adds to it
+        if isinstance(length := cache.get_seq_length(), Tensor):
+            return length.clone(), None  # the model adds to it
+        # A static cache's mask may go on past the new positions, though it holds none yet.
+        static = getattr(cache, "is_compileable", False)
+        return torch.tensor(length, device="cpu") if static else int(length), int(length)

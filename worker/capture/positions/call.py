@@ -47,6 +47,7 @@ class Call:
         self.plan: Plan | None = None  # with none, every tensor is free of padding
         self.tracer: Tracer | None = None
         self.counted_whole: dict[tuple[int, ...], str] = {}  # layers with no mask, by their shapes
+        self.columns: dict[tuple[str, Grid], int] = {}  # where a layer's one row a sample came from
         self.own_mask_roles: set[str] = set()
         self.placed: set[tuple[str, Grid]] = set()  # each layer, with those it was traced to
 
@@ -73,9 +74,12 @@ class Call:
     def begin(self, scope: Scope, named: dict[str, Any]) -> tuple[Arguments, Hashable]:
         """Enter the outermost scope. Returns its arguments, and what kind of call it is."""
         generation = self._generation
-        if generation and generation.translates and named.get(USUAL_MASK) is None:
-            tokens = named.get("decoder_input_ids")
-            named = named | {USUAL_MASK: generation.mask_for(0 if tokens is None else len(tokens))}
+        if generation and generation.translates and generation.mask is not None:
+            tokens, audio = named.get("decoder_input_ids"), named.get("input_features")
+            mask = generation.mask_for(0 if tokens is None else len(tokens))
+            if mask is not None and audio is not None:  # a language is told from the first window
+                mask = mask[:, : max(audio.shape[1:])]
+            named = named | {USUAL_MASK: mask}
         arguments = Arguments(scope, named, self.selection.mask)
         self.frames.append(Frame(scope))
         for given in arguments.sequences(self.own_mask, generation):
@@ -83,7 +87,7 @@ class Call:
         self.obscure = arguments.obscure
         # An axis of one entry shows nothing of how it moves, so such calls are a kind of their own.
         forms = tuple((name, _form(value)) for name, value in arguments.named.items())
-        steps = tuple(isinstance(x := each.given.cached, int) and x > 0 for each in self.sequences)
+        steps = tuple(bool(each.given.offset) for each in self.sequences)
         own = self.own_mask and tuple(each.takes_own_mask for each in self.sequences)
         return arguments, (scope, scope.module.training, forms, steps, own, self._grids())
 
@@ -139,9 +143,7 @@ class Call:
             if key not in self.plan.routes and self.may_drop:
                 self.plan.distrust()
             return self.plan.routes.get(key, Unlabelled.LOST)
-        # BERT sums a sample up at its first position, and SigLIP at its last.
-        summaries = (0, -1) if self.in_pretrained else (0,)
-        route = route_of(self.tracer.origin(tensor), tensor.shape, axes, summaries)
+        route = route_of(self.tracer.origin(tensor), tensor.shape, axes)
         self.plan.note(key, route)
         return route
 
@@ -149,7 +151,9 @@ class Call:
         """The one sequence at hand that these positions begin with the shape of."""
         shape = tuple(positions)
         found = [
-            each for each in self.nearest() if shape[: len(each.given.shape)] == each.given.shape
+            each
+            for each in self.nearest()
+            if shape[: len(each.given.shape)] == each.given.shape and not each.given.doubt
         ]
         time_first = any(each.given.inputs and each.given.inputs[0][1][0] for each in found)
         return found[0] if len(found) == 1 and not time_first else None
@@ -164,7 +168,9 @@ class Call:
         Its ids may be the labels, or else the source's ids, shifted into a new tensor. Or one
         tensor may have been given as both the source and the target.
         """
-        alike = [each for each in self.sequences if each.given.shape == given.shape]
+        alike = [
+            x for frame in self.frames for x in frame.sequences if x.given.shape == given.shape
+        ]
         targets, sources = ([x for x in alike if x.role == role] for role in ("target", "source"))
         if isinstance(route, Unlabelled):
             shifted = route is not Unlabelled.FREE and given.ids is not None
@@ -203,8 +209,8 @@ class Call:
     def _label(self, arguments: Arguments | None, sequences: list[Sequence]) -> None:
         if self.tracer is None:
             return
-        for tensor in arguments.unpaired if arguments else ():
-            self.tracer.mark(tensor, Unlabelled.LOST if self.obscure else Unlabelled.UNSEEN)
+        for tensor, reason in arguments.unplaced if arguments else ():
+            self.tracer.mark(tensor, reason)
         for sequence in reversed(sequences):  # a tensor that two share is the first one's
             for tensor, axes in sequence.given.inputs:
                 self._mark(tensor, axes, sequence)

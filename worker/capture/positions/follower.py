@@ -22,10 +22,10 @@ from eigenstream.worker.capture.positions.generation import Generations
 from eigenstream.worker.capture.positions.given import OwnMask
 from eigenstream.worker.capture.positions.masks import Mask, UnfitMask
 from eigenstream.worker.capture.positions.names import mask_names
-from eigenstream.worker.capture.positions.routes import Plain, Plan
+from eigenstream.worker.capture.positions.routes import Plain, Plan, as_steps
 from eigenstream.worker.capture.positions.rows import nested_rows, rows_in
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained, scopes_around
-from eigenstream.worker.capture.selection import Selection
+from eigenstream.worker.capture.selection import USUAL_MASK, Selection
 
 
 class Positions:
@@ -53,6 +53,8 @@ class Positions:
         for scope in self._scopes:
             hooks.around(scope.module, partial(self._enter, scope))
             self._generations.follow(hooks, scope.module)
+        known = {None, USUAL_MASK}.union(*(scope.parameters for scope in self._scopes))
+        self._mask_exists = selection.mask in known
         self._forwards = {
             getattr(unwrap(type(s.module).forward), "__code__", 0) for s in self._scopes
         }
@@ -119,7 +121,9 @@ class Positions:
                 return None if flags is None else to_device(flags, tensor.device)
             axes = tuple(each for each in range(tensor.ndim) if each != axis % tensor.ndim)
             shape = tuple(tensor.shape[each] for each in axes)
-            flags = rows_in(call, name, call.route(key, tensor, axes), shape)
+            route = call.route(key, tensor, axes)
+            steps = isinstance(self._layers[key][1], nn.RNNCellBase)
+            flags = rows_in(call, name, as_steps(route) if steps else route, shape)
         except UnfitMask as error:
             raise InputError(str(error).replace("fit it", f"fit {name!r}", 1)) from None
         except InputError as error:
@@ -149,6 +153,9 @@ class Positions:
         call = Call(self._selection, self._own_mask(), self._generations.current)
         arguments, kind = call.begin(scope, named)
         self._refuse_bypass()
+        self._mask_exists |= self._selection.mask in named
+        if not self._mask_exists:
+            raise InputError(f"mask={self._selection.mask!r} is none of the model's arguments")
         shapes = tuple(size for each in call.sequences for size in each.grid[1:])
         inner = any(other is not scope and other.module in scope.within for other in self._scopes)
         if inner or (call.sequences and call.may_drop) or call.obscure:
@@ -183,9 +190,10 @@ class Positions:
         while frame := frame.f_back:  # type: ignore[assignment]
             if frame.f_code in self._forwards:
                 given = frame.f_locals
-                ours = any(scope.module is given.get("self") for scope in self._scopes)
+                module = given.get(frame.f_code.co_varnames[0])
+                ours = any(scope.module is module for scope in self._scopes)
                 if ours and any(given.get(name) is not None for name in names):
                     raise InputError(
-                        f"{type(given['self']).__name__}.forward was looked up before attach, so "
+                        f"{type(module).__name__}.forward was looked up before attach, so "
                         "its mask cannot be seen; call the model, or look it up again"
                     )

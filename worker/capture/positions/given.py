@@ -31,16 +31,27 @@ class Given:
     mask: Mask | None = None
     cached: Cached = 0
     has_cache: bool = False
+    offset: int | None = None  # how many positions came before, where the host knows
+    generating: bool = False
+    doubt: str = ""  # why no input can be said to follow its mask
     text: bool = False
     ids: Tensor | None = None
     labels: Tensor | None = None
-    position_ids: Tensor | None = None
+    restarts: Callable[[], Tensor] | None = None  # whether each later position begins a document
     documents: Tensor | None = None  # each position's, in a packed row
     hints: list[Callable[[], Tensor]] = field(default_factory=list)  # other signs of what is real
 
     @property
     def separates_documents(self) -> bool:
-        return isinstance(self.mask, AttentionMatrix) and self.position_ids is None
+        return isinstance(self.mask, AttentionMatrix) and self.restarts is None
 
-    def fits(self, mask: Mask) -> bool:
-        return mask.fits(self.shape, self.has_cache)
+    def part_of(self, mask: Mask) -> Mask | None:
+        """What it takes of a user's mask, which may cover earlier and later positions too."""
+        if mask.shape == self.shape and not (self.generating and self.offset):
+            return mask
+        continued = (self.has_cache or self.generating) and len(mask.shape) == len(self.shape) == 2
+        if not continued or mask.shape[0] != self.shape[0]:
+            return None
+        first = int(self.cached) if self.offset is None else self.offset
+        part = mask.values[:, first : first + self.shape[1]]
+        return Mask(part) if part.shape == self.shape else None

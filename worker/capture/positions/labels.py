@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ GAP = -1  # filled in by the model, and so perhaps padding
 OTHER = -2  # a row of another input
 _MOST_LABELS = 4  # attention's scores have two
 _MOST_REPEATS = 256  # of each position in one index; more means that they are mixed with channels
+_uses = itertools.count(2)
 
 
 class Grid(NamedTuple):
@@ -49,11 +51,24 @@ class Label:
     routed: bool = False  # the order depends on the data, and the index is on the data's device
     gaps: bool = False  # whether the index may hold a GAP
     windowed: bool = False  # each stands for a window that ends there, and the first ones are gone
+    displaced: bool = False  # cut out, joined or turned, perhaps by amounts that the data chose
+    as_keys: bool = False  # the tensor's rows are another input's, which attends to these positions
+    first_use: int = 1  # orders the pieces that a loop cuts out; zero until this one is used
+
+    @property
+    def doubts(self) -> tuple[bool, bool, bool]:
+        """Of two labels on the same elements, the one with fewer says where those belong."""
+        return self.gaps, self.routed, self.displaced
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is one position of each sample, as in a loop over time."""
+        return self.displaced and self.index.numel() <= self.grid.batch
 
     def varies(self, axis: int) -> bool:
         return self.index.shape[axis] != 1
 
-    def moved(self, index: Tensor, **changes: bool) -> Label:
+    def moved(self, index: Tensor, **changes: int) -> Label:
         """With another index, of which a broadcast axis keeps one entry."""
         if changes.get("gaps", self.gaps) and index.is_cpu:
             changes["gaps"] = bool((unbroadcast(index) == GAP).any())
@@ -111,9 +126,12 @@ def merged(origins: Iterable[Origin], ndim: int) -> Origin:
         labels = placed  # a summary that is added to every position leaves them as they are
     elif reason > Unlabelled.CONSTANT:
         labels = []
+    labels = [x if x.first_use else replace(x, first_use=next(_uses)) for x in labels]
     if len(labels) > 1:
-        labels.sort(key=lambda label: (label.gaps, label.routed, -label.index.numel()))
-        labels = [new for at, new in enumerate(labels) if not _covered(new, labels[:at])]
+        labels.sort(key=lambda x: (*x.doubts, -x.index.numel(), -x.first_use))
+        labels = [
+            new for at, new in enumerate(labels) if not any(_covers(x, new) for x in labels[:at])
+        ]
     return tuple(labels[:_MOST_LABELS]) or reason
 
 
@@ -122,10 +140,12 @@ def _with_axes(label: Label, ndim: int) -> Label:
     return replace(label, index=label.index[(None,) * missing]) if missing else label
 
 
-def _covered(new: Label, others: Sequence[Label]) -> bool:
-    """Whether another label of its sequence already varies along all the axes that it does."""
-    return any(
-        other.grid == new.grid
-        and all(n in (1, size) for n, size in zip(new.index.shape, other.index.shape, strict=True))
-        for other in others
-    )
+def _covers(first: Label, later: Label) -> bool:
+    """Whether a label makes another needless. If not, a row needs both positions to be real."""
+    sizes = zip(later.index.shape, first.index.shape, strict=True)
+    if first.grid != later.grid or not all(n in (1, size) for n, size in sizes):
+        return False
+    if first.index.shape != later.index.shape or first.doubts != later.doubts or first.routed:
+        return True
+    # A recurrent state takes the position of the newest step that went into it.
+    return first.is_step or first.index is later.index or first.index.equal(later.index)

@@ -52,7 +52,9 @@ class Mask:
 
     def _check(self) -> None:
         if self._wrong and self._wrong.get():
-            raise InputError("its mask is not a tensor of ones for rows and zeros for padding")
+            raise InputError(
+                "its mask is not ones for rows and zeros for padding; mask=None ignores it"
+            )
 
     @staticmethod
     def _own(values: Tensor, length: int, cached: Cached) -> Tensor:
@@ -66,8 +68,18 @@ class Mask:
 class PaddingMask(Mask):
     """torch's own `key_padding_mask`: True, or −∞, for padding."""
 
-    def __init__(self, values: Tensor) -> None:
-        super().__init__(values > _BLOCKED if values.is_floating_point() else values == 0)
+    def documents(self, length: int, cached: Cached) -> None:
+        return None
+
+    def _flags(self) -> Tensor:
+        return ~super()._flags()
+
+    def _misread(self) -> Tensor:
+        return (self.values != 0) & (self.values > _BLOCKED)
+
+    def _check(self) -> None:
+        if self._wrong and self._wrong.get():
+            raise InputError("its key_padding_mask must be flags, or 0 for rows and −∞ for padding")
 
 
 class AttentionMatrix(Mask):

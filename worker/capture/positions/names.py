@@ -8,7 +8,10 @@ from typing import NamedTuple
 from eigenstream.worker.capture.selection import USUAL_MASK
 
 NOT_TOKENS = re.compile(r"pixel|image|video|visual|audio|features|values|coder_|memory|tgt")
-PADDING = re.compile(r"pad.*mask")
+# These have a value for each token. Any other argument of that shape may be another input.
+PER_TOKEN = re.compile(r"labels|position|type_ids|mask")
+# A mask under a name of the model's own may mark padding, unless it is one of these.
+NOT_PADDING = re.compile(r"^(src|tgt|memory|attn)_mask|causal|loss|label|head|special|global")
 TEXT = re.compile(r"_ids$|inputs_embeds$|encoder_outputs")
 _AUDIO = ("input_features", "input_values")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -31,11 +31,14 @@ class Plain:
 
     number: int
     axes: tuple[str, ...]
-    pooled: bool = False  # time has been summed away
+    pooled: bool = False  # there is one row for each sample
+    column: int | None = None  # the position that it was taken from, as BERT's is from the first
     windowed = False
 
     def take(self, flags: Tensor, shape: Sequence[int], gap: bool | None = None) -> Tensor:
         """A sequence's batch×length flags, laid out to broadcast to the positions' shape."""
+        if self.column is not None and not self.pooled:
+            flags = flags[:, self.column, None]
         flags = flags.any(1, keepdim=True) if self.pooled else flags
         sizes = {"b": flags.shape[0], "t": flags.shape[1], "bt": flags.numel(), "": 1}
         pairs = zip(self.axes, shape, strict=False)
@@ -65,26 +68,31 @@ class Picked:
 
     def take(self, flags: Tensor, shape: Sequence[int], gap: bool | None = None) -> Tensor:
         """`gap` is the flag of positions that the model filled in, if that is known."""
-        if gap is None and self.label.gaps and (self.label.index == GAP).any():
-            raise Untraceable
+        index = self._without_gaps() if gap is None and self.label.gaps else self.label.index
         flags = flags.any(1, keepdim=True).expand_as(flags) if self.pooled else flags
-        index = self.label.index
         flags = to_device(flags, index.device) if flags.is_cpu else flags
         ends = to_device(torch.tensor([True, bool(gap)], device="cpu"), flags.device)  # OTHER, GAP
         return torch.cat([flags.flatten(), ends])[to_device(index, flags.device)]
+
+    def _without_gaps(self) -> Tensor:
+        """Where all the other rows are back in their places, a gap is its own place. It waits."""
+        index, grid = self.label.index, self.label.grid
+        if not (gaps := index == GAP).any():
+            return index
+        for _, order in _orders(grid) if not gaps.all() else ():
+            if order.shape == index.squeeze().shape:
+                whole = to_device(order, index.device).reshape(index.shape)
+                if (gaps | (index == whole)).all():
+                    return whole
+        raise Untraceable
 
 
 Layout = Plain | Picked
 Route = tuple[Layout, ...] | Unlabelled
 
 
-def route_of(
-    origin: Origin, shape: Sequence[int], axes: Sequence[int], summaries: Sequence[int]
-) -> Route:
-    """For a tensor whose positions lie along `axes`. Its other axes must not be positions.
-
-    One row for each sample stands for all of it if it is taken from a column in `summaries`.
-    """
+def route_of(origin: Origin, shape: Sequence[int], axes: Sequence[int]) -> Route:
+    """For a tensor whose positions lie along `axes`. Its other axes must not be positions."""
     if isinstance(origin, Unlabelled):
         return origin
     others, layouts = [axis for axis in range(len(shape)) if axis not in axes], []
@@ -95,23 +103,41 @@ def route_of(
         # Several rows that each sum a whole sample may be slots that a router filled.
         if label.pooled and index.numel() != math.prod(shape[axis] for axis in axes):
             return Unlabelled.LOST
-        layouts.append(_layout(label.moved(index), summaries))
+        layouts.append(_layout(label.moved(index)))
     return tuple(layouts)
 
 
-def _layout(label: Label, summaries: Sequence[int]) -> Layout:
-    index, grid = label.index, label.grid
+def as_steps(route: Route) -> Route:
+    """For a recurrent cell, whose one row for each sample is that of a single position."""
+    if isinstance(route, Unlabelled):
+        return route
+    return tuple(
+        replace(each, pooled=False) if isinstance(each, Plain) and each.column is not None else each
+        for each in route
+    )
+
+
+def _layout(label: Label) -> Layout:
+    index, grid, column = label.index, label.grid, None
     if label.routed or not index.is_cpu:
         return Picked(label)
-    columns = (grid.positions[:, column] for column in summaries if grid.length > 1)
-    if pooled := label.pooled or any(map(index.equal, columns)):
+    if label.displaced and not label.pooled and index.shape == (grid.batch,) and grid.length > 1:
+        column = int(index[0]) if 0 <= index[0] < grid.length else 0
+        column -= grid.length * (column == grid.length - 1)
+        column = column if index.equal(grid.positions[:, column]) else None
+    if pooled := label.pooled or column is not None:
         index, grid = index // grid.length, grid._replace(length=1)
+    elif label.displaced or label.windowed:
+        return Picked(label)
     varying = index.squeeze()
     for names, order in _orders(grid):
-        if varying.shape == order.shape and varying.equal(order) and not label.windowed:
+        if varying.shape == order.shape and varying.equal(order):
             named = iter(names)
             return Plain(
-                grid.number, tuple(next(named) if n > 1 else "" for n in index.shape), pooled
+                grid.number,
+                tuple(next(named) if n > 1 else "" for n in index.shape),
+                pooled,
+                column,
             )
     return Picked(label)
 

@@ -77,6 +77,9 @@ def _of_sequences(call: Call, name: str, layouts: tuple[Layout, ...], shape: Sha
     for layout, sequence in zip(layouts, sequences, strict=True):
         if not isinstance(layout, _Table):
             call.placed.add((name, sequence.grid))
+        column = layout.column if isinstance(layout, Plain) and layout.pooled else None
+        if column is not None and call.columns.setdefault((name, sequence.grid), column) != column:
+            raise InputError("it runs once for each position; watch the steps' stacked outputs")
         if layout.windowed:
             if not sequence.padded_only_after() or (call.selection.skips and sequence.is_text):
                 raise Untraceable
@@ -130,7 +133,8 @@ def _of_unknown(call: Call, shape: Shape) -> Flags:
     if call.obscure:
         raise InputError(call.obscure)
     for sequence in call.sequences:
-        if (mask := sequence.given.mask) and not sequence.given.inputs and sequence.role != "media":
+        given = sequence.given
+        if (mask := given.mask) and not (given.inputs or given.doubt) and given.role != "media":
             if mask.shape == shape and not call.selection.skips:
                 masks = [mask, call.own_mask.mask] if call.own_mask else [mask]
                 return all_of(_laid_on(each, shape) for each in masks)
@@ -142,8 +146,9 @@ def _of_unknown(call: Call, shape: Shape) -> Flags:
         raise UnfitMask(call.own_mask.mask.shape, f"its positions are {shape}")
     if call.selection.skip_first or not all(each is None or each.all() for each in flags):
         raise InputError(
-            f"its positions, {shape}, could not be matched with the model's input, so those to "
-            "leave out are unknown; watch another layer, or run batches with none to leave out"
+            next((each.given.doubt for each in call.sequences if each.given.doubt), None)
+            or f"its positions, {shape}, could not be matched with the model's input, so those to "
+            "leave out are unknown; mark its rows with tap.masked(...), and pass mask=None"
         )
     return _laid_on(own.mask, shape) if own else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -23,6 +23,7 @@ class Scope:
     module: nn.Module
     parameters: tuple[str, ...]  # of its `forward`
     within: frozenset[nn.Module]  # it, and all below it
+    time_first: list[bool] = field(default_factory=list)  # as in the last call that showed it
 
     def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, with those in a batch that is given as one mapping."""

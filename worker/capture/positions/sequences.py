@@ -14,6 +14,7 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.transfers import to_device
 from eigenstream.worker.capture.positions.given import IGNORED_LABEL, Given, OwnMask
 from eigenstream.worker.capture.positions.labels import Grid
+from eigenstream.worker.capture.positions.masks import Mask
 from eigenstream.worker.capture.positions.routes import Layout
 from eigenstream.worker.capture.selection import Selection
 
@@ -54,7 +55,7 @@ class Sequence:
 
     @cached_property
     def takes_own_mask(self) -> bool:
-        return self._own_mask_fits or any(parent.takes_own_mask for parent, _ in self.parents)
+        return bool(self._own) or any(parent.takes_own_mask for parent, _ in self.parents)
 
     @cached_property
     def real(self) -> Flags:
@@ -66,9 +67,8 @@ class Sequence:
     @cached_property
     def offered(self) -> Flags:
         """The real positions that the user's own mask lets through."""
-        if self.own_mask and self._own_mask_fits:
-            own = self.own_mask.mask.real(self.grid.length, self.given.cached)
-            return all_of([self.real, own])
+        if self._own:
+            return all_of([self.real, self._own.real(self.grid.length, 0)])
         if not self.takes_own_mask:
             return self.real
         return self._whole(all_of([self.real, self._inherited(lambda parent: parent.offered)]))
@@ -76,8 +76,7 @@ class Sequence:
     @cached_property
     def kept(self) -> Flags:
         """The positions that are rows."""
-        later = self._places() >= first if (first := self.selection.skip_first) else None
-        return self._whole(all_of([self.offered, later, self._by_token, self._by_loss]))
+        return self._whole(all_of([self.offered, self._later, self._by_token, self._by_loss]))
 
     def padded_only_after(self) -> bool:
         """Whether no real position follows padding, along any axis. It waits for the device."""
@@ -90,10 +89,11 @@ class Sequence:
     def is_text(self) -> bool:
         return self.given.text or any(parent.is_text for parent, _ in self.parents)
 
-    @property
-    def _own_mask_fits(self) -> bool:
-        own, given = self.own_mask, self.given
-        return own is not None and own.role in (None, self.role) and given.fits(own.mask)
+    @cached_property
+    def _own(self) -> Mask | None:
+        own = self.own_mask
+        applies = own and own.role in (None, self.role) and not self.given.doubt
+        return self.given.part_of(own.mask) if own and applies else None
 
     @cached_property
     def _by_token(self) -> Flags:
@@ -103,7 +103,7 @@ class Sequence:
             skipped = to_device(torch.tensor(self.selection.skip_tokens, device="cpu"), ids.device)
             return (ids[..., None] != skipped).all(-1)  # `isin` may wait for the device
         if not self.parents:
-            raise InputError("skip_tokens needs token ids, and the model was given none")
+            raise InputError("skip_tokens needs token ids, and this forward has only embeddings")
         return self._inherited(lambda parent: parent._by_token)
 
     @cached_property
@@ -113,8 +113,37 @@ class Sequence:
         if self.given.labels is not None:
             return self.given.labels != IGNORED_LABEL
         if not self.parents:
-            raise InputError("loss_only needs a label for each token, and the model was given none")
+            raise InputError(
+                "loss_only needs a label for each token; pass labels, or loss_only=False"
+            )
         return self._inherited(lambda parent: parent._by_loss)
+
+    @cached_property
+    def _later(self) -> Flags:
+        """Past a document's first tokens, here and before an outer model added a soft prompt."""
+        first = self.selection.skip_first
+        return all_of([self._places() >= first, self._later_unprompted]) if first else None
+
+    @cached_property
+    def _later_unprompted(self) -> Flags:
+        def outer(parent: Sequence) -> Flags:
+            own, given = self.given.mask, parent.given
+            prompted = (
+                own and given.mask and given.mask.shape != own.shape and given.shape[1:] > (1,)
+            )
+            return parent._later if prompted and parent.is_text else parent._later_unprompted
+
+        return self._inherited(outer)
+
+    def _earlier(self) -> Tensor | int:
+        """The cached positions that the user's mask lets through."""
+        given, own = self.given, self.own_mask
+        covered = own and given.offset and own.mask.shape[1:] >= (given.offset + self.grid.length,)
+        return (
+            (own.mask.values[:, : given.offset] != 0).sum(1, True)
+            if own and covered
+            else given.cached
+        )
 
     def _places(self) -> Tensor:
         """How many real positions come before each in its document."""
@@ -125,6 +154,8 @@ class Sequence:
             counts = given.mask.counts(length, given.cached)
         elif self.real is not None:
             counts = self.real.cumsum(1) + given.cached
+        elif self._starts is None and self.offered is not None:  # it stands for a padding mask
+            counts = self.offered.cumsum(1) + self._earlier()
         else:
             device = given.cached.device if isinstance(given.cached, Tensor) else "cpu"
             counts = torch.arange(1, length + 1, device=device)[None] + given.cached
@@ -138,8 +169,8 @@ class Sequence:
     def _starts(self) -> Flags:
         """Where a packed row begins another document."""
         given, starts = self.given, []
-        if given.position_ids is not None:
-            starts.append(given.position_ids.diff(dim=1) <= 0)
+        if given.restarts:
+            starts.append(given.restarts())
         numbers = given.documents
         if numbers is None and given.mask:
             numbers = given.mask.documents(self.grid.length, given.cached)

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from eigenstream.worker.capture.positions.labels import Origin, Unlabelled, Untraceable, labels_of
-from eigenstream.worker.capture.positions.rules import Operation, rule_for
+from eigenstream.worker.capture.positions.rules import Operation, picking, rule_for
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNWRITTEN = ("empty", "new_empty")  # a kernel that is no operator may fill these
+_PICKING = ("index.", "index_select", "gather", "flip", "roll", "sort")
 
 
 class Tracer(TorchDispatchMode):
@@ -77,18 +78,20 @@ class Tracer(TorchDispatchMode):
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
             finally:
                 self.stop()
+        shape = inputs[0].shape if inputs else ()
         result = operator(*args, **kwargs)
         outputs = _tensors([result])
         if outputs and not any(tensor.is_nested for tensor in outputs):
-            self._follow(Operation(operator, args, kwargs, inputs, outputs, self.origin))
+            self._follow(Operation(operator, args, kwargs, inputs, shape, outputs, self.origin))
         return result
 
     def _follow(self, op: Operation) -> None:
         viewed = op.inputs[0] if getattr(op.operator, "is_view", False) else None
+        reshapes = torch.Tag.inplace_view in getattr(op.operator, "tags", ())
         for tensor, origin in zip(op.outputs, self._origins(op), strict=True):
-            base = self._base(tensor)
+            base = None if reshapes else self._base(tensor)
             if base and (whole := base()) is not None and not _alike(origin, self.origin(tensor)):
-                self.mark(whole, Unlabelled.LOST)  # a part of it has been overwritten
+                self.mark(whole, picking.overwritten(whole, self.origin(whole), tensor, origin))
             self.mark(tensor, origin if tensor.ndim else Unlabelled.CONSTANT, viewed)
 
     def _origins(self, op: Operation) -> list[Origin]:
@@ -100,6 +103,8 @@ class Tracer(TorchDispatchMode):
             return [Unlabelled.CONSTANT] * count
         if not any(map(labels_of, origins)):
             read = origins[1:] if name.startswith(("copy_", "fill_", "bernoulli_")) else origins
+            if name.startswith(_PICKING) and origins[0] is Unlabelled.UNSEEN:
+                return [Unlabelled.LOST] * count  # its shape no longer says where its rows belong
             return [max(read, default=Unlabelled.CONSTANT)] * count
         try:
             found = rule(op) if (rule := rule_for(op.operator)) else Unlabelled.UNSEEN

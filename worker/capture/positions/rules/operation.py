@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from eigenstream.worker.capture.positions.labels import (
@@ -24,6 +23,7 @@ class Operation:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     inputs: list[Tensor]
+    shape: Sequence[int]  # of the first input, before an operator that works in place changed it
     outputs: list[Tensor]
     origin: Callable[[Tensor], Origin]
 
@@ -33,11 +33,6 @@ class Operation:
         arguments = self.operator._schema.arguments
         given = {each.name: value for each, value in zip(arguments, self.args, strict=False)}
         return {each.name: each.default_value for each in arguments} | given | self.kwargs
-
-    @property
-    def shape(self) -> torch.Size:
-        """Of the first input."""
-        return self.inputs[0].shape
 
     @property
     def ndim(self) -> int:

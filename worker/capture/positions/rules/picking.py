@@ -35,9 +35,21 @@ def _index(op: Operation) -> Origin:
     keys = op.args[1]
     if labels_of(op.origin(op.inputs[0])):
         return op.each(lambda label: _indexed(label, op.shape, keys))
-    if len(keys) > 1 or keys[0].dtype == torch.bool:
-        return Unlabelled.UNSEEN
+    if len(keys) > 1 or keys[0].dtype == torch.bool or not _is_table(op, keys[0]):
+        return _unlabelled(op)
     return _look_up(op)
+
+
+def _is_table(op: Operation, keys: Tensor) -> bool:
+    """Whether the first input, which has no labels, gives a row for each of the keys' positions."""
+    in_order = not any(label.routed or label.pooled for label in labels_of(op.origin(keys)))
+    origin = op.origin(op.inputs[0])
+    return origin is Unlabelled.CONSTANT or (origin is Unlabelled.UNSEEN and in_order)
+
+
+def _unlabelled(op: Operation) -> Origin:
+    """Of rows that were picked from a tensor with no labels."""
+    return Unlabelled.FREE if op.origin(op.inputs[0]) is Unlabelled.FREE else Unlabelled.LOST
 
 
 def _indexed(label: Label, shape: Sequence[int], keys: Sequence[Tensor | None]) -> Label:
@@ -71,6 +83,8 @@ def _index_select(op: Operation) -> Origin:
     axis, keys = op.args[1] % op.ndim, op.args[2].view(-1)
     if labels_of(op.origin(op.inputs[0])):
         return op.each(lambda label: _indexed(label, op.shape, [*[None] * axis, keys]))
+    if not _is_table(op, op.args[2]):
+        return _unlabelled(op)
     shape = [-1 if each == axis else 1 for each in range(op.ndim)]
     return op.each(lambda label: label.moved(label.index.reshape(shape)), op.args[2])
 
@@ -78,7 +92,7 @@ def _index_select(op: Operation) -> Origin:
 @rule("gather")
 def _gather(op: Operation) -> Origin:
     if not labels_of(op.origin(op.inputs[0])):
-        return op.origin(op.args[2])
+        return op.origin(op.args[2]) if _is_table(op, op.args[2]) else _unlabelled(op)
     return op.each(lambda label: _gathered(label, op.args[1], op.args[2]))
 
 
@@ -93,6 +107,15 @@ def _gathered(label: Label, axis: int, keys: Tensor) -> Label:
     label.refuse_size((keys := unbroadcast(keys)).shape)
     index = to_device(label.index, keys.device).take_along_dim(keys, axis)
     return label.moved(index, routed=True).tidied()
+
+
+@rule("_pack_padded_sequence")
+def _pack(op: Operation) -> list[Origin]:
+    def move(label: Label) -> Label:
+        index = op.operator(label.spread(op.shape, (0, 1)), *op.args[1:])[0]
+        return label.moved(index, routed=True)
+
+    return [op.each(move)]
 
 
 @rule("index_put _index_put_impl index_add index_copy")
@@ -137,3 +160,26 @@ def _scatter(op: Operation) -> Origin:
         return label.moved(whole, routed=True, gaps=True).tidied()
 
     return labels_of(op.each(put, op.inputs[2])) or Unlabelled.LOST
+
+
+def overwritten(whole: Tensor, held: Origin, part: Tensor, new: Origin) -> Origin:
+    """A tensor's origin after a write to a view of it, as when a loop fills a buffer."""
+    if isinstance(held, Unlabelled) and isinstance(new, Unlabelled):
+        return max(held, new)
+    width, offset = whole.shape[-1], part.storage_offset() - whole.storage_offset()
+    strides = [0 if n == 1 else stride for n, stride in zip(part.shape, part.stride(), strict=True)]
+    whole_rows = part.shape[-1:] == (width,) and strides[-1] == 1 and whole.is_contiguous()
+    if not whole_rows or any(n % width for n in (offset, *strides[:-1])) or not labels_of(new):
+        return Unlabelled.LOST
+    label, *_ = labels = (*labels_of(new), *labels_of(held))
+    if len(labels_of(new)) > 1 or len(labels_of(held)) > 1 or label.pooled:
+        return Unlabelled.LOST
+    if any(each.grid != label.grid or each.varies(-1) for each in labels):
+        return Unlabelled.LOST
+    start = labels[1].index if len(labels) > 1 else torch.tensor(GAP, device="cpu")
+    start = to_device(start, device := _device([each.index for each in labels]))
+    index = start.expand(*whole.shape[:-1], 1).clone(memory_format=torch.contiguous_format)
+    rows = index.as_strided(part.shape[:-1], [n // width for n in strides[:-1]], offset // width)
+    rows.copy_(to_device(label.index[..., 0], device))
+    routed = any(each.routed for each in labels)
+    return (label.moved(index, gaps=True, displaced=True, routed=routed),)

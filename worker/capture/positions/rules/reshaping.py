@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ from eigenstream.worker.capture.positions.labels import (
 )
 from eigenstream.worker.capture.positions.rules.operation import Operation, rule
 
+_NO_END = 1 << 62  # a slice with no end is given one beyond this
+
 
 @rule("""
     t transpose permute select slice unsqueeze squeeze expand diagonal unfold split
@@ -31,7 +34,14 @@ from eigenstream.worker.capture.positions.rules.operation import Operation, rule
 def _view(op: Operation) -> list[Origin]:
     def views(label: Label) -> list[Label]:
         found = op.operator(label.index.expand(op.shape).detach(), *op.args[1:], **op.kwargs)
-        return [label.moved(index) for index in ([found] if isinstance(found, Tensor) else found)]
+        parts = [label.moved(index) for index in ([found] if isinstance(found, Tensor) else found)]
+        bounded = op.named.get("end") is not None and op.named["end"] < _NO_END
+        if parts[0].index.numel() == label.index.numel() and not (
+            bounded and label.varies(op.named["dim"])
+        ):
+            return parts
+        first_use = label.first_use if label.is_step else 0
+        return [replace(part, displaced=True, first_use=first_use) for part in parts]
 
     return list(zip(*map(views, labels_of(op.origin(op.inputs[0]))), strict=True))
 
@@ -57,6 +67,15 @@ def _reshape(op: Operation) -> Origin:
     return op.each(move)
 
 
+@rule("as_strided")
+def _restride(op: Operation) -> Origin:
+    """Pooling uses it on axes of one entry, which moves nothing."""
+    pooled = all(label.pooled for label in labels_of(op.origin(op.inputs[0])))
+    return (
+        op.origin(op.inputs[0]) if pooled and op.shape == op.outputs[0].shape else Unlabelled.UNSEEN
+    )
+
+
 def _regrouped(old: Sequence[int], new: Sequence[int]) -> list[tuple[range, range]]:
     """The runs of axes, before and after a reshape, that hold the same elements."""
     groups, i, j = [], 0, 0
@@ -76,7 +95,12 @@ def _regrouped(old: Sequence[int], new: Sequence[int]) -> list[tuple[range, rang
 def _turn(op: Operation) -> Origin:
     if not op.named["dims"]:
         raise Untraceable
-    return op.each(lambda label: label.moved(op.operator(label.index, *op.args[1:])))
+
+    def move(label: Label) -> Label:
+        displaced = label.displaced or any(map(label.varies, op.named["dims"]))
+        return label.moved(op.operator(label.index, *op.args[1:]), displaced=displaced)
+
+    return op.each(move)
 
 
 @rule("repeat")
@@ -94,7 +118,11 @@ def _pad(op: Operation) -> Origin:
     def move(label: Label) -> Label:
         amounts = [n * label.varies(-1 - at // 2) for at, n in enumerate(op.args[1])]
         gaps = label.gaps or max(amounts, default=0) > 0
-        return label.moved(pad(label.index, amounts, value=GAP), gaps=gaps)
+        return label.moved(
+            pad(label.index, amounts, value=GAP),
+            gaps=gaps,
+            displaced=label.displaced or any(amounts),
+        )
 
     return op.each(move)
 
@@ -132,4 +160,5 @@ def _joined(parts: Sequence[tuple[Origin, int]], axis: int, grid: Grid) -> Label
         found[0].refuse_size(shape)
         pieces.append(to_device(index, device).expand(shape))
     flags = {flag: any(getattr(x, flag) for x in found) for flag in ("routed", "windowed")}
-    return found[0].moved(torch.cat(pieces, axis), gaps=gaps, **flags).tidied()
+    joined = found[0].moved(torch.cat(pieces, axis), gaps=gaps, **flags).tidied()
+    return replace(joined, displaced=joined.displaced or joined.varies(axis))

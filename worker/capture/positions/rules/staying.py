@@ -28,7 +28,7 @@ def elementwise(op: Operation) -> Origin:
 def _same(op: Operation) -> list[Origin]:
     """The first output lies as the first input does, though it may have other channels."""
     first = op.origin(op.inputs[0])
-    return [first if labels_of(first) else max(first, Unlabelled.UNSEEN)]
+    return [Unlabelled.UNSEEN if first is Unlabelled.CONSTANT else first]
 
 
 @rule("copy")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ def _reduced(origin: Origin, axes: Sequence[int]) -> Origin:
     def reduce(label: Label) -> Origin:
         if not (along := [axis for axis in axes if label.varies(axis)]):
             return (label,)
+        if label.as_keys:
+            return Unlabelled.FREE
         if not label.index.numel():
             return Unlabelled.CONSTANT
         last = label.index.amax(along, keepdim=True)
@@ -45,9 +48,11 @@ def _reduced(origin: Origin, axes: Sequence[int]) -> Origin:
             return (label.moved(last.where(first == last, GAP), gaps=True),)
         if first.equal(last):
             return (label.moved(last),)
-        if (first // label.grid.length).equal(last // label.grid.length):
+        if not (samples := last // label.grid.length).equal(first // label.grid.length):
+            return Unlabelled.LOST
+        if label.pooled or len(last.unique()) == len(samples.unique()):
             return (label.moved(last, pooled=True, windowed=False),)
-        return Unlabelled.LOST
+        return tuple(label.moved(end, displaced=True) for end in (last, first))  # of each window
 
     labels = labels_of(origin)
     return merged(map(reduce, labels), labels[0].index.ndim) if labels else origin
@@ -59,8 +64,10 @@ def _product(op: Operation) -> Origin:
     left, right = op.inputs[added : added + 2]
     if min(left.ndim, right.ndim) < 2:
         return Unlabelled.UNSEEN
-    factors = _reduced(op.origin(left), [-1]), _reduced(op.origin(right), [-2])
-    return merged([*factors, *map(op.origin, op.inputs[:added])], op.ndim)
+    rows, columns = _reduced(op.origin(left), [-1]), _reduced(op.origin(right), [-2])
+    if rows is Unlabelled.FREE and isinstance(columns, tuple):
+        columns = tuple(replace(label, as_keys=label.varies(-1)) for label in columns)
+    return merged([rows, columns, *map(op.origin, op.inputs[:added])], op.ndim)
 
 
 @rule("linear")
@@ -74,6 +81,14 @@ def _linear(op: Operation) -> Origin:
 def attention(op: Operation) -> list[Origin]:
     queries, _, values = map(op.origin, op.inputs[:3])
     return [_reduced(values, [-2]) if queries == Unlabelled.CONSTANT else queries]
+
+
+@rule("_adaptive_avg_pool2d adaptive_max_pool2d")
+def _pool(op: Operation) -> Origin:
+    origin = _reduced(op.origin(op.inputs[0]), [x for x in (-2, -1) if op.outputs[0].shape[x] == 1])
+    if any(label.varies(-1) or label.varies(-2) for label in labels_of(origin)):
+        raise Untraceable
+    return origin
 
 
 @rule("convolution avg_pool2d max_pool2d_with_indices")
@@ -92,19 +107,24 @@ def _slide(op: Operation) -> Origin:
 
     def move(label: Label) -> Label:
         for axis, (size, stride, padding, dilation) in windows:
-            if not label.varies(axis):
-                continue
-            if named.get("transposed") or named.get("ceil_mode"):
-                raise Untraceable
-            first, length = max(dilation * (size - 1) - 2 * padding, 0), op.shape[axis]
-            ends = first + stride * torch.arange(op.outputs[0].shape[axis], device="cpu")
-            index = label.index.movedim(axis, -1)
-            index = pad(index, (0, 1), value=GAP)[..., ends.clamp_max(length)].movedim(-1, axis)
-            # Where the model pads by itself, the windows that are gone were its own padding.
-            windowed = label.windowed or stride > 1 or (first > 0 and not label.gaps)
-            gaps = label.gaps or int(ends[-1]) >= length
-            label = label.moved(index, gaps=gaps, windowed=windowed)
+            if label.varies(axis):
+                if named.get("transposed") or named.get("ceil_mode"):
+                    raise Untraceable
+                span, count = dilation * (size - 1) + 1, op.outputs[0].shape[axis]
+                label = _window_ends(label, axis, span - 2 * padding, stride, count)
         return label
 
-    origin = op.each(move)
-    return _reduced(origin, [1]) if convolves else origin
+    whole = [axis for axis, _ in windows if op.outputs[0].shape[axis] == 1]  # as in pooling
+    origin = _reduced(op.origin(op.inputs[0]), whole + [1] * convolves)
+    return tuple(map(move, origin)) if isinstance(origin, tuple) else origin
+
+
+def _window_ends(label: Label, axis: int, span: int, stride: int, count: int) -> Label:
+    """`span` is the inputs that the first window needs. Padding that was added first lowers it."""
+    index, before, added = label.index.movedim(axis, -1), 0, 0
+    if label.gaps and len(real := (index != GAP).reshape(-1, index.shape[-1]).any(0).nonzero()):
+        before, added = int(real[0]), index.shape[-1] - 1 - int(real[-1] - real[0])
+    lost = max(span - 1 - added, 0)
+    ends = (before + lost + stride * torch.arange(count, device="cpu")).clamp_max(index.shape[-1])
+    index = pad(index, (0, 1), value=GAP)[..., ends].movedim(-1, axis)
+    return label.moved(index, gaps=True, windowed=label.windowed or stride > 1 or lost > 0)
