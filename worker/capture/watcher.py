@@ -103,15 +103,10 @@ class Watcher:
     def _observe(self, watch: _Watch, seen: Sighting) -> None:
         with self._lock, isolated():  # once for all the streams
             if not watch.outlets:
-                whole, experts = (
-                    self._site(watch, seen),
-                    seen.turn and range(seen.turn.experts.count),
-                )
+                whole, dtype = self._site(watch, seen), seen.tensor.dtype
                 watch.outlets = {
-                    expert: self._open(
-                        watch.layer, replace(whole, expert=expert), seen.tensor.dtype
-                    )
-                    for expert in experts or [None]
+                    expert: self._open(watch.layer, replace(whole, expert=expert), dtype)
+                    for expert in (range(seen.turn.experts.count) if seen.turn else [None])
                 }
             first = (outlets := watch.outlets[seen.expert])[0][0][0]
             tensor = first.channels_last(seen.tensor.detach())
@@ -128,9 +123,7 @@ class Watcher:
     def _repeats(self, watch: _Watch, tensor: Tensor, keep: Tensor | None) -> bool:
         """Whether the last hook saw these very rows: as one input of two linear layers."""
         layer, last, self._last = watch.layer, self._last, None
-        whole = layer.on == "input" and not (
-            layer.parts or layer.head_width or layer.axis is not None
-        )
+        whole = layer.on == "input" and layer.parts is layer.head_width is layer.axis is None
         # In inference mode nothing shows whether a tensor has been changed in place.
         if whole and hasattr(self.modules[watch.name], "in_features") and not tensor.is_inference():
             state = tensor._version, None if keep is None else (keep.data_ptr(), keep.stride())
