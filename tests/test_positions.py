@@ -2,18 +2,20 @@
 
 import types
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import peft
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import eigenstream as es
 from eigenstream.worker.capture.positions.tracer import Tracer
 from tests.architectures import tiny
 from tests.models import Masked, assert_is_pca, hooks_on, learned, recorded
+from tests.test_architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 CROSS_KEYS = "decoder.block.0.layer.1.EncDecAttention.k"
@@ -268,12 +270,13 @@ def test_heads_that_come_before_time():
 
 
 def test_an_image_projector_beside_a_mask():
-    from tests.test_architectures import ARCHITECTURES
-
     sample, head, settings = ARCHITECTURES["llava"]
     model, given = tiny("llava", head, **settings), sample(5, 0)
     name, every = "model.multi_modal_projector.linear_2", torch.ones(4, dtype=torch.bool)
     check(model, name, lambda: model(**given), every, skip_first=1, skip_tokens=[39])
+    ids = nn.functional.pad(given["input_ids"], (0, 2))  # its pad id is in its text's configuration
+    given |= {"input_ids": ids, "attention_mask": None, "labels": ids.where(ids > 0, -100)}
+    check(model, "lm_head", lambda: model(**given), ids > 0)
 
 
 def test_later_calls_are_not_traced_unless_they_are_larger():
@@ -348,23 +351,60 @@ def test_apply_follows_how_the_rows_were_chosen(tmp_path):
         torch.testing.assert_close(model(ids)[0], rebuilt)
 
 
-def test_apply_gives_the_same_gradients_under_checkpointing():
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_apply_gives_the_same_gradients_under_checkpointing_of_two_forwards(reentrant):
     class Checkpointed(Masked):
         def forward(self, rows, attention_mask, again):
             def block(rows):
-                return self.layer(rows).tanh()
+                return self.layer(rows.sin()).tanh()
 
-            return checkpoint(block, rows, use_reentrant=True) if again else block(rows)
+            return checkpoint(block, rows, use_reentrant=reentrant) if again else block(rows)
 
-    model, real, rows = Checkpointed(), batch([3, 9, 5], left=True)[1], torch.randn(3, 9, 6)
+    model, rows = Checkpointed(), torch.randn(3, 9, 6)
+    masks = [batch(lengths, left=True)[1] for lengths in ([3, 9, 5], [9, 2, 7])]
     with es.attach(model, "layer", 2, skip_first=1) as tap:
-        model(rows, real, False)
+        model(rows, masks[0], False)
     gradients = []
     with es.apply(model, tap.result()), torch.enable_grad():
         for again in (False, True):
-            model(own := rows.clone().requires_grad_(), real, again).sum().backward()
+            own = rows.clone().requires_grad_()
+            first, second = (model(own, real, again) for real in masks)
+            (first + 2 * second).sum().backward()
             gradients.append(own.grad)
     torch.testing.assert_close(*gradients)
+
+
+def test_selective_checkpointing_does_not_take_a_hooks_products_for_the_models():
+    model, rows = (
+        nn.Sequential(nn.Linear(200, 200), nn.Linear(200, 9, False)),
+        torch.randn(900, 200),
+    )
+    saving = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    with torch.enable_grad():
+        (expected,) = torch.autograd.grad(model(rows).square().sum(), model[1].weight)
+        with es.attach(model, "0", 2, method="sketch"):
+            loss = checkpoint(lambda: model(rows).square(), use_reentrant=False, context_fn=saving)
+            (found,) = torch.autograd.grad(loss.sum(), model[1].weight)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_second_sequence_with_a_mask_of_its_own():
+    model = tiny("luke", entity_vocab_size=40, entity_emb_size=8)
+    (ids, words), (named, entities) = batch([7, 3]), batch([1, 4])
+    more = {"entity_ids": named, "entity_attention_mask": entities.long()}
+    more["entity_position_ids"] = torch.zeros(2, 4, 2, dtype=torch.long)
+    real = torch.cat([words, entities], 1)
+    check(model, "encoder.layer.0.intermediate", lambda: model(ids, words.long(), **more), real)
+
+
+def test_a_layer_that_first_runs_late_is_still_followed():
+    config, (ids, real) = peft.LoraConfig(target_modules=["v_proj"]), batch([3, 9, 5])
+    (model := peft.get_peft_model(tiny("llama"), config)).add_adapter("late", config)
+    with es.attach(model, "layers.0.**.lora_A.*", 2) as tap:
+        for adapter in ["default"] * 20 + ["late"]:
+            model.set_adapter(adapter)
+            model(input_ids=ids, attention_mask=real.long())
+    assert list(tap.counts.values()) == [20 * 17, 17]
 
 
 def test_a_peft_model_and_its_base_share_globs_and_results():

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.hooks import Hook, Hooks, Method, eagerly, recomputing
 from eigenstream.worker.capture.positions.follower import Positions
+from eigenstream.worker.capture.positions.tracer import untraced
 
 Invocation = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -95,7 +96,7 @@ class FusedExperts:
     def _replay(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         positions = self._positions
         if positions and positions.counts_now() and not recomputing() and not replaying():
-            with positions.untraced(), torch.no_grad():
+            with untraced(), torch.no_grad():
                 for _ in self._each(forward, (args, kwargs)):
                     pass
         return forward(*args, **kwargs)

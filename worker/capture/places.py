@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
 from eigenstream.worker.capture.layers import tensor_in, with_tensor
 from eigenstream.worker.capture.positions.follower import Positions
 from eigenstream.worker.capture.positions.scopes import is_pretrained
+from eigenstream.worker.capture.positions.tracer import note_replacement, untraced
 from eigenstream.worker.capture.selection import Selection
 
 
@@ -77,11 +77,10 @@ def hook_places(
         if not (changes or turn or (positions and _counts(positions))):
             return None
         tensor = tensor_in(value, place.index, place.module)
-        with positions.untraced() if positions else nullcontext():
+        with untraced():
             if (changed := place.visit(Sighting(tensor, turn, place, positions))) is None:
                 return None
-        if positions:
-            positions.replace(tensor, changed)
+        note_replacement(tensor, changed)
         return with_tensor(value, tensor, changed)
 
     for name, module in modules.items():  # a wrapper may call an inner model and not the outer

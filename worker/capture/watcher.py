@@ -123,7 +123,7 @@ class Watcher:
     def _repeats(self, watch: _Watch, tensor: Tensor, keep: Tensor | None) -> bool:
         """Whether the last hook saw these very rows: as one input of two linear layers."""
         layer, last, self._last = watch.layer, self._last, None
-        whole = layer.on == "input" and layer.parts is layer.head_width is layer.axis is None
+        whole = layer.on == "input" and not (layer.parts or layer.head_width) and layer.axis is None
         # In inference mode nothing shows whether a tensor has been changed in place.
         if whole and hasattr(self.modules[watch.name], "in_features") and not tensor.is_inference():
             state = tensor._version, None if keep is None else (keep.data_ptr(), keep.stride())

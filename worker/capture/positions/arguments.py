@@ -48,6 +48,7 @@ class Arguments:
         self.translates = "decoder_input_ids" in {*scope.parameters, *named} or (
             "labels" in named and getattr(self._config, "is_encoder_decoder", False)
         )
+        self.full: set[str] = set()  # masks that were found to leave nothing out
         self.obscure = ""  # why some padding cannot be read, if it cannot
         self.unplaced: list[tuple[Tensor, Unlabelled]] = []  # inputs that may hold some anywhere
 
@@ -65,30 +66,60 @@ class Arguments:
             elif self._mask_name and not newest.mask and len(newest.shape) == 2:
                 newest.hints += padding_hints(newest, self._config)
         if is_pretrained(self._module):
-            found += [self._sequence(side) for side in MEDIA if self._mask_in(side)]
-        elif self._mask_name and not own:
+            found += map(self._media, [*MEDIA, *self._named_sides()])
+        if self._mask_name and (not own or is_pretrained(self._module)):
             found = self._beside_unknown_masks([given for given in found if given])
         return [given for given in found if given and not self.obscure]
+
+    def _named_sides(self) -> Iterator[Side]:
+        """As LUKE has `entity_ids` with an `entity_attention_mask`."""
+        known = {name for side in (MAIN, TARGET, SOURCE, *MEDIA) for name in side.masks}
+        for mask in self.tensors:
+            if (stem := mask.removesuffix(USUAL_MASK)) != mask and mask not in known:
+                inputs = tuple(name for name in self.tensors if name.startswith(stem))
+                yield Side("media", tuple(name for name in inputs if name != mask), (mask,))
+
+    def _media(self, side: Side) -> Given | None:
+        """Media are seldom padded, and then hard to follow, so it is worth a wait to find out."""
+        names = [name for name in side.inputs if name in self.tensors]
+        if not names or (mask := self._mask_in(side)) not in self.tensors or self._is_full(mask):
+            return None
+        if (given := self._sequence(side)) and given.inputs:
+            axes = given.inputs[0][1]
+            others = (self.tensors[name] for name in names[1:])
+            given.inputs += [(x, axes) for x in others if x.shape[: len(axes)] == given.shape]
+            given.text, given.ids = False, None
+        return given
+
+    def _is_full(self, mask: str) -> bool:
+        self.full |= {mask} if self.tensors[mask].all() else set()
+        return mask in self.full
 
     def _beside_unknown_masks(self, found: list[Given]) -> list[Given | None]:
         """An input that fits a mask of unknown meaning is no longer free of padding."""
         known, masked = mask_names(self._mask_name), [given for given in found if given.mask]
-        placed = {id(tensor) for given in masked for tensor, _ in given.inputs}
+        placed = {
+            id(tensor)
+            for given in (found if is_pretrained(self._module) else masked)
+            for tensor, _ in given.inputs
+        }
         for name, mask in self.tensors.items():
-            if "mask" not in name or name in known or mask.ndim != 2 or NOT_PADDING.search(name):
+            if "mask" not in name or name in known or mask.ndim < 2 or NOT_PADDING.search(name):
+                continue
+            if any(given.mask and given.mask.values is mask for given in masked):
                 continue
             fitting = [
                 tensor
                 for other, tensor in self.tensors.items()
                 if "mask" not in other and id(tensor) not in placed
-                if sorted(tensor.shape[:2]) == sorted(mask.shape)
+                if sorted(tensor.shape[: mask.ndim]) == sorted(mask.shape)
             ]
-            if fitting:
+            if fitting and not (is_pretrained(self._module) and self._is_full(name)):
                 lost = set(map(id, fitting))
                 found = [x for x in found if not (x.inputs and id(x.inputs[0][0]) in lost)]
                 doubt = f"{name} may mark padding; pass mask={name!r} if its zeros do, or mask=None"
                 found.append(self._doubted("", mask.shape, fitting, doubt))
-                found[-1].hints.append(lambda mask=mask: mask == mask[:1, :1])  # type: ignore[misc]
+                found[-1].hints.append(lambda mask=mask: (mask == mask.flatten()[0]).flatten(1))  # type: ignore[misc]
         return [*found]
 
     def _doubted(self, role: str, shape: Any, inputs: list[Tensor], doubt: str) -> Given:
@@ -186,6 +217,7 @@ class Arguments:
                     self.unplaced.append((tensor, Unlabelled.LOST))
                 given.labels = tensor if other == "labels" and tensor.ndim == 2 else given.labels
         places = self.tensors.get(f"{side.prefix}position_ids")
+        places = places[0] if places is not None and places.shape[:-2] == (4,) else places  # M-RoPE
         if places is not None and places.ndim == 2 and places.shape[1:] == shape[1:]:
             # In Transformers a zero after a zero is a document of one token.
             repeats = is_pretrained(self._module) or self._is_transformers_layer()

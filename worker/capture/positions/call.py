@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,14 +14,13 @@ from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.positions.arguments import Arguments
 from eigenstream.worker.capture.positions.generation import Generation
 from eigenstream.worker.capture.positions.given import Given, OwnMask
+from eigenstream.worker.capture.positions.history import autograd_clock
 from eigenstream.worker.capture.positions.labels import Grid, Label, Unlabelled
 from eigenstream.worker.capture.positions.routes import Plain, Plan, Route, route_of
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained
 from eigenstream.worker.capture.positions.sequences import Parents, Sequence
 from eigenstream.worker.capture.positions.tracer import Tracer
 from eigenstream.worker.capture.selection import USUAL_MASK, Selection
-
-_NO_DATA = re.compile("mask|position")  # arguments that only describe the others
 
 
 @dataclass
@@ -41,6 +39,7 @@ class Call:
     ) -> None:
         self.selection, self.own_mask, self._generation = selection, own_mask, generation
         self.with_gradients = torch.is_grad_enabled()
+        self.began = autograd_clock() if self.with_gradients else -1
         self.sequences: list[Sequence] = []
         self.frames: list[Frame] = []
         self.obscure = ""  # why some padding cannot be read, if it cannot
@@ -89,7 +88,15 @@ class Call:
         forms = tuple((name, _form(value)) for name, value in arguments.named.items())
         steps = tuple(bool(each.given.offset) for each in self.sequences)
         own = self.own_mask and tuple(each.takes_own_mask for each in self.sequences)
-        return arguments, (scope, scope.module.training, forms, steps, own, self._grids())
+        return arguments, (
+            scope,
+            scope.module.training,
+            forms,
+            steps,
+            own,
+            self._grids(),
+            frozenset(arguments.full),
+        )
 
     def trace(self, arguments: Arguments) -> Tracer:
         """Label the outermost scope's inputs."""
@@ -97,7 +104,8 @@ class Call:
         for buffer in self.frames[0].scope.module.buffers():
             tracer.mark(buffer, Unlabelled.CONSTANT)
         for name, value in arguments.named.items():
-            origin = Unlabelled.CONSTANT if _NO_DATA.search(name) else Unlabelled.FREE
+            origin = Unlabelled.CONSTANT if "position" in name else Unlabelled.FREE
+            origin = Unlabelled.UNSEEN if "mask" in name and name not in arguments.full else origin
             for leaf in torch.utils._pytree.tree_leaves(value):
                 if isinstance(leaf, Tensor):
                     tracer.mark(leaf, origin)
@@ -109,11 +117,14 @@ class Call:
         arguments, frame = Arguments(scope, named, self.selection.mask), Frame(scope)
         described = arguments.sequences(None, self._generation)
         self.frames.append(frame)
+        nested = any(is_pretrained(outer.scope.module) for outer in self.frames[:-1])
         decodes = len(described) > 1 and described[1].role == "source"  # it attends to a source
         for place, given in enumerate(described):
             route: Route = Unlabelled.UNSEEN
             if given.inputs:
                 route = self.route((scope, place), *given.inputs[0])
+            if nested and self._is_formality(given, route, (scope, place, "mask")):
+                continue
             parents = self._parents(route)
             if (target := self._target(given, route, decodes and not place)) is not None:
                 given.role = "target"
@@ -122,7 +133,9 @@ class Call:
                 self._refuse_late(self._add(given, parents), parents)
         if is_pretrained(scope.module):
             self.obscure = self.obscure or arguments.obscure
-            self._label(arguments, frame.sequences)
+            self._label(
+                arguments if frame.sequences or arguments.obscure else None, frame.sequences
+            )
         else:
             self._label(None, frame.sequences)
 
@@ -142,7 +155,9 @@ class Call:
         if self.tracer is None:
             if key not in self.plan.routes and self.may_drop:
                 self.plan.distrust()
-            return self.plan.routes.get(key, Unlabelled.LOST)
+            return self.plan.routes.get(
+                key, Unlabelled.UNSEEN if self._generation else Unlabelled.LOST
+            )
         route = route_of(self.tracer.origin(tensor), tensor.shape, axes)
         self.plan.note(key, route)
         return route
@@ -157,6 +172,14 @@ class Call:
         ]
         time_first = any(each.given.inputs and each.given.inputs[0][1][0] for each in found)
         return found[0] if len(found) == 1 and not time_first else None
+
+    def _is_formality(self, given: Given, route: Route, key: Hashable) -> bool:
+        """Whether a model made this mask from nothing, for an input that has no padding."""
+        if given.mask is None or given.text or isinstance(route, tuple):
+            return False
+        values = given.mask.values
+        made = self.route(key, values, tuple(range(values.ndim))) is Unlabelled.CONSTANT
+        return made and (route <= Unlabelled.FREE or not given.inputs)
 
     def _parents(self, route: Route) -> Parents:
         layouts = () if isinstance(route, Unlabelled) else route

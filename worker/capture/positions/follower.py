@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from inspect import unwrap
 from threading import Thread, current_thread, main_thread
@@ -20,11 +20,13 @@ from eigenstream.worker.capture.hooks import Hooks, Method, recomputing
 from eigenstream.worker.capture.positions.call import Call
 from eigenstream.worker.capture.positions.generation import Generations
 from eigenstream.worker.capture.positions.given import OwnMask
+from eigenstream.worker.capture.positions.history import History
 from eigenstream.worker.capture.positions.masks import Mask, UnfitMask
 from eigenstream.worker.capture.positions.names import mask_names
 from eigenstream.worker.capture.positions.routes import Plain, Plan, as_steps
 from eigenstream.worker.capture.positions.rows import nested_rows, rows_in
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained, scopes_around
+from eigenstream.worker.capture.positions.tracer import untraced
 from eigenstream.worker.capture.selection import USUAL_MASK, Selection
 
 
@@ -40,8 +42,7 @@ class Positions:
         *,
         remember: bool,
     ) -> None:
-        # Activation checkpointing runs a layer again after its call is over.
-        self._last: dict[Hashable, Tensor | None] | None = {} if remember else None
+        self._history = History() if remember else None
         self._model, self._layers, self._selection = model, layers, selection
         # By thread, since several may run one model. The main thread's serve any that has none.
         self._calls: dict[Thread, Call] = {}
@@ -79,26 +80,18 @@ class Positions:
         learning = call.with_gradients if call else torch.is_grad_enabled()
         return not self._selection.training_only or (learning and self._model.training)
 
-    def untraced(self) -> AbstractContextManager[None]:
-        """For a hook's own work."""
-        call = self._calls.get(current_thread())
-        return call.tracer.paused() if call and call.tracer else nullcontext()
-
-    def replace(self, old: Tensor, new: Tensor) -> None:
-        """Note that a hook has put one tensor in another's place."""
-        if (call := self._calls.get(current_thread())) and call.tracer and not old.is_nested:
-            call.tracer.mark(new, call.tracer.origin(old))
-
     def rows(self, key: Hashable, tensor: Tensor, axis: int) -> Tensor | None:
         """Flags over a tensor's other axes than `axis`, or None if all its positions are rows.
 
         A nested tensor's are flat. A table that all samples share gets a row of flags for each.
         """
-        if self._last is None:
-            return self._rows(key, tensor, axis)
-        if not recomputing():
-            self._last[key] = self._rows(key, tensor, axis)
-        return self._last[key]
+        if self._history and recomputing():
+            return self._history.recall(key, tensor)
+        call = self._calls.get(current_thread()) or self._calls.get(main_thread())
+        flags = self._rows(call, key, tensor, axis)
+        if self._history:
+            self._history.note(key, tensor, flags, call.began if call else None)
+        return flags
 
     def head_axis(self, key: Hashable, tensor: Tensor) -> int | None:
         """Of a tensor with four axes and its channels last: the middle one that is not time."""
@@ -109,13 +102,12 @@ class Positions:
         spare = [axis for axis in (1, 2) if not route[0].axes[axis]]
         return max(spare, key=tensor.size, default=None)
 
-    def _rows(self, key: Hashable, tensor: Tensor, axis: int) -> Tensor | None:
+    def _rows(self, call: Call | None, key: Hashable, tensor: Tensor, axis: int) -> Tensor | None:
         name = self._layers[key][0]
-        call = self._calls.get(current_thread()) or self._calls.get(main_thread())
         try:
             if call is None:
                 self._refuse_bypass()
-                call = Call(self._selection, self._own_mask())
+                call = Call(self._selection, self._own_mask() or self._prompt_mask(tensor))
             if tensor.is_nested:
                 flags = nested_rows(call, [len(sample) for sample in tensor.unbind()])
                 return None if flags is None else to_device(flags, tensor.device)
@@ -135,6 +127,12 @@ class Positions:
     def _own_mask(self) -> OwnMask | None:
         return self._own.get(current_thread()) or self._own.get(main_thread())
 
+    def _prompt_mask(self, tensor: Tensor) -> OwnMask | None:
+        """Some models embed the prompt in `generate` itself, before any forward."""
+        mask = generation.mask if (generation := self._generations.current) else None
+        fits = self._selection.mask and mask is not None and mask.shape == tensor.shape[:-1]
+        return OwnMask(Mask(mask), None) if mask is not None and fits else None
+
     def _enter(
         self, scope: Scope, forward: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Method, Method | None]:
@@ -144,7 +142,7 @@ class Positions:
             return self._begin(scope, forward, scope.named(args, kwargs))
         if call.in_pretrained and not is_pretrained(scope.module):
             return forward, None  # such a model's layers are told nothing new
-        with self.untraced():
+        with untraced():
             call.enter(scope, scope.named(args, kwargs))
         return partial(self._traced, call, forward) if call.tracer else forward, call.frames.pop
 
@@ -161,7 +159,8 @@ class Positions:
         if inner or (call.sequences and call.may_drop) or call.obscure:
             call.plan = self._plans.setdefault(kind, Plan())
         layers = ((key, name) for key, (name, each) in self._layers.items() if each in scope.within)
-        if (plan := call.plan) is None or plan.covers(shapes, layers):
+        decoding = any(each.given.generating and each.given.offset for each in call.sequences)
+        if (plan := call.plan) is None or plan.covers(shapes, layers, decoding):
             self._calls[thread] = call
             return forward, partial(self._calls.pop, thread)
 
@@ -180,7 +179,7 @@ class Positions:
 
     def _traced(self, call: Call, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        with self.untraced():
+        with untraced():
             call.leave(output)
         return output
 

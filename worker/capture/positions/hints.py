@@ -14,7 +14,7 @@ from eigenstream.worker.capture.positions.given import IGNORED_LABEL, Given
 
 def padding_hints(given: Given, config: Any) -> list[Callable[[], Tensor]]:
     """Each gives the flags of the real positions."""
-    pad, end = (_first(getattr(config, f"{name}_token_id", None)) for name in ("pad", "eos"))
+    pad, end = (_token(config, f"{name}_token_id") for name in ("pad", "eos"))
     ids, labels = given.ids, given.labels
     if given.role == "target" and labels is not None:
         filler = IGNORED_LABEL if pad is None or pad == end else pad
@@ -27,7 +27,10 @@ def padding_hints(given: Given, config: Any) -> list[Callable[[], Tensor]]:
     return [partial(_between_padding, ids, labels, pad)]
 
 
-def _first(ids: Any) -> int | None:
+def _token(config: Any, name: str) -> int | None:
+    """A model with several parts keeps it in that of its text."""
+    configs = config, getattr(config, "text_config", None), getattr(config, "decoder", None)
+    ids = next((x for each in configs if (x := getattr(each, name, None)) is not None), None)
     return next(iter(ids), None) if isinstance(ids, list | tuple) else ids
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 # Beside positions, an index may hold these.
 GAP = -1  # filled in by the model, and so perhaps padding
 OTHER = -2  # a row of another input
-_MOST_LABELS = 4  # attention's scores have two
+_MOST_LABELS = 6  # attention's scores have two for each sequence
 _MOST_REPEATS = 256  # of each position in one index; more means that they are mixed with channels
 _uses = itertools.count(2)
 
@@ -64,6 +64,12 @@ class Label:
     def is_step(self) -> bool:
         """Whether it is one position of each sample, as in a loop over time."""
         return self.displaced and self.index.numel() <= self.grid.batch
+
+    def equals(self, other: Label) -> bool:
+        """As far as can be seen with no wait."""
+        own, theirs = self.index, other.index
+        same = own is theirs or (own.is_cpu and theirs.is_cpu and own.equal(theirs))
+        return same and self.grid == other.grid
 
     def varies(self, axis: int) -> bool:
         return self.index.shape[axis] != 1
@@ -132,7 +138,7 @@ def merged(origins: Iterable[Origin], ndim: int) -> Origin:
         labels = [
             new for at, new in enumerate(labels) if not any(_covers(x, new) for x in labels[:at])
         ]
-    return tuple(labels[:_MOST_LABELS]) or reason
+    return Unlabelled.LOST if len(labels) > _MOST_LABELS else tuple(labels) or reason
 
 
 def _with_axes(label: Label, ndim: int) -> Label:
@@ -148,4 +154,4 @@ def _covers(first: Label, later: Label) -> bool:
     if first.index.shape != later.index.shape or first.doubts != later.doubts or first.routed:
         return True
     # A recurrent state takes the position of the newest step that went into it.
-    return first.is_step or first.index is later.index or first.index.equal(later.index)
+    return first.is_step or first.equals(later)

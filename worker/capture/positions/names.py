@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from eigenstream.worker.capture.selection import USUAL_MASK
 
-NOT_TOKENS = re.compile(r"pixel|image|video|visual|audio|features|values|coder_|memory|tgt")
+NOT_TOKENS = re.compile(r"pixel|entity|image|video|visual|audio|features|values|coder_|memory|tgt")
 # These have a value for each token. Any other argument of that shape may be another input.
 PER_TOKEN = re.compile(r"labels|position|type_ids|mask")
 # A mask under a name of the model's own may mark padding, unless it is one of these.
@@ -48,7 +48,7 @@ MEDIA = (
     Side(
         "media", ("pixel_values",), ("pixel_mask", "pixel_attention_mask", "patch_attention_mask")
     ),
-    Side("media", ("visual_embeds",), ("visual_attention_mask",)),
+    Side("media", ("visual_embeds", "visual_feats", "visual_pos"), ("visual_attention_mask",)),
 )
 
 

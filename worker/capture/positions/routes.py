@@ -19,7 +19,7 @@ from eigenstream.worker.capture.positions.labels import (
     Untraceable,
 )
 
-_PATIENCE = 16  # traced calls in which a layer has not run, before it is taken not to
+_PATIENCE = 4  # traced steps of generation in which a layer has not run, before it is taken not to
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,9 @@ class Plan:
     _varies: bool = False  # whether some route holds for one call only
     _needed: bool = False  # whether any of these calls had positions to leave out
 
-    def covers(self, shapes: tuple[int, ...], layers: Iterable[tuple[Hashable, str]]) -> bool:
+    def covers(
+        self, shapes: tuple[int, ...], layers: Iterable[tuple[Hashable, str]], decoding: bool
+    ) -> bool:
         """Whether a call can go untraced, given its sequences' shapes and the layers in it."""
         if not self._needed:
             return self._traced > 0
@@ -167,7 +169,9 @@ class Plan:
         if self._varies or not (within or shapes in self._shapes):
             return False
         idle = [name for key, name in layers if key not in self.routes]
-        return not idle or (self._traced >= _PATIENCE and "expert" not in "".join(idle).lower())
+        # An encoder never runs in the later steps of generation, though an expert may yet.
+        resting = decoding and self._traced >= _PATIENCE and "expert" not in "".join(idle).lower()
+        return resting or not idle
 
     def note(self, key: Hashable, route: Route) -> None:
         plain = isinstance(route, Unlabelled) or all(isinstance(each, Plain) for each in route)

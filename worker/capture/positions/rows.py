@@ -23,10 +23,12 @@ _TABLE = re.compile(r"(^|\.)(?!rel)\w*(wpe|pos_emb|position|rotary|rope|token_ty
 
 def rows_in(call: Call, name: str, route: Route, shape: Shape) -> Flags:
     """Flags that broadcast with the positions. Those of a table span the batch too."""
+    if 0 in shape:
+        return None
     if not call.may_drop:
         call.counted_whole[shape] = name
         return None
-    if route is Unlabelled.FREE:
+    if route is Unlabelled.FREE or (route is Unlabelled.CONSTANT and _are_queries(call, shape)):
         return _of_no_sequence(call, name, shape)
     if layouts := _inferred(call, name, route, shape) if isinstance(route, Unlabelled) else route:
         try:
@@ -51,13 +53,19 @@ def nested_rows(call: Call, lengths: Sequence[int]) -> Flags:
     )
 
 
+def _are_queries(call: Call, shape: Shape) -> bool:
+    """Whether these are learned rows for each sample, in a model that was given no sequence."""
+    batches = {each.grid.batch for each in call.sequences}
+    return call.in_pretrained and not call.nearest() and len(shape) > 1 and shape[0] in batches
+
+
 def _inferred(call: Call, name: str, reason: Unlabelled, shape: Shape) -> tuple[Layout, ...]:
     """The two kinds of tensor whose shape is proof enough: a kernel's output, and a table."""
     if reason is Unlabelled.UNSEEN and (found := call.by_shape(shape)):
         axes = ("b", "t") if len(found.given.shape) == 2 else ("bt",)
         if len(found.given.shape) <= 2:
             return (Plain(found.grid.number, axes + ("",) * (len(shape) - len(axes))),)
-    if reason is Unlabelled.CONSTANT and _TABLE.search(name) and (nearest := call.nearest()):
+    if reason <= Unlabelled.UNSEEN and _TABLE.search(name) and (nearest := call.nearest()):
         grid = next((each for each in nearest if each.role == "target"), nearest[0]).grid
         if (
             shape in (grid[1:], (1, grid.length), (grid.length,))
@@ -119,7 +127,7 @@ def _of_no_sequence(call: Call, name: str, shape: Shape) -> Flags:
             )
         if selection.skip_first and len(shape) != 2:
             raise InputError(f"its positions are {shape}, so it has no first tokens to skip")
-    if len(shape) == 2 and not any(each.is_text for each in call.nearest()):
+    if len(shape) == 2 and shape[1] > 1 and not any(each.is_text for each in call.nearest()):
         found.append(_after_first(call, shape))
     if own and not any(each.takes_own_mask for each in call.sequences):
         found.append(_laid_on(own.mask, shape))

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 from eigenstream.worker.capture.positions.labels import Origin, Unlabelled, Untraceable, labels_of
 from eigenstream.worker.capture.positions.rules import Operation, picking, rule_for
@@ -29,7 +35,6 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         # By each tensor's id: the tensor, its origin, and the tensor that it is a view of.
         self._known: dict[int, tuple[weakref.ref[Tensor], Origin, weakref.ref[Tensor] | None]] = {}
-        self._paused = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -42,14 +47,6 @@ class Tracer(TorchDispatchMode):
 
     def stop(self) -> None:
         _pop_mode()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = before
 
     def origin(self, tensor: Tensor) -> Origin:
         entry = self._known.get(id(tensor))
@@ -67,8 +64,6 @@ class Tracer(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self._paused:
-            return operator(*args, **kwargs)
         inputs = _tensors([*args, *(value for key, value in kwargs.items() if key != "out")])
         if any(tensor.is_nested for tensor in inputs):
             return operator(*args, **kwargs)
@@ -118,6 +113,18 @@ class Tracer(TorchDispatchMode):
         return entry[2] if entry and entry[0]() is tensor else None
 
 
+def untraced() -> AbstractContextManager[Any]:
+    """For a hook's own work, which no mode may see. Selective checkpointing would replay it."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def note_replacement(old: Tensor, new: Tensor) -> None:
+    """A hook has put one tensor in another's place."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, Tracer):
+            mode.mark(new, mode.origin(old))
+
+
 @cache
 def _is_composite(operator: Any) -> bool:
     """Whether it only calls other operators, and has no rule of its own."""
@@ -140,6 +147,4 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 def _alike(new: Origin, old: Origin) -> bool:
     if isinstance(new, Unlabelled) or isinstance(old, Unlabelled):
         return isinstance(new, Unlabelled) and isinstance(old, Unlabelled) and new <= old
-    first, second = new[0].index, old[0].index
-    same = first is second or (first.is_cpu and second.is_cpu and first.equal(second))
-    return same and new[0].grid == old[0].grid
+    return new[0].equals(old[0])

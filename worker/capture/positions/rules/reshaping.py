@@ -35,7 +35,7 @@ def _view(op: Operation) -> list[Origin]:
     def views(label: Label) -> list[Label]:
         found = op.operator(label.index.expand(op.shape).detach(), *op.args[1:], **op.kwargs)
         parts = [label.moved(index) for index in ([found] if isinstance(found, Tensor) else found)]
-        bounded = op.named.get("end") is not None and op.named["end"] < _NO_END
+        bounded = op.named.get("start") or (op.named.get("end") or _NO_END) < _NO_END
         if parts[0].index.numel() == label.index.numel() and not (
             bounded and label.varies(op.named["dim"])
         ):
@@ -138,11 +138,24 @@ def _join(op: Operation) -> Origin:
     ]
     labels = [label for origin, _ in parts for label in labels_of(origin)]
     channels = axis == op.ndim - 1 and not stacked and not any(x.varies(axis) for x in labels)
-    if channels or len(parts) <= 1:
+    if channels or len(parts) <= 1 or not labels:
         return merged([origin for origin, _ in parts], op.ndim)
-    # A sequence may have two labels on one tensor, of which the first stands for its rows.
-    grids = dict.fromkeys(label.grid for label in labels)
-    return tuple(_joined(parts, axis, grid) for grid in grids)
+    # Blocks of scores have two labels each, of which they share the one across the join.
+    each = [labels_of(origin) for origin, _ in parts if labels_of(origin)]
+    across = (
+        [x for x in each[0] if not x.varies(axis)] if max(map(len, each), default=0) > 1 else []
+    )
+    shared = [x for x in across if all(any(map(x.equals, others)) for others in each)]
+    rest = [(_without(origin, shared), size) for origin, size in parts]
+    grids = dict.fromkeys(label.grid for origin, _ in rest for label in labels_of(origin))
+    return (*shared, *(_joined(rest, axis, grid) for grid in grids))
+
+
+def _without(origin: Origin, shared: Sequence[Label]) -> Origin:
+    own = tuple(label for label in labels_of(origin) if not any(map(label.equals, shared)))
+    if len({label.grid for label in own}) < len(own):
+        raise Untraceable
+    return (own or Unlabelled.FREE) if labels_of(origin) else origin
 
 
 def _joined(parts: Sequence[tuple[Origin, int]], axis: int, grid: Grid) -> Label:
