@@ -18,7 +18,8 @@ from eigenstream.peft_models import bare_copy, lora_layers, task_heads, with_ada
 from eigenstream.ranks import Ranks, truncated
 from eigenstream.store.atomic import replacing
 from eigenstream.store.results import Result
-from eigenstream.worker.capture.layers import ActivationSite, find, named_modules
+from eigenstream.worker.capture.layers import ActivationSite
+from eigenstream.worker.capture.modules import find, named_modules
 
 if TYPE_CHECKING:
     from peft import LoraConfig

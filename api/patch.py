@@ -14,7 +14,8 @@ from eigenstream.projection import Projection
 from eigenstream.ranks import Ranks, truncated
 from eigenstream.store.results import Result
 from eigenstream.worker.capture.hooks import Hooks
-from eigenstream.worker.capture.layers import ActivationSite, find, named_modules
+from eigenstream.worker.capture.layers import ActivationSite
+from eigenstream.worker.capture.modules import find, named_modules
 from eigenstream.worker.capture.places import Place, Sighting, hook_places
 from eigenstream.worker.capture.selection import Selection
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from eigenstream.core.errors import InputError
-from eigenstream.worker.capture.layers import named_modules
+from eigenstream.worker.capture.modules import named_modules
 
 if TYPE_CHECKING:
     from peft import LoraConfig

@@ -9,7 +9,7 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.budget import allot
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.store.results import Result
-from eigenstream.worker.capture.layers import matches
+from eigenstream.worker.capture.modules import matches
 
 Rank = int | float | None  # a number of components, a share of variance, or all that were fitted
 Ranks = Rank | Mapping[str, Rank]

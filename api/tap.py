@@ -22,7 +22,8 @@ from eigenstream.runtime.ranks import RankGroup
 from eigenstream.runtime.server import ServerCoordinator
 from eigenstream.store.results import Result
 from eigenstream.store.states import read_state, write_state
-from eigenstream.worker.capture.layers import ActivationSite, Layer, matches
+from eigenstream.worker.capture.layers import ActivationSite, Layer
+from eigenstream.worker.capture.modules import matches
 from eigenstream.worker.capture.selection import Selection
 from eigenstream.worker.capture.watcher import RowSink, Sites, Watcher
 from eigenstream.worker.client.feeds import Feeds

@@ -9,7 +9,7 @@ from torch import nn
 
 import eigenstream as es
 from eigenstream.ranks import truncated
-from eigenstream.worker.capture.layers import named_modules
+from eigenstream.worker.capture.modules import named_modules
 from tests import truth
 
 FITTED = 6

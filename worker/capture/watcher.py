@@ -20,10 +20,9 @@ from eigenstream.worker.capture.layers import (
     Layer,
     as_dense,
     channel_axis,
-    named_modules,
     refuse_shards,
-    select,
 )
+from eigenstream.worker.capture.modules import named_modules, select
 from eigenstream.worker.capture.places import Place, Sighting, hook_places
 from eigenstream.worker.capture.selection import Selection
 

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from eigenstream.core.errors import InputError
-from eigenstream.worker.capture.layers import ActivationSite, Layer, named_modules, select
+from eigenstream.worker.capture.layers import ActivationSite, Layer
+from eigenstream.worker.capture.modules import named_modules, select
 from eigenstream.worker.capture.selection import Selection
 from eigenstream.worker.capture.watcher import RowSink, Sites, Watcher
 from eigenstream.worker.tasks.batches import Sample

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.positions.arguments import Arguments
+from eigenstream.worker.capture.positions.finding import Finder
 from eigenstream.worker.capture.positions.generation import Generation
 from eigenstream.worker.capture.positions.given import Given, OwnMask
 from eigenstream.worker.capture.positions.history import autograd_clock
@@ -81,7 +82,7 @@ class Call:
             named = named | {USUAL_MASK: mask}
         arguments = Arguments(scope, named, self.selection.mask)
         self.frames.append(Frame(scope))
-        for given in arguments.sequences(self.own_mask, generation):
+        for given in Finder(arguments).sequences(self.own_mask, generation):
             self._add(given)
         self.obscure = arguments.obscure
         # An axis of one entry shows nothing of how it moves, so such calls are a kind of their own.
@@ -115,7 +116,7 @@ class Call:
     def enter(self, scope: Scope, named: dict[str, Any]) -> None:
         """Enter a scope within the outermost. Its sequences replace those that it knows better."""
         arguments, frame = Arguments(scope, named, self.selection.mask), Frame(scope)
-        described = arguments.sequences(None, self._generation)
+        described = Finder(arguments).sequences(None, self._generation)
         self.frames.append(frame)
         nested = any(is_pretrained(outer.scope.module) for outer in self.frames[:-1])
         decodes = len(described) > 1 and described[1].role == "source"  # it attends to a source

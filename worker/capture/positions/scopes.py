@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from eigenstream.worker.capture.layers import named_modules
+from eigenstream.worker.capture.modules import named_modules
 
 
 def is_pretrained(module: nn.Module) -> bool:
