@@ -2,9 +2,14 @@
 
 import inspect
 
+import pytest
 import torch
 import transformers
 
+needs_transformers_5 = pytest.mark.skipif(
+    transformers.__version__.startswith("4."),
+    reason="it relies on how Transformers 5 builds a model",
+)
 VOCABULARY, IMAGE_TOKEN, PATCHES = 40, 39, 4
 # The names that configurations give to their sizes. Each takes those that it has.
 _SIZES = {

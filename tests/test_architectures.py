@@ -31,6 +31,7 @@ WAVES |= {"num_conv_pos_embeddings": 5, "num_conv_pos_embedding_groups": 2}
 WAVES |= {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
 LATENT = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "v_head_dim"], 8)
 LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "n_group": 1, "topk_group": 1}
+HYBRID = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
 CAUSAL, SEQ2SEQ, IMAGE_TEXT = (
     f"AutoModelFor{task}" for task in ("CausalLM", "Seq2SeqLM", "ImageTextToText")
 )
@@ -61,7 +62,7 @@ ARCHITECTURES = {
     "switch_transformers": (given.translation, SEQ2SEQ, {"num_sparse_encoder_layers": 1}),
     "mamba": (given.text, CAUSAL, {}),
     "mamba2": (given.text, CAUSAL, {"num_heads": 4, "n_groups": 1, "chunk_size": 4}),
-    "jamba": (given.text, CAUSAL, {"attn_layer_period": 2, "attn_layer_offset": 1}),
+    "jamba": (given.text, CAUSAL, HYBRID),
     "vit": (given.image, "AutoModel", {}),
     "swin": (given.image, "AutoModel", {"depths": [2], "num_heads": [2], "window_size": 2}),
     "resnet": (given.image, "AutoModel", {"hidden_sizes": [8, 12], "depths": [1, 1]}),

@@ -41,4 +41,5 @@ def test_on_the_stand_in(path, tmp_path):
     assert outcome.code == 0, outcome.out + outcome.err
     suite = ElementTree.parse(report).find("testsuite")
     assert int(suite.get("tests")) > 0
-    assert int(suite.get("skipped")) == 0, outcome.out
+    skipped = [each.get("message") for each in suite.iter("skipped")]
+    assert all("Transformers 5" in reason for reason in skipped), outcome.out

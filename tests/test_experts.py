@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import eigenstream as es
-from tests.architectures import tiny
+from tests.architectures import needs_transformers_5, tiny
 from tests.models import assert_is_pca, learned, recorded
 from tests.test_positions import batch
 
@@ -59,6 +59,7 @@ def test_an_expert_that_only_padding_reached_is_idle_and_a_thin_one_is_named(tmp
     )
 
 
+@needs_transformers_5
 def test_a_mask_of_ones_over_routed_experts():
     model, (ids, real), name = tiny("qwen2_moe"), batch([12, 12]), f"{FUSED}.act_fn"
     rows = recorded(model.get_submodule(name), lambda: model(ids, real.long()))
@@ -87,6 +88,7 @@ LAYERS = [es.Layer(FUSED, "input", experts=True)]
 LAYERS += [es.Layer(name, experts=True) for name in STAGES[1:]]
 
 
+@needs_transformers_5
 @pytest.mark.parametrize("kernel", ["eager", "grouped_mm", "batched_mm"])
 def test_each_fused_expert_has_its_own_subspaces(kernel):
     model, (ids, real) = tiny("mixtral", experts_implementation=kernel), batch([40, 7, 25])
@@ -107,6 +109,7 @@ def test_each_fused_expert_has_its_own_subspaces(kernel):
     assert pooled.counts == {STAGES[1]: 2 * 72}
 
 
+@needs_transformers_5
 def test_apply_rebuilds_each_fused_experts_rows_in_its_own_subspace():
     model, (ids, _) = tiny("mixtral"), batch([40, 40])
     fused = model.get_submodule(FUSED)
@@ -127,6 +130,7 @@ def test_apply_rebuilds_each_fused_experts_rows_in_its_own_subspace():
         torch.testing.assert_close(recorded(fused, lambda: model(ids)), expected.float())
 
 
+@needs_transformers_5
 def test_idle_fused_experts_are_named():
     model = tiny("mixtral", num_local_experts=8, num_experts_per_tok=1)
     with es.attach(model, LAYERS[0], 2) as tap:

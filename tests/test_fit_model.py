@@ -23,6 +23,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import eigenstream as es
 from eigenstream.launch import cli, cluster
 from tests import truth
+from tests.architectures import needs_transformers_5
 from tests.models import WORDS, gpt2, recorded, save_gpt2, tokens
 from tests.processes import call, run
 
@@ -227,6 +228,7 @@ def test_tokens_are_skipped():
     assert es.load("out").layers["encoder.layer.1"]["rows"]["skip_tokens"] == [7, 9, PAD, BOS, EOS]
 
 
+@needs_transformers_5
 def test_each_fused_expert_has_its_own_rows():
     model = save(hf.MixtralModel(hf.MixtralConfig(**SIZES, num_key_value_heads=2)))
     mlp, chosen = model.layers[1].mlp, []

@@ -6,7 +6,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import eigenstream as es
-from tests.architectures import tiny
+from tests.architectures import needs_transformers_5, tiny
 from tests.models import WORDS, assert_is_pca, hooks_on, learned, recorded
 from tests.test_positions import CROSS_KEYS, batch
 
@@ -16,7 +16,8 @@ TEXTS = [" ".join(WORDS[n : 2 * n]) for n in (3, 17, 5, 9, 4, 12)]
 def tokenizer():
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS[:40])}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+    options = {"pad_token": "w0", "model_input_names": ["input_ids", "attention_mask"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options)
 
 
 @torch.no_grad()
@@ -63,8 +64,8 @@ def alone(ids, real):
         ("mistral", {"sliding_window": 4}, {}),
         ("mistral", {"sliding_window": 4}, {"cache_implementation": "static"}),
         ("gemma2", {"sliding_window": 4}, {"cache_implementation": "static"}),
-        ("mamba", {}, {}),
-        ("bloom", {}, {"cache_implementation": "static"}),
+        pytest.param("mamba", {}, {}, marks=needs_transformers_5),
+        pytest.param("bloom", {}, {"cache_implementation": "static"}, marks=needs_transformers_5),
     ],
     ids=str,
 )

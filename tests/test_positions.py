@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import eigenstream as es
 from eigenstream.worker.capture.positions.tracer import Tracer
-from tests.architectures import tiny
+from tests.architectures import needs_transformers_5, tiny
 from tests.models import Masked, assert_is_pca, hooks_on, learned, recorded
 from tests.test_architectures import ARCHITECTURES
 
@@ -111,6 +111,7 @@ def test_whispers_padded_frames_in_a_forward_and_in_generate():
     check(model, name, lambda: model.generate(audio, **options), frames)
 
 
+@needs_transformers_5
 def test_each_window_of_a_long_recording_has_its_own_real_frames():
     model = tiny("whisper", "AutoModelForSpeechSeq2Seq", max_source_positions=12)
     settings = {"no_timestamps_token_id": 37, "suppress_tokens": [38, 39], "max_length": 4}

@@ -10,7 +10,7 @@ from torch import nn
 
 import eigenstream as es
 from tests import standin, truth
-from tests.architectures import tiny
+from tests.architectures import needs_transformers_5, tiny
 from tests.models import Masked
 from tests.processes import status_of
 from tests.standin import counts
@@ -170,6 +170,7 @@ def test_a_live_projection_waits_twice_a_step(width, batch, mode):
     assert torch.equal(twin.basis, layer.basis)
 
 
+@needs_transformers_5
 def test_a_transformers_model_with_a_mask_and_skipped_tokens():
     """Traced calls must not drain the device either, as those of routed rows all are."""
     model, names = tiny("mixtral", experts_implementation="batched_mm"), ["layers.*", "**.act_fn"]
@@ -187,6 +188,7 @@ def test_a_transformers_model_with_a_mask_and_skipped_tokens():
         assert set(tap.counts.values()) == {5 * times * kept}
 
 
+@needs_transformers_5
 def test_fused_experts_wait_once_a_forward():
     model = tiny("mixtral", experts_implementation="batched_mm").cuda()
     ids, real = torch.randint(3, 39, (16, 32)).cuda(), (torch.arange(32) < 20).expand(16, -1).cuda()

@@ -117,6 +117,8 @@ class Arguments:
         """How many positions the cache holds, and the same if the host knows it."""
         cache = next(value for value in self.named.values() if hasattr(value, "get_seq_length"))
         if isinstance(length := cache.get_seq_length(), Tensor):
+            # Transformers 4 counts only keys that are not zero, but gives the positions too.
+            length = self.tensors.get("cache_position", length[None])[0]
             return length.clone(), None  # the model adds to it
         # A static cache's mask may go on past the new positions, though it holds none yet.
         static = getattr(cache, "is_compileable", False)

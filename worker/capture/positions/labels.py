@@ -52,13 +52,14 @@ class Label:
     gaps: bool = False  # whether the index may hold a GAP
     windowed: bool = False  # each stands for a window that ends there, and the first ones are gone
     displaced: bool = False  # cut out, joined or turned, perhaps by amounts that the data chose
+    summed: bool = False  # it is one end of a run of positions that were summed
     as_keys: bool = False  # the tensor's rows are another input's, which attends to these positions
     first_use: int = 1  # orders the pieces that a loop cuts out; zero until this one is used
 
     @property
-    def doubts(self) -> tuple[bool, bool, bool]:
+    def doubts(self) -> tuple[bool, ...]:
         """Of two labels on the same elements, the one with fewer says where those belong."""
-        return self.gaps, self.routed, self.displaced
+        return self.summed, self.gaps, self.routed, self.displaced
 
     @property
     def is_step(self) -> bool:

@@ -18,7 +18,10 @@ from eigenstream.worker.capture.positions.sequences import Flags, all_of
 
 Shape = tuple[int, ...]
 # A table that is looked up by place, and so is the same for every sample.
-_TABLE = re.compile(r"(^|\.)(?!rel)\w*(wpe|pos_emb|position|rotary|rope|token_type)\w*(\.\d+)?$")
+_TABLE = re.compile(
+    r"^(?!.*(vision|visual|image|patch))(.*\.)?(?!rel)\w*"
+    r"(wpe|pos_emb|position|rotary|rope|token_type)\w*(\.\d+)?$"
+)
 
 
 def rows_in(call: Call, name: str, route: Route, shape: Shape) -> Flags:

@@ -52,7 +52,7 @@ def _reduced(origin: Origin, axes: Sequence[int]) -> Origin:
             return Unlabelled.LOST
         if label.pooled or len(last.unique()) == len(samples.unique()):
             return (label.moved(last, pooled=True, windowed=False),)
-        return tuple(label.moved(end, displaced=True) for end in (last, first))  # of each window
+        return tuple(label.moved(end, displaced=True, summed=True) for end in (last, first))
 
     labels = labels_of(origin)
     return merged(map(reduce, labels), labels[0].index.ndim) if labels else origin
