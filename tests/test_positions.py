@@ -68,6 +68,17 @@ def test_only_a_part_is_given(part):
     assert hooks_on(model) == 0
 
 
+def test_a_head_that_is_run_after_a_padded_call_needs_the_mask():
+    model, (ids, real) = tiny("llama", "AutoModelForCausalLM"), batch([3, 9, 5])
+    with es.attach(model, "lm_head", 2) as tap:
+        states = model.model(ids, real.long())[0]
+        with pytest.raises(ValueError, match="'lm_head': it ran after the model's call"):
+            model.lm_head(states)
+        with tap.masked(real):
+            rows = model.lm_head(states)[real]
+    assert_is_pca(tap.result()["lm_head"], rows)
+
+
 def test_a_layer_that_is_run_on_its_own_follows_its_4d_mask():
     model, (_, real) = tiny("bert", attn_implementation="eager"), batch([3, 9, 5])
     states, additive = torch.randn(3, 9, 16), torch.where(real, 0, -1e9)[:, None, None]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from inspect import unwrap
-from threading import Thread, current_thread, main_thread
+from threading import Thread, current_thread, local, main_thread
 from typing import Any
 
 import torch
@@ -30,6 +31,15 @@ from eigenstream.worker.capture.positions.tracer import untraced
 from eigenstream.worker.capture.selection import USUAL_MASK, Selection
 
 
+class _LastCall(local):
+    """This thread's latest with masks, by the shapes that they covered."""
+
+    scope: Scope
+
+    def __init__(self) -> None:
+        self.masks: dict[tuple[int, ...], Mask] = {}
+
+
 class Positions:
     """`layers` has each watched place's key, with its module's name and the module."""
 
@@ -48,7 +58,7 @@ class Positions:
         self._calls: dict[Thread, Call] = {}
         self._own: dict[Thread, OwnMask] = {}
         self._plans: dict[Hashable, Plan] = {}
-        self._generations = Generations()
+        self._generations, self._last = Generations(), _LastCall()
         watched = {module for _, module in layers.values()}
         self._scopes = scopes_around(model, watched, mask_names(selection.mask))
         for scope in self._scopes:
@@ -113,6 +123,8 @@ class Positions:
                 return None if flags is None else to_device(flags, tensor.device)
             axes = tuple(each for each in range(tensor.ndim) if each != axis % tensor.ndim)
             shape = tuple(tensor.shape[each] for each in axes)
+            if not (call.sequences or call.own_mask or call.in_pretrained):
+                self._refuse_afterwards(self._layers[key][1], shape)
             route = call.route(key, tensor, axes)
             steps = isinstance(self._layers[key][1], nn.RNNCellBase)
             flags = rows_in(call, name, as_steps(route) if steps else route, shape)
@@ -155,6 +167,11 @@ class Positions:
         if not self._mask_exists:
             raise InputError(f"mask={self._selection.mask!r} is none of the model's arguments")
         shapes = tuple(size for each in call.sequences for size in each.grid[1:])
+        if masks := {x.given.shape: x.given.mask for x in call.sequences if x.given.mask}:
+            outside = any(module not in scope.within for _, module in self._layers.values())
+            self._last.scope, self._last.masks = scope, masks if outside else {}
+        elif call.sequences:
+            self._last.masks = {}
         inner = any(other is not scope and other.module in scope.within for other in self._scopes)
         if inner or (call.sequences and call.may_drop) or call.obscure:
             call.plan = self._plans.setdefault(kind, Plan())
@@ -182,6 +199,17 @@ class Positions:
         with untraced():
             call.leave(output)
         return output
+
+    def _refuse_afterwards(self, module: nn.Module, shape: tuple[int, ...]) -> None:
+        """A head that is run on a model's output, after its call, is told nothing of padding."""
+        for covered, mask in self._last.masks.items():
+            fits = shape[: len(covered)] == covered or shape == (math.prod(covered),)
+            outside = fits and len(covered) == 2 and module not in self._last.scope.within
+            if outside and not mask.real(covered[1], 0).all():
+                raise InputError(
+                    "it ran after the model's call, on positions like that padded batch's; "
+                    "give their mask with tap.masked(...)"
+                )
 
     def _refuse_bypass(self) -> None:
         """A `forward` that was looked up before the hooks went on runs none of them."""
