@@ -33,5 +33,5 @@ with torch.inference_mode():
 
     print(f"uncompressed: perplexity {perplexity():.1f}")
     for rank in (56, 48, 32, 16):
-        with es.apply(model, result, rank=rank, skip_first=1):
+        with es.apply(model, result, rank=rank):
             print(f"rank {rank} of 64: perplexity {perplexity():.1f}")
