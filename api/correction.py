@@ -27,9 +27,9 @@ from eigenstream.runtime.server import ServerCoordinator
 from eigenstream.store.results import Result
 from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
 from eigenstream.worker.capture.layers import tensor_in
+from eigenstream.worker.capture.selection import IGNORED_LABEL
 from eigenstream.worker.client.uplink import BRISK
 
-IGNORED = -100  # the label that torch's own losses skip
 Value = TypeVar("Value")
 
 
@@ -181,8 +181,8 @@ class MemoryCorrection:
         # One wait brings both the labels and the check of the features.
         index = to_device(targets.flatten().long(), features.device)
         index, finite = to_host((index, surely_finite(features)))
-        if len(index) == len(features) and (index == IGNORED).any():
-            kept = (index != IGNORED).nonzero()[:, 0]
+        if len(index) == len(features) and (index == IGNORED_LABEL).any():
+            kept = (index != IGNORED_LABEL).nonzero()[:, 0]
             index, finite, features = index[kept], finite[kept], _rows(features, kept)
             inputs = None if inputs is None else _rows(inputs, kept)
         if outputs < 2 or ((index < 0) | (index >= outputs)).any():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from eigenstream.core.errors import InputError
+from eigenstream.core.errors import InputError, first_line
 from eigenstream.worker.capture.modules import named_modules
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def with_adapter(model: nn.Module, config: LoraConfig) -> Any:
         with torch.random.fork_rng(devices=[]):
             return get_peft_model(bare_copy(model), copy.deepcopy(config))
     except ValueError as error:
-        raise InputError(f"PEFT refuses the config: {str(error).splitlines()[0]}") from error
+        raise InputError(f"PEFT refuses the config: {first_line(error)}") from error
     finally:
         for weight, flag in flags.items():
             weight.requires_grad_(flag)

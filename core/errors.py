@@ -47,3 +47,8 @@ class AccessError(EigenstreamError):
 
 class UnavailableError(EigenstreamError):
     """The server cannot be reached, or cannot serve just now. Trying again may help."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, for a message of one line."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

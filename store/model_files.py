@@ -6,14 +6,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from eigenstream.core.errors import InputError
+from eigenstream.core.errors import InputError, first_line
 
 # Transformers would load a new file of one of these names in place of the real weights.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def read_json(model: str, name: str) -> Any:

@@ -8,9 +8,8 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eigenstream.core.errors import InputError
+from eigenstream.core.errors import InputError, first_line
 from eigenstream.store.documents import Chat, Document, check_text, documents
-from eigenstream.store.model_files import first_line
 
 USUAL_LENGTH = 512
 # Checkpoints count a shard's position in batches, so these two cannot change without a new format.

@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eigenstream.core.errors import EigenstreamError, InputError
+from eigenstream.core.errors import EigenstreamError, InputError, first_line
 from eigenstream.core.transfers import to_device
-from eigenstream.store.model_files import first_line
+from eigenstream.worker.capture.selection import IGNORED_LABEL
 from eigenstream.worker.tasks.batches import USUAL_LENGTH, Sample, TextOptions
-
-_NO_LABEL = -100
 
 
 class Pretrained:
@@ -73,7 +71,7 @@ class Pretrained:
             raise InputError(f"{self.name!r} has no embedding for its tokenizer's token {top}")
         ids, mask = self._padded([sample.ids for sample in batch], 0)
         if batch[0].target:
-            labels, real = self._padded([sample.target for sample in batch], _NO_LABEL)
+            labels, real = self._padded([sample.target for sample in batch], IGNORED_LABEL)
             self.model(ids, attention_mask=mask, labels=labels, decoder_attention_mask=real)
         else:
             model = self.model.get_encoder() if self.lacks_target else self.model

@@ -117,8 +117,8 @@ class Call:
         """Enter a scope within the outermost. Its sequences replace those that it knows better."""
         arguments, frame = Arguments(scope, named, self.selection.mask), Frame(scope)
         described = Finder(arguments).sequences(None, self._generation)
+        nested = self.in_pretrained
         self.frames.append(frame)
-        nested = any(is_pretrained(outer.scope.module) for outer in self.frames[:-1])
         decodes = len(described) > 1 and described[1].role == "source"  # it attends to a source
         for place, given in enumerate(described):
             route: Route = Unlabelled.UNSEEN

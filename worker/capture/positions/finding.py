@@ -39,33 +39,31 @@ class Finder:
     """It notes in the arguments the inputs that it cannot place."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self._call, self._tensors = arguments, arguments.tensors
+        self._args, self._tensors = arguments, arguments.tensors
         self._pretrained = is_pretrained(arguments.module)
 
     def sequences(self, own: OwnMask | None, generation: Generation | None) -> list[Given]:
         found = [self._sequence(MAIN, own), self._sequence(TARGET), self._sequence(SOURCE)]
         main, target, _ = found
         if (
-            self._call.translates
+            self._args.translates
             and not target
-            and (labels := self._call.tokens("labels")) is not None
+            and (labels := self._args.tokens("labels")) is not None
         ):
             found[1] = target = Given("target", tuple(labels.shape), [], text=True, labels=labels)
-            self._call.unplaced.append(
-                (labels, Unlabelled.LOST)
-            )  # they are shifted before any layer
-        if main and (self._call.translates or target):
+            self._args.unplaced.append((labels, Unlabelled.LOST))  # the model shifts them
+        if main and (self._args.translates or target):
             main.role = "source"
-        if newest := target or (None if self._call.translates else main):
+        if newest := target or (None if self._args.translates else main):
             if generation:
                 self._follow(newest, generation)
-            elif self._call.mask_name and not newest.mask and len(newest.shape) == 2:
-                newest.hints += padding_hints(newest, self._call.config)
+            elif self._args.mask_name and not newest.mask and len(newest.shape) == 2:
+                newest.hints += padding_hints(newest, self._args.config)
         if self._pretrained:
             found += map(self._media, [*MEDIA, *self._named_sides()])
-        if self._call.mask_name and (not own or self._pretrained):
+        if self._args.mask_name and (not own or self._pretrained):
             found = self._beside_unknown_masks([given for given in found if given])
-        return [given for given in found if given and not self._call.obscure]
+        return [given for given in found if given and not self._args.obscure]
 
     def _named_sides(self) -> Iterator[Side]:
         """As LUKE has `entity_ids` with an `entity_attention_mask`."""
@@ -80,8 +78,8 @@ class Finder:
         names = [name for name in side.inputs if name in self._tensors]
         if (
             not names
-            or (mask := self._call.mask_in(side)) not in self._tensors
-            or self._call.is_full(mask)
+            or (mask := self._args.mask_in(side)) not in self._tensors
+            or self._args.is_full(mask)
         ):
             return None
         if (given := self._sequence(side)) and given.inputs:
@@ -93,7 +91,7 @@ class Finder:
 
     def _beside_unknown_masks(self, found: list[Given]) -> list[Given | None]:
         """An input that fits a mask of unknown meaning is no longer free of padding."""
-        known, masked = mask_names(self._call.mask_name), [given for given in found if given.mask]
+        known, masked = mask_names(self._args.mask_name), [given for given in found if given.mask]
         placed = {
             id(tensor)
             for given in (found if self._pretrained else masked)
@@ -110,7 +108,7 @@ class Finder:
                 if "mask" not in other and id(tensor) not in placed
                 if sorted(tensor.shape[: mask.ndim]) == sorted(mask.shape)
             ]
-            if fitting and not (self._pretrained and self._call.is_full(name)):
+            if fitting and not (self._pretrained and self._args.is_full(name)):
                 lost = set(map(id, fitting))
                 found = [x for x in found if not (x.inputs and id(x.inputs[0][0]) in lost)]
                 doubt = f"{name} may mark padding; pass mask={name!r} if its zeros do, or mask=None"
@@ -119,22 +117,22 @@ class Finder:
         return [*found]
 
     def _doubted(self, role: str, shape: Any, inputs: list[Tensor], doubt: str) -> Given:
-        self._call.unplaced += [(tensor, Unlabelled.LOST) for tensor in inputs]
+        self._args.unplaced += [(tensor, Unlabelled.LOST) for tensor in inputs]
         return Given(role, tuple(shape), [], doubt=doubt)
 
     def _sequence(self, side: Side, own: OwnMask | None = None) -> Given | None:
-        mask, has_cache = self._call.mask(side), side is not SOURCE and self._call.has_cache(side)
+        mask, has_cache = self._args.mask(side), side is not SOURCE and self._args.has_cache(side)
         names = [name for name in side.inputs if name in self._tensors]
         if side is MAIN and not self._pretrained:
             others = {*TARGET.inputs, *SOURCE.inputs, "labels", "position_ids"}
             names += [n for n in self._tensors if n not in {*others, *names} and "mask" not in n]
         elif side is MAIN and mask and not names:
             names = [
-                name for name in [str(self._call.module.main_input_name)] if name in self._tensors
+                name for name in [str(self._args.module.main_input_name)] if name in self._tensors
             ]
         guide = mask or (own.mask if own and not self._pretrained else None)
         if mask and names:
-            guide = mask = self._call.resampled(mask, names[0])
+            guide = mask = self._args.resampled(mask, names[0])
         places = [
             (name, *place)
             for name in names[: 1 if self._pretrained else None]
@@ -147,7 +145,7 @@ class Finder:
         if places:
             return self._describe(side, *places[0], mask, has_cache)
         if mask:  # it may yet fit a layer, as a mask over an image's patches does
-            self._call.unplaced += [(self._tensors[name], Unlabelled.UNSEEN) for name in names]
+            self._args.unplaced += [(self._tensors[name], Unlabelled.UNSEEN) for name in names]
             return Given(side.role, mask.shape, [], mask)
         if names and self._is_sequence(name := names[0]):
             shape = tuple(self._tensors[name].shape[:2])
@@ -159,7 +157,7 @@ class Finder:
         tensor = self._tensors[name]
         if name.endswith(("inputs_embeds", "hidden_states", "encoder_outputs")):
             return tensor.ndim == 3
-        return self._call.tokens(name) is not None and not self._call.time_first()
+        return self._args.tokens(name) is not None and not self._args.time_first()
 
     def _places(
         self, name: str, mask: Mask, has_cache: bool, own: bool
@@ -167,7 +165,7 @@ class Finder:
         """The ways that a mask fits an input: the shape of its positions there, and their axes."""
         shape = self._tensors[name].shape
         count = 2 if isinstance(mask, AttentionMatrix) else len(mask.shape)
-        if own and count == 1 and (len(shape) > 2 or self._call.tokens(name) is not None):
+        if own and count == 1 and (len(shape) > 2 or self._args.tokens(name) is not None):
             return  # a flag for each sample, which says nothing of its positions
         time_first = isinstance(mask, PaddingMask) and count == 2
         other = (1, 0) if time_first else (0, *range(len(shape) - count + 1, len(shape)))
@@ -183,11 +181,11 @@ class Finder:
         places = list({(id(self._tensors[p[0]]), p[2]): p for p in reversed(places)}.values())[::-1]
         if not places or places[0][1] == (1, 1):
             return places[:1]
-        seen = self._call.scope.time_first
+        seen = self._args.scope.time_first
         if len({axes for *_, axes in places}) == 1:
             seen[:] = [places[0][2] == (1, 0)]
-        elif type(self._call.module).__module__.startswith("torch."):
-            seen[:] = [self._call.time_first()]
+        elif type(self._args.module).__module__.startswith("torch."):
+            seen[:] = [self._args.time_first()]
         return [place for place in places if [place[2] == (1, 0)] == seen] or places
 
     def _describe(
@@ -201,9 +199,9 @@ class Finder:
     ) -> Given:
         chief = self._tensors[name]
         given = Given(side.role, shape, [(chief, axes)], mask, has_cache=has_cache)
-        given.cached, given.offset = self._call.cached() if has_cache else (0, 0)
-        given.text = bool(TEXT.search(name)) or self._call.tokens(name) is not None
-        if self._call.tokens(name) is not None and len(axes) == 2:
+        given.cached, given.offset = self._args.cached() if has_cache else (0, 0)
+        given.text = bool(TEXT.search(name)) or self._args.tokens(name) is not None
+        if self._args.tokens(name) is not None and len(axes) == 2:
             given.ids = chief.permute(axes)
         if side.prefix is None:
             return given
@@ -212,13 +210,13 @@ class Finder:
                 if self._pretrained or PER_TOKEN.search(other):
                     given.inputs.append((tensor, tuple(range(len(shape)))))
                 elif mask:
-                    self._call.unplaced.append((tensor, Unlabelled.LOST))
+                    self._args.unplaced.append((tensor, Unlabelled.LOST))
                 given.labels = tensor if other == "labels" and tensor.ndim == 2 else given.labels
         places = self._tensors.get(f"{side.prefix}position_ids")
         places = places[0] if places is not None and places.shape[:-2] == (4,) else places  # M-RoPE
         if places is not None and places.ndim == 2 and places.shape[1:] == shape[1:]:
             # In Transformers a zero after a zero is a document of one token.
-            repeats = self._pretrained or self._call.is_transformers_layer()
+            repeats = self._pretrained or self._args.is_transformers_layer()
             given.restarts = lambda: places.diff(dim=1) < (places[:, 1:] == 0) * repeats
         given.documents = self._documents(shape) if side is MAIN else None
         return given
@@ -226,7 +224,7 @@ class Finder:
     def _beside(self, side: Side) -> Iterator[tuple[str, Tensor]]:
         """The other arguments that may follow a sequence."""
         for name, tensor in self._tensors.items():
-            of_target = name.startswith("decoder_") or (name == "labels" and self._call.translates)
+            of_target = name.startswith("decoder_") or (name == "labels" and self._args.translates)
             if of_target if side is TARGET else not (of_target or NOT_TOKENS.search(name)):
                 yield name, tensor
 
@@ -244,7 +242,7 @@ class Finder:
         if generation.ended is None or len(given.shape) != 2 or not decodes:
             return
         (batch, length), prompts = given.shape, generation.mask_for(given.shape[0])
-        if self._call.mask_name and (over := generation.over(batch)) is not None:
+        if self._args.mask_name and (over := generation.over(batch)) is not None:
             given.hints.append(lambda: ~over[:, None])
         if length > 1:  # drafts, or the whole text again
             return

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from eigenstream.worker.capture.positions.masks import AttentionMatrix, Cached, Mask
 
-IGNORED_LABEL = -100
-
 
 class OwnMask(NamedTuple):
     """What the user gave to `tap.masked`."""

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eigenstream.core.devices import CPU
+
 # Beside positions, an index may hold these.
 GAP = -1  # filled in by the model, and so perhaps padding
 OTHER = -2  # a row of another input
@@ -112,6 +114,11 @@ Origin = tuple[Label, ...] | Unlabelled
 
 def labels_of(origin: Origin) -> tuple[Label, ...]:
     return origin if isinstance(origin, tuple) else ()
+
+
+def common_device(tensors: Iterable[Tensor | None]) -> torch.device:
+    """Where to bring them together: on a GPU if any is there, since that way no copy waits."""
+    return next((each.device for each in tensors if each is not None and not each.is_cpu), CPU)
 
 
 def unbroadcast(values: Tensor) -> Tensor:

@@ -50,11 +50,13 @@ class Mask:
     def _misread(self) -> Tensor:
         return self.values < 0
 
+    def _refusal(self) -> InputError:
+        cause = "its mask is not ones for rows and zeros for padding; mask=None ignores it"
+        return InputError(cause)
+
     def _check(self) -> None:
         if self._wrong and self._wrong.get():
-            raise InputError(
-                "its mask is not ones for rows and zeros for padding; mask=None ignores it"
-            )
+            raise self._refusal()
 
     @staticmethod
     def _own(values: Tensor, length: int, cached: Cached) -> Tensor:
@@ -77,9 +79,8 @@ class PaddingMask(Mask):
     def _misread(self) -> Tensor:
         return (self.values != 0) & (self.values > _BLOCKED)
 
-    def _check(self) -> None:
-        if self._wrong and self._wrong.get():
-            raise InputError("its key_padding_mask must be flags, or 0 for rows and −∞ for padding")
+    def _refusal(self) -> InputError:
+        return InputError("its key_padding_mask must be flags, or 0 for rows and −∞ for padding")
 
 
 class AttentionMatrix(Mask):
@@ -108,9 +109,8 @@ class AttentionMatrix(Mask):
     def _misread(self) -> Tensor:
         return self.values > 0
 
-    def _check(self) -> None:
-        if self._wrong and self._wrong.get():
-            raise UnfitMask(self.shape, "in floating point it must add 0 or −∞ to the scores")
+    def _refusal(self) -> InputError:
+        return UnfitMask(self.shape, "in floating point it must add 0 or −∞ to the scores")
 
 
 class UnfitMask(InputError):

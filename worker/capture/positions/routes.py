@@ -181,7 +181,8 @@ class Plan:
     def finish(self, shapes: tuple[int, ...], needed: bool) -> None:
         """Count a traced call."""
         self._traced, self._needed = self._traced + 1, self._needed or needed
-        self._shapes = self._shapes if self._varies else self._shapes | {shapes}
+        if not self._varies:
+            self._shapes = self._shapes | {shapes}  # rebound, as other threads may be reading it
 
     def distrust(self) -> None:
         self._varies = self._needed = True

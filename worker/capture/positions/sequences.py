@@ -12,11 +12,11 @@ from torch import Tensor
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.transfers import to_device
-from eigenstream.worker.capture.positions.given import IGNORED_LABEL, Given, OwnMask
-from eigenstream.worker.capture.positions.labels import Grid
+from eigenstream.worker.capture.positions.given import Given, OwnMask
+from eigenstream.worker.capture.positions.labels import Grid, common_device
 from eigenstream.worker.capture.positions.masks import Mask
 from eigenstream.worker.capture.positions.routes import Layout
-from eigenstream.worker.capture.selection import Selection
+from eigenstream.worker.capture.selection import IGNORED_LABEL, Selection
 
 Flags = Tensor | None  # None stands for all true
 Parents = tuple[tuple["Sequence", Layout], ...]
@@ -24,9 +24,8 @@ Parents = tuple[tuple["Sequence", Layout], ...]
 
 def all_of(flags: Iterable[Flags]) -> Flags:
     found = [each for each in flags if each is not None]
-    device = next((each.device for each in found if not each.is_cpu), None)
-    found = [to_device(each, device) if device else each for each in found]
-    return reduce(operator.and_, found) if found else None
+    device = common_device(found)
+    return reduce(operator.and_, (to_device(each, device) for each in found)) if found else None
 
 
 @dataclass(eq=False)
@@ -161,8 +160,8 @@ class Sequence:
             counts = torch.arange(1, length + 1, device=device)[None] + given.cached
         if (starts := self._starts) is None or given.separates_documents:
             return counts - 1
-        counts = to_device(counts, starts.device) if counts.is_cpu else counts
-        starts = to_device(starts, counts.device)
+        device = common_device([counts, starts])
+        counts, starts = to_device(counts, device), to_device(starts, device)
         return counts - 1 - torch.where(starts, counts - 1, 0).cummax(1).values
 
     @cached_property

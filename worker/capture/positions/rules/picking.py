@@ -13,6 +13,7 @@ from eigenstream.worker.capture.positions.labels import (
     Label,
     Origin,
     Unlabelled,
+    common_device,
     labels_of,
     merged,
     unbroadcast,
@@ -55,7 +56,7 @@ def _unlabelled(op: Operation) -> Origin:
 def _indexed(label: Label, shape: Sequence[int], keys: Sequence[Tensor | None]) -> Label:
     axes = _keyed_axes(keys)
     if any(map(label.varies, axes)):
-        device = _device(keys)
+        device = common_device(keys)
         index = to_device(label.spread(shape, axes), device)
         return label.moved(torch.ops.aten.index(index, keys), routed=True).tidied()
     firsts = [key if key is None else _first(key) for key in keys]
@@ -72,10 +73,6 @@ def _keyed_axes(keys: Sequence[Tensor | None]) -> list[int]:
 def _first(key: Tensor) -> Tensor:
     """A key of its kind that picks one element."""
     return torch.full([1] * key.ndim, key.dtype == torch.bool, dtype=key.dtype, device="cpu")
-
-
-def _device(keys: Sequence[Tensor | None]) -> torch.device:
-    return max((key.device for key in keys if key is not None), key=lambda x: x.type != "cpu")
 
 
 @rule("index_select")
@@ -131,7 +128,7 @@ def _put(op: Operation) -> Origin:
         held = next((x for x in labels_of(op.origin(target)) if x.grid == label.grid), None)
         shape = [*target.shape[: axes[-1] + 1], *tail]
         label.refuse_size(shape)
-        device = _device(keys)
+        device = common_device(keys)
         start = held.index if held else torch.tensor(GAP, device="cpu")
         whole = to_device(start, device).expand(shape).contiguous()
         whole = torch.ops.aten.index_put(whole, keys, to_device(index, device))
@@ -177,7 +174,7 @@ def overwritten(whole: Tensor, held: Origin, part: Tensor, new: Origin) -> Origi
     if any(each.grid != label.grid or each.varies(-1) for each in labels):
         return Unlabelled.LOST
     start = labels[1].index if len(labels) > 1 else torch.tensor(GAP, device="cpu")
-    start = to_device(start, device := _device([each.index for each in labels]))
+    start = to_device(start, device := common_device([each.index for each in labels]))
     index = start.expand(*whole.shape[:-1], 1).clone(memory_format=torch.contiguous_format)
     rows = index.as_strided(part.shape[:-1], [n // width for n in strides[:-1]], offset // width)
     rows.copy_(to_device(label.index[..., 0], device))

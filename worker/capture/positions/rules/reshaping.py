@@ -19,6 +19,7 @@ from eigenstream.worker.capture.positions.labels import (
     Origin,
     Unlabelled,
     Untraceable,
+    common_device,
     labels_of,
     merged,
 )
@@ -165,7 +166,7 @@ def _joined(parts: Sequence[tuple[Origin, int]], axis: int, grid: Grid) -> Label
         raise Untraceable
     shapes = [[*x.index.shape[:axis], 1, *x.index.shape[axis + 1 :]] for x in found]
     shape, pieces, gaps = list(torch.broadcast_shapes(*shapes)), [], False
-    device = max((label.index.device for label in found), key=lambda place: place.type != "cpu")
+    device = common_device(label.index for label in found)
     for label, (origin, size) in zip(own, parts, strict=True):
         gap = not label and origin != Unlabelled.FREE and not labels_of(origin)
         index = label.index if label else torch.tensor(GAP if gap else OTHER, device="cpu")
