@@ -6,8 +6,8 @@ from torch import nn
 
 import eigenstream as es
 from tests.architectures import needs_transformers_5, tiny
+from tests.batches import batch
 from tests.models import assert_is_pca, learned, recorded
-from tests.test_positions import batch
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 FUSED = "layers.0.mlp.experts"

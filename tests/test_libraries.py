@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import eigenstream as es
 from tests.architectures import needs_transformers_5, tiny
+from tests.batches import CROSS_KEYS, batch
 from tests.models import WORDS, assert_is_pca, hooks_on, learned, recorded
-from tests.test_positions import CROSS_KEYS, batch
 
 TEXTS = [" ".join(WORDS[n : 2 * n]) for n in (3, 17, 5, 9, 4, 12)]
 

@@ -8,8 +8,8 @@ from torch.nn.utils import rnn
 
 import eigenstream as es
 from tests.architectures import tiny
+from tests.batches import batch, check
 from tests.models import assert_is_pca, learned, recorded
-from tests.test_positions import batch, check
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
