@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_array, validate_data
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
+from eigenstream.core.weights import checked_weights
 from eigenstream.store.arrays import tensor_of
 
 
@@ -25,6 +26,32 @@ def rows_of(given: Any, *, least: int = 1) -> Tensor:
         return given.detach()
     checked = check_array(given, ensure_all_finite=False, allow_nd=True, ensure_min_samples=least)
     return tensor_of(checked)
+
+
+def on_host(values: Any) -> Any:
+    """A tensor as an array, and anything else as it is."""
+    if not isinstance(values, Tensor):
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def for_each_row(values: Any, rows: Tensor, name: str) -> Any:
+    """Targets or weights, on the host. They lose the same leading axes as their rows."""
+    if (axes := rows.ndim - 1) == 1:
+        return on_host(values)
+    values, leading = np.asarray(on_host(values)), rows.shape[:-1]
+    if values.shape[:axes] != leading and values.shape[:1] != (leading.numel(),):
+        raise InputError(f"{name} of shape {values.shape} do not fit rows of {tuple(rows.shape)}")
+    return values.reshape(-1, *values.shape[axes:]) if values.shape[:axes] == leading else values
+
+
+def weights_of(sample_weight: Any, rows: Tensor) -> Tensor | None:
+    """A `sample_weight` argument as a `Batch` takes it. One number stands for every row."""
+    if sample_weight is None:
+        return None
+    count, values = rows.shape[:-1].numel(), np.asarray(on_host(sample_weight), np.float64).copy()
+    values = for_each_row(values, rows, "weights") if values.ndim else np.full(count, values)
+    return checked_weights(torch.from_numpy(values), count)
 
 
 def like(given: Any, values: Tensor) -> Any:

@@ -16,7 +16,7 @@ from eigenstream.core.heads.adapter import Adapter, best_adapter, corrected_laye
 from eigenstream.core.heads.ridge import Excitation
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.solver import LiveHead
-from eigenstream.core.heads.targets import Classes, check_batch, surely_finite
+from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, check_batch, surely_finite
 from eigenstream.core.linalg.gram_schmidt import correct
 from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.transfers import to_device, to_host
@@ -27,7 +27,6 @@ from eigenstream.runtime.server import ServerCoordinator
 from eigenstream.store.results import Result
 from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
 from eigenstream.worker.capture.layers import tensor_in
-from eigenstream.worker.capture.selection import IGNORED_LABEL
 from eigenstream.worker.client.uplink import BRISK
 
 Value = TypeVar("Value")

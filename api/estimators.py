@@ -99,7 +99,7 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
         return like(self._kind, self._per_output(self.head_.bias))
 
     @property
-    def ridge_(self) -> float:
+    def ridge_(self) -> Any:
         return self.head_.ridge
 
     @property

@@ -24,6 +24,7 @@ class Batch:
     at_once: bool = False  # all of one age, as from one forward of a model
     strict: bool = True  # whether a row that is not finite is refused, or only dropped
     finite: bool = False  # known to be so, which spares a wait for the device
+    weights: Tensor | None = None  # from `checked_weights`; a row of weight zero is no row
 
 
 class Accumulator(ABC, Generic[Statistics]):

@@ -22,7 +22,7 @@ from eigenstream.core.subspace.result import Subspace
 from eigenstream.store.arrays import safetensors_header
 from eigenstream.store.atomic import replacing
 
-FORMAT = 2
+FORMAT = 3
 _THIN = 2  # rows for each component, below which a subspace is little more than its rows
 ROWS_STREAM = "data"  # the name of the one stream in a fit over files
 
@@ -35,6 +35,7 @@ class Layout:
     tensors: tuple[str, ...]
     values: tuple[str, ...]  # as JSON
     parts: tuple[str, ...] = ()  # answers within it, or None
+    later: tuple[str, ...] = ()  # values that formats 1 and 2 lack, where they take their defaults
 
 
 LAYOUTS = {
@@ -48,6 +49,10 @@ LAYOUTS = {
         ("weight", "bias", "mean"),
         ("labels", "count", "excited_rank", "smallest_singular_value", "ridge", "loss"),
         ("subspace",),
+        (
+            *("standardised", "multilabel", "validation_score", "majority_share"),
+            *("logit_scale", "shortfall"),
+        ),
     ),
 }
 
@@ -117,6 +122,12 @@ class Result(Mapping[str, Subspace | Head]):
             raise InputError(f"the result has no subspace named {name!r}")
         return found
 
+    def head(self, name: str) -> Head:
+        """The stream of that name, which must be a head."""
+        if not isinstance(found := self.get(name), Head):
+            raise InputError(f"the result has no head named {name!r}")
+        return found
+
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(Path(path)) as file:
             file.write(self.to_bytes())
@@ -126,8 +137,10 @@ class Result(Mapping[str, Subspace | Head]):
         streams = {name: _describe(value, name, tensors) for name, value in self.items()}
         fields = {"format": 1, "streams": streams, "layers": self.layers, "lacking": self.lacking}
         # What format 1 can hold stays in it, so that older workers can read a server's results.
-        if self.idle or any("rows" in layer for layer in self.layers.values()):
+        if any(isinstance(value, Head) for value in self.values()):
             fields |= {"format": FORMAT, "idle": self.idle}
+        elif self.idle or any("rows" in layer for layer in self.layers.values()):
+            fields |= {"format": 2, "idle": self.idle}
         contents = json.dumps(fields)
         metadata = {"eigenstream": contents, "sha256": _checksum(contents, tensors)}
         return safetensors.torch.save(tensors, metadata)
@@ -161,7 +174,7 @@ def _describe(value: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, 
     for name in layout.tensors:
         tensor = getattr(value, name).cpu()
         tensors[f"{prefix}/{name}"] = tensor.clone(memory_format=torch.contiguous_format)
-    entry = {"kind": kind} | {name: getattr(value, name) for name in layout.values}
+    entry = {"kind": kind} | {name: getattr(value, name) for name in layout.values + layout.later}
     for name in layout.parts:
         part = getattr(value, name)
         entry[name] = part and _describe(part, f"{prefix}/{name}", tensors)
@@ -172,7 +185,7 @@ def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> 
     if (layout := LAYOUTS.get(entry["kind"])) is None:
         raise InputError(f"{prefix!r} is a {entry['kind']!r}, which needs a newer eigenstream")
     values: dict[str, Any] = {name: tensors[f"{prefix}/{name}"] for name in layout.tensors}
-    for name in layout.values:
+    for name in (*layout.values, *(name for name in layout.later if name in entry)):
         values[name] = tuple(entry[name]) if isinstance(entry[name], list) else entry[name]
     for name in layout.parts:
         values[name] = entry[name] and _rebuild(entry[name], f"{prefix}/{name}", tensors)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.targets import Classes, Targets
+from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, Targets
 from eigenstream.store.arrays import load_npy, tensor_of
 from eigenstream.store.text import lines
 
@@ -20,9 +20,15 @@ _COMMA = re.compile(r"[-+]?[0-9.]+([,; \t]+[-+]?[0-9.]+)+")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[-+]?inf|nan", re.IGNORECASE)
 
 
-def classes_of(labels: NDArray[Any]) -> Classes:
-    distinct, index = np.unique(labels, return_inverse=True)
-    return Classes(tuple(distinct.tolist()), torch.from_numpy(index.reshape(-1)))
+def classes_of(labels: NDArray[Any], weights: torch.Tensor | None = None) -> Classes:
+    """A label of −100 is no class, and neither is one whose rows all have no weight."""
+    labels = labels.reshape(-1)
+    counted = np.ones(len(labels), bool) if labels.dtype.kind in "Uub" else labels != IGNORED_LABEL
+    if weights is not None and len(weights) == len(labels):
+        counted &= weights.numpy() > 0
+    index = np.full(len(labels), -1)
+    distinct, index[counted] = np.unique(labels[counted], return_inverse=True)
+    return Classes(tuple(distinct.tolist()), torch.from_numpy(index))
 
 
 def read_targets(paths: Sequence[Path], column: str | None, task: str, count: int) -> Targets:

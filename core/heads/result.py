@@ -16,6 +16,8 @@ from eigenstream.core.linalg.blocks import centred_codes
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.subspace.result import Subspace
 
+CONVERGED = 1e-5  # the shortfall below which probabilities are within about 0.01 of their limit
+
 
 @dataclass(frozen=True, eq=False)
 class Head:
@@ -28,9 +30,27 @@ class Head:
     count: int = 0
     excited_rank: int = 0
     smallest_singular_value: float = 0.0  # the features' spread in the weakest excited direction
-    ridge: float = 0.0  # on ‖weight‖², against the summed squared error or twice the cross-entropy
+    # On ‖weight‖², against the summed squared error or twice the cross-entropy. Regression targets
+    # that each chose their own have one each.
+    ridge: float | tuple[float, ...] = 0.0
     loss: float = 0.0  # on the rows so far: the mean squared error, or the recent cross-entropy
     subspace: Subspace | None = None  # if set, the features are its codes of the rows
+    standardised: bool = False  # whether the ridge is on the weights of unit-variance features
+    multilabel: bool = False  # each output says by its sign whether its label applies
+    # Accuracy or R², on rows that did not train the head that was scored.
+    validation_score: float | None = None
+    majority_share: float | None = None  # the accuracy of always giving the commonest answer
+    logit_scale: float | None = None  # turns a classifier's scores into logits, if it is known
+    # After a cross-entropy fit: about how far the penalised loss is above its least, as a share.
+    shortfall: float | None = None
+
+    @property
+    def task(self) -> str:
+        return "multi-label" if self.multilabel else "classify" if self.labels else "regress"
+
+    @property
+    def converged(self) -> bool:
+        return self.shortfall is None or self.shortfall <= CONVERGED
 
     @property
     def width(self) -> int:
@@ -56,7 +76,21 @@ class Head:
             scores = centred_codes(flat, mean, weight)
             return scores.add_(at_mean).view(*rows.shape[:-1], len(weight))
 
+    def logits(self, scores: Tensor) -> Tensor:
+        """Their softmax gives the probabilities or, for a multi-label head, each one's sigmoid."""
+        if self.logit_scale is None:
+            cause = "has no record of its scores' scale" if self.labels else "is a regressor"
+            raise InputError(f"this head {cause}, so it gives no probabilities")
+        return scores * self.logit_scale
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        logits = self.logits(scores)
+        return logits.sigmoid() if self.multilabel else logits.softmax(-1)
+
     def labels_of(self, scores: Tensor) -> NDArray[Any]:
+        """One label a row or, for a multi-label head, a 0 or 1 for each label."""
+        if self.multilabel:
+            return (scores > 0).long().numpy(force=True)
         labels: NDArray[Any] = np.asarray(self.labels)[scores.argmax(-1).cpu().numpy()]
         return labels
 

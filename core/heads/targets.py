@@ -12,15 +12,19 @@ from eigenstream.core.accumulator import Batch
 from eigenstream.core.checks import at_most
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import MAX_OUTPUTS, HeadSettings
+from eigenstream.core.heads.settings import Label as Label
 from eigenstream.core.linalg.precision import finite_rows, refuse_non_finite, working_type
 from eigenstream.core.transfers import to_device
 
-Label = int | str
+IGNORED_LABEL = -100  # the label that torch's own losses skip
 
 
 @dataclass(frozen=True)
 class Classes:
-    """One class a row, as an index into `labels`. It is on the CPU, to be counted at no wait."""
+    """One class a row, as an index into `labels`. It is on the CPU, to be counted at no wait.
+
+    An index of −1 marks a row with no label, which is skipped.
+    """
 
     labels: tuple[Label, ...]
     index: Tensor
@@ -36,7 +40,7 @@ class Classes:
         if labels == self.labels:
             return self.index
         place = {label: index for index, label in enumerate(labels)}
-        return self.index.new_tensor([place[label] for label in self.labels])[self.index]
+        return self.index.new_tensor([*(place[label] for label in self.labels), -1])[self.index]
 
 
 Targets = Classes | Tensor  # or one row of regression targets a row

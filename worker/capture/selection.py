@@ -11,7 +11,6 @@ from eigenstream.core.checks import at_most
 from eigenstream.core.errors import InputError
 
 MAX_SKIPPED_TOKENS = 1024
-IGNORED_LABEL = -100  # the label that torch's own losses skip
 USUAL_MASK = "attention_mask"
 
 

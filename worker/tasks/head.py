@@ -36,6 +36,7 @@ class HeadTask:
     settings: HeadSettings
     subspace: Subspace | None = None
     passes: int | None = None
+    weights: Tensor | None = None
 
     def prepare(
         self, device: torch.device, shards: int, sites: int

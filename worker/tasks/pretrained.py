@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import EigenstreamError, InputError, first_line
+from eigenstream.core.heads.targets import IGNORED_LABEL
 from eigenstream.core.transfers import to_device
-from eigenstream.worker.capture.selection import IGNORED_LABEL
 from eigenstream.worker.tasks.batches import USUAL_LENGTH, Sample, TextOptions
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eigenstream.core.heads.targets import IGNORED_LABEL
 from eigenstream.worker.capture.positions.given import Given
-from eigenstream.worker.capture.selection import IGNORED_LABEL
 
 
 def padding_hints(given: Given, config: Any) -> list[Callable[[], Tensor]]:

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
+from eigenstream.core.heads.targets import IGNORED_LABEL
 from eigenstream.core.transfers import to_device
 from eigenstream.worker.capture.positions.given import Given, OwnMask
 from eigenstream.worker.capture.positions.labels import Grid, common_device
 from eigenstream.worker.capture.positions.masks import Mask
 from eigenstream.worker.capture.positions.routes import Layout
-from eigenstream.worker.capture.selection import IGNORED_LABEL, Selection
+from eigenstream.worker.capture.selection import Selection
 
 Flags = Tensor | None  # None stands for all true
 Parents = tuple[tuple["Sequence", Layout], ...]
