@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 
 from eigenstream.core.errors import IncompleteError, InputError, UnavailableError
-from eigenstream.core.heads.result import Head
+from eigenstream.launch import head_words
 from eigenstream.launch.console import say, size
 from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
 from eigenstream.launch.options import Launch
 from eigenstream.launch.progress import job_reading, job_status, showing_progress
+from eigenstream.launch.streams import heads_of
 from eigenstream.launch.torchrun import Invitation, Rendezvous, under_torchrun
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, split_address
@@ -82,8 +83,8 @@ def run(plan: Plan, launch: Launch, access: Access) -> None:
         result = retrying(lambda: _finished_result(link, config.job), config.patience)
         plan.finish(result).save(plan.out)
         sent = retrying(lambda: job_status(link, config.job), config.patience).pushed_bytes
-    if result.notice:
-        say(f"warning: {result.notice}")
+    for warning in filter(None, (result.notice, head_words.shortfall(heads_of(result)))):
+        say(f"warning: {warning}")
     say(f"{_outcome(result, time.monotonic() - began, sent)}; wrote {plan.out}")
 
 
@@ -134,9 +135,8 @@ def _follow(ranks: Rendezvous, plan: Plan, access: Access) -> None:
 def _outcome(result: Result, seconds: float, sent: int) -> str:
     answers = list(result.values())
     done = f"{max(answer.count for answer in answers):,} rows in {seconds:.1f} s, {size(sent)} sent"
-    if isinstance(head := answers[0], Head):
-        excited = f"excited rank {head.excited_rank} of {head.weight.shape[1]}"
-        return f"{done}; {excited}, loss {head.loss:.4g}"
+    if heads := heads_of(result):
+        return f"{done}; {head_words.outcome(heads)}"
     subspaces = [result.subspace(name) for name in result]
     kept = sorted(float(subspace.explained_variance_ratio.sum()) for subspace in subspaces)
     least = f"{'at least ' if subspaces[0].lower_bounds else ''}{kept[0]:.2%}"

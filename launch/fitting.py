@@ -1,43 +1,28 @@
-"""From the flags of `fit` and `fit-head` to a plan."""
+"""From the flags of `fit` to a plan."""
 
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.result import Head
-from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.launch import job_names
 from eigenstream.launch.cluster import Plan, fastest_workers
-from eigenstream.store import targets as target_files
+from eigenstream.launch.options import ModelFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus import find_corpus
-from eigenstream.store.dataset import Dataset, find_files, fingerprint
+from eigenstream.store.dataset import Dataset, fingerprint
 from eigenstream.store.model_files import check_spares_model
-from eigenstream.store.results import ROWS_STREAM, Result
 from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.tasks.batches import TextOptions
 from eigenstream.worker.tasks.head import HeadTask
 from eigenstream.worker.tasks.model import ModelTask
+from eigenstream.worker.tasks.sentence_models import with_model_defaults
 from eigenstream.worker.tasks.subspace import SubspaceTask
-
-
-@dataclass(frozen=True)
-class HeadOptions:
-    """What `fit-head` is asked for, before the rows and targets are known."""
-
-    loss: str
-    task: str
-    ridge: float | None
-    memory: str
-    passes: int | None
-    subspace: Subspace | None
 
 
 @dataclass(frozen=True)
@@ -79,40 +64,22 @@ def plan_rows(
     dataset = Dataset.open(patterns, column)
     check_not_among(out, dataset.paths)
     asked = job_names.of_subspace(options.resolve(dataset.width, dataset.dtype))
-    return _plan(SubspaceTask(dataset, options), asked, fingerprint(dataset.paths, column), out)
+    data = fingerprint(dataset.paths, column)
+    return plan_over_rows(SubspaceTask(dataset, options), asked, data, out)
 
 
-def plan_head(
-    patterns: Sequence[str],
-    column: str | None,
-    target_patterns: Sequence[str],
-    target_column: str | None,
-    options: HeadOptions,
-    out: Path,
-) -> Plan:
-    dataset, subspace = Dataset.open(patterns, column), options.subspace
-    paths = find_files(target_patterns, target_files.SUFFIXES)
-    check_not_among(out, [*dataset.paths, *paths])
-    kind = options.task
-    kind = "classify" if kind == "auto" and options.loss == "cross-entropy" else kind
-    targets = target_files.read_targets(paths, target_column, kind, dataset.count)
-    settings = HeadSettings(
-        width=len(subspace.components) if subspace else dataset.width,
-        outputs=targets.shape[1] if isinstance(targets, torch.Tensor) else 0,
-        loss=options.loss,
-        memory=options.memory,
-        ridge=options.ridge,
-        source=subspace.fingerprint if subspace else "",
+def text_options(flags: ModelFlags, target_field: str | None = None) -> TextOptions:
+    text = TextOptions(
+        dtype=flags.dtype,
+        seq_len=flags.seq_len,
+        max_tokens=flags.max_tokens,
+        skip_first=flags.skip_first,
+        field=flags.field,
+        skip_tokens=tuple(flags.skip_token or ()),
+        target_field=target_field,
+        prompt=flags.prompt,
     )
-
-    def with_subspace(result: Result) -> Result:
-        head = result[ROWS_STREAM]
-        assert isinstance(head, Head)
-        return Result({ROWS_STREAM: replace(head, subspace=subspace)})
-
-    data = fingerprint([*dataset.paths, *paths], column, target_column, options.passes)
-    task = HeadTask(dataset, targets, settings, subspace, options.passes)
-    return replace(_plan(task, job_names.of_head(settings), data, out), finish=with_subspace)
+    return with_model_defaults(text, flags.model, flags.prompt_name) if flags.model else text
 
 
 def plan_model(
@@ -148,7 +115,7 @@ def plan_model(
     )
 
 
-def _plan(task: SubspaceTask | HeadTask, settings: str, data: str, out: Path) -> Plan:
+def plan_over_rows(task: SubspaceTask | HeadTask, settings: str, data: str, out: Path) -> Plan:
     dataset = task.dataset
     nbytes = dataset.count * dataset.width * dataset.dtype.itemsize
     shape = f"{dataset.count:,} rows of width {dataset.width}"

@@ -28,10 +28,11 @@ def of_subspace(settings: SubspaceSettings) -> str:
 
 
 def of_head(settings: HeadSettings) -> str:
+    later = _if_set(multilabel=settings.multilabel, class_weight=settings.class_weight)
     return (
         f"HeadSettings(width={settings.width}, outputs={settings.outputs}, loss={settings.loss!r}, "
         f"memory={settings.memory!r}, ridge={settings.ridge}, gain=1.0, intercept=True, "
-        f"source={settings.source!r}, half_life=None, max_age=None)"
+        f"source={settings.source!r}, half_life=None, max_age=None{later})"
     )
 
 

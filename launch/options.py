@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,13 +25,14 @@ Column = Annotated[
 StreamName = Annotated[str | None, option("Which of the result's streams to use.")]
 Server = Annotated[str, option("The server, as HOST:PORT.", envvar="EIGENSTREAM_SERVER")]
 JobName = Annotated[str, option("The job's name.")]
+ROWS = ".npy, .safetensors or Parquet files, folders or globs."
 
 
 Method = Literal["auto", "sketch", "exact"]
 Rule = Literal["summary", "plain"]
 Loss = Literal["squared", "cross-entropy"]
 MemoryKind = Literal["condensed", "selected"]
-TaskKind = Literal["auto", "classify", "regress"]
+TaskKind = Literal["auto", "classify", "regress", "multi-label"]
 Side = Literal["output", "input"]
 ModelType = Literal["float32", "bfloat16", "float16"]
 OutputType = Literal["float64", "float32", "float16"]
@@ -63,6 +64,72 @@ class Launch:
     ] = 3600.0
 
 
+@dataclass(frozen=True)
+class ModelFlags:
+    """The model that a fit watches, where it does so, and the text that the model reads."""
+
+    model: Annotated[str | None, option("A Hugging Face model's name or folder.", MODEL)] = None
+    text: Annotated[
+        list[str] | None, option("Text, JSON, Parquet or Arrow files, folders or globs.", MODEL)
+    ] = None
+    layers: Annotated[list[str] | None, option("Module names or globs.", MODEL)] = None
+    on: Annotated[Side, option("The side of each module to watch.", MODEL)] = "output"
+    parts: Annotated[
+        str | None, option("Split a fused layer: q,k,v or _,k,v or k=64:96,v=96:128.", MODEL)
+    ] = None
+    head_width: Annotated[
+        int | None, option("Fit each attention head of this width apart.", MODEL, min=1)
+    ] = None
+    dtype: Annotated[ModelType, option("The type that the model runs in.", MODEL)] = "float32"
+    seq_len: Annotated[
+        int | None,
+        option("The most tokens in a sequence. By default 512, or the model's own.", MODEL, min=2),
+    ] = None
+    max_tokens: Annotated[int | None, option("Stop after this many tokens.", MODEL, min=1)] = None
+    skip_first: Annotated[int, option("Leave out each sequence's first tokens.", MODEL, min=0)] = 0
+    skip_token: Annotated[
+        list[str] | None, option("Leave out a token: its id, its text, or 'special'.", MODEL)
+    ] = None
+    field: Annotated[str, option("The field or column of the text or messages.", MODEL)] = "text"
+    prompt: Annotated[str | None, option("Text to begin each sequence with.", MODEL)] = None
+    prompt_name: Annotated[
+        str | None, option("One of a sentence-transformers model's prompts.", MODEL)
+    ] = None
+
+    @property
+    def given(self) -> bool:
+        return bool(self.model or self.text or self.layers)
+
+
+@dataclass(frozen=True)
+class HeadFlags:
+    """What a head is to learn, whether from row files or from a model."""
+
+    loss: Annotated[Loss, option("squared gives ridge regression.")] = "squared"
+    task: Annotated[TaskKind, option("auto regresses on floats, and classifies the rest.")] = "auto"
+    ridge: Annotated[float | None, option("The penalty. By default it is cross-validated.")] = None
+    memory: Annotated[MemoryKind, option("What a worker keeps.")] = "condensed"
+    class_weight: Annotated[
+        list[str] | None, option("'balanced', or LABEL=WEIGHT once for each class to weigh.")
+    ] = None
+    basis: Annotated[Path | None, option("A result whose subspace goes in front of the head.")] = (
+        None
+    )
+    stream: StreamName = None
+
+
+@dataclass(frozen=True)
+class TargetFlags:
+    """The files that give each row its target and its weight."""
+
+    targets: Annotated[list[str] | None, option("One target a row: .npy, Parquet or .txt.")] = None
+    target_column: Annotated[str | None, option("The Parquet column of the targets.")] = None
+    sample_weight: Annotated[
+        list[str] | None, option("One weight a row: .npy, Parquet or .txt.")
+    ] = None
+    weight_column: Annotated[str | None, option("The Parquet column of the weights.")] = None
+
+
 def _access(
     token_file: Annotated[
         Path | None, option("A file with the token; or set EIGENSTREAM_TOKEN.", ACCESS)
@@ -80,10 +147,11 @@ def _access(
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Spell a command's `launch` and `access` parameters out as the flags that make them."""
+    """Spell each parameter that is a dataclass, or an `Access`, out as the flags that make it."""
     own = inspect.signature(command).parameters
-    makers: dict[str, Callable[..., object]] = {"launch": Launch, "access": _access}
-    groups = {name: inspect.signature(makers[name]).parameters for name in own if name in makers}
+    kinds = {name: flag.annotation for name, flag in own.items() if is_dataclass(flag.annotation)}
+    makers: dict[str, Any] = {n: _access if kind is Access else kind for n, kind in kinds.items()}
+    groups = {name: inspect.signature(maker).parameters for name, maker in makers.items()}
 
     @wraps(command)
     def call(**given: Any) -> None:

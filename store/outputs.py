@@ -13,9 +13,11 @@ from eigenstream.store.atomic import replacing
 from eigenstream.store.dataset import Dataset, Piece
 
 Mapper = Callable[[Tensor], NDArray[Any]]
+# In Parquet: a name for the column of each row's values, or a name for each of them.
+Columns = str | tuple[str, ...] | None
 
 
-def write_mapped(dataset: Dataset, mapper: Mapper, out: Path, column: str | None = None) -> None:
+def write_mapped(dataset: Dataset, mapper: Mapper, out: Path, column: Columns = None) -> None:
     """Write `mapper` of every row, in order.
 
     Parquet output keeps Parquet input's other columns. The vectors' place goes to `column`, which
@@ -37,7 +39,7 @@ def _pieces(dataset: Dataset) -> Iterator[Piece]:
     return dataset.pieces(max(512, (1 << 21) // dataset.width))
 
 
-def _write_npy(dataset: Dataset, mapper: Mapper, file: BinaryIO, _: str | None) -> None:
+def _write_npy(dataset: Dataset, mapper: Mapper, file: BinaryIO, _: Columns) -> None:
     for piece in _pieces(dataset):
         values = np.ascontiguousarray(_mapped(dataset, mapper, piece))
         if not file.tell():
@@ -47,7 +49,7 @@ def _write_npy(dataset: Dataset, mapper: Mapper, file: BinaryIO, _: str | None) 
         file.write(values.data)
 
 
-def _write_parquet(dataset: Dataset, mapper: Mapper, file: BinaryIO, column: str | None) -> None:
+def _write_parquet(dataset: Dataset, mapper: Mapper, file: BinaryIO, column: Columns) -> None:
     import pyarrow.parquet as pq
 
     batches = _record_batches(dataset, mapper, column)
@@ -66,29 +68,36 @@ def _write_parquet(dataset: Dataset, mapper: Mapper, file: BinaryIO, column: str
 
 
 def _record_batches(
-    dataset: Dataset, mapper: Mapper, column: str | None
+    dataset: Dataset, mapper: Mapper, column: Columns
 ) -> Iterator[tuple[Path, Any]]:
     import pyarrow as pa
 
     from eigenstream.store.parquet import ParquetFile
 
-    def arrow(values: NDArray[Any]) -> Any:
-        flat = pa.array(values.reshape(-1))
-        return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, len(values.T))
-
     for file in dataset.files:
         alone = Dataset([file])
         if not isinstance(file, ParquetFile):
             for piece in _pieces(alone):
-                vectors = arrow(_mapped(alone, mapper, piece))
-                yield file.path, pa.record_batch({column or "vector": vectors})
+                made = _arrays(_mapped(alone, mapper, piece), column or "vector")
+                yield file.path, pa.record_batch(made)
             continue
         for first, batch in file.batches():
-            name = column or file.column
-            if name != file.column and name in batch.schema.names:
-                raise InputError(f"{file.path} already has a column named {name!r}")
             piece = Piece(file.rows_of(batch, first), [(first, first + len(batch))], 0)
-            place = batch.schema.get_field_index(file.column)
+            made = _arrays(_mapped(alone, mapper, piece), column or file.column)
+            if clash := (made.keys() & batch.schema.names) - {file.column}:
+                raise InputError(f"{file.path} already has a column named {min(clash)!r}")
+            fields, arrays = list(batch.schema), batch.columns
+            place = slice(index := batch.schema.get_field_index(file.column), index + 1)
+            fields[place] = [pa.field(name, array.type) for name, array in made.items()]
+            arrays[place] = made.values()
             # The old schema's metadata describes the old vectors, and would mislead its readers.
-            batch = batch.set_column(place, name, arrow(_mapped(alone, mapper, piece)))
-            yield file.path, batch.replace_schema_metadata()
+            yield file.path, pa.record_batch(arrays, schema=pa.schema(fields))
+
+
+def _arrays(values: NDArray[Any], names: str | tuple[str, ...]) -> dict[str, Any]:
+    import pyarrow as pa
+
+    if not isinstance(names, str):
+        return dict(zip(names, map(pa.array, np.ascontiguousarray(values.T)), strict=True))
+    flat, width = pa.array(values.reshape(-1)), len(values.T)
+    return {names: flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, width)}

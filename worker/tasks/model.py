@@ -18,8 +18,8 @@ from eigenstream.worker.capture.watcher import RowSink, Sites, Watcher
 from eigenstream.worker.client.feeds import Feeds
 from eigenstream.worker.tasks.batches import Batches, TextOptions
 from eigenstream.worker.tasks.pretrained import Pretrained
-from eigenstream.worker.tasks.probe import probe
 from eigenstream.worker.tasks.shards import Shard
+from eigenstream.worker.tasks.trial import trial_run
 
 
 @dataclass
@@ -43,7 +43,7 @@ class ModelTask:
         if (first := next(self._batches.samples(), None)) is None:
             raise InputError(f"{self.paths[0]} holds no text")
         specs = []
-        for name, (site, dtype) in probe(model, self.layers, self._selection, first).items():
+        for name, (site, dtype) in trial_run(model, self.layers, self._selection, first).items():
             settings = self.options.resolve(site.stop - site.start, dtype)
             specs.append(StreamSpec(name, SummaryRule(settings), site.describe()))
         return specs, False

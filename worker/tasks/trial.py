@@ -23,7 +23,7 @@ _TOKENS = 8
 Streams = dict[str, tuple[ActivationSite, torch.dtype]]
 
 
-def probe(
+def trial_run(
     pretrained: Pretrained, layers: Sequence[Layer], selection: Selection, sample: Sample
 ) -> Streams:
     """Each stream's site and type. An expert that these few tokens miss takes a sibling's."""

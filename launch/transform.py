@@ -1,5 +1,6 @@
-"""The `transform` command, and picking a stream from a result file."""
+"""The `transform` command."""
 
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,10 +18,11 @@ from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch.console import say
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.launch.progress import showing_progress
+from eigenstream.launch.streams import stream_name
 from eigenstream.store.atomic import check_not_among, check_writable
 from eigenstream.store.dataset import Dataset
-from eigenstream.store.outputs import write_mapped
-from eigenstream.store.results import Result, load
+from eigenstream.store.outputs import Columns, write_mapped
+from eigenstream.store.results import load
 from eigenstream.worker.tasks.shards import device_for
 
 
@@ -33,22 +35,10 @@ class TransformOptions:
     rank: int | None
     dtype: str | None
     scores: bool
+    probabilities: bool
 
 
-def stream_name(result: Result, wanted: str | None) -> str:
-    names = list(result)
-    if wanted in names or (wanted is None and len(names) == 1):
-        return wanted or names[0]
-    listed = ", ".join(names[:8]) + (", …" if len(names) > 8 else "")
-    raise InputError(f"pass --stream with one of the result's {len(names)} streams: {listed}")
-
-
-def open_subspace(path: Path, stream: str | None) -> Subspace:
-    result = load(path)
-    return result.subspace(stream_name(result, stream))
-
-
-def transform(
+def transform_rows(
     path: Path,
     stream: str | None,
     patterns: Sequence[str],
@@ -61,8 +51,7 @@ def transform(
     check_not_among(out, dataset.paths)
     tune_malloc()
     model, device, done = result[stream_name(result, stream)], device_for(0), 0
-    if isinstance(model, Head) and (options.whiten or options.rank is not None):
-        raise InputError("--whiten and --rank are for a subspace, and this result is a head")
+    _check_options(model, options)
     if isinstance(model, Subspace) and options.rank is not None:
         model = model.truncated(options.rank)
 
@@ -72,8 +61,30 @@ def transform(
         return _mapped(model, rows.to(device), options)
 
     with showing_progress(lambda: ("transforming", done), dataset.count):
-        write_mapped(dataset, mapper, out, "prediction" if isinstance(model, Head) else None)
+        write_mapped(dataset, mapper, out, _columns(model, options))
+    if isinstance(model, Head) and _lacks_names(model, options, out):
+        say(f"the labels, in order, are {json.dumps(model.labels, ensure_ascii=False)}")
     say(f"{dataset.count:,} rows in {time.monotonic() - began:.1f} s; wrote {out}")
+
+
+def _check_options(model: Subspace | Head, options: TransformOptions) -> None:
+    if isinstance(model, Head) and (options.whiten or options.rank is not None):
+        raise InputError("--whiten and --rank are for a subspace, and this result is a head")
+    if options.probabilities and isinstance(model, Subspace):
+        raise InputError("--probabilities is for a classifier, and this result is a subspace")
+    if options.probabilities and (options.scores or options.normalize):
+        raise InputError("--probabilities goes with neither --scores nor --normalize")
+
+
+def _columns(model: Subspace | Head, options: TransformOptions) -> Columns:
+    if isinstance(model, Subspace):
+        return None
+    return tuple(map(str, model.labels)) if options.probabilities else "prediction"
+
+
+def _lacks_names(head: Head, options: TransformOptions, out: Path) -> bool:
+    """Whether the output has a number for each label, and does not say which is which."""
+    return out.suffix.lower() == ".npy" if options.probabilities else head.multilabel
 
 
 def _mapped(model: Subspace | Head, rows: Tensor, options: TransformOptions) -> NDArray[Any]:
@@ -82,7 +93,9 @@ def _mapped(model: Subspace | Head, rows: Tensor, options: TransformOptions) -> 
     else:
         values = model.scores(rows)
     refuse_non_finite(rows, values)
-    if isinstance(model, Head) and model.labels and not options.scores:
+    if isinstance(model, Head) and options.probabilities:
+        values = model.probabilities(values)
+    elif isinstance(model, Head) and model.labels and not options.scores:
         return model.labels_of(values)
     if options.normalize:
         lengths = torch.linalg.vector_norm(values, dim=1, keepdim=True, dtype=torch.float64)

@@ -1,0 +1,73 @@
+"""The flags of `fit` and `fit-head`. Each imports its work only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from eigenstream.launch import options as o
+from eigenstream.launch.options import AGE, MODEL, Launch, option
+from eigenstream.proto.access import Access
+
+Rows = Annotated[list[str] | None, typer.Argument(help=o.ROWS)]
+
+
+@o.grouped
+def fit(
+    rank: Annotated[float, option("How many components; or, below 1, a share of the variance.")],
+    out: o.Out,
+    rows: Rows = None,
+    max_rank: Annotated[int, option("The most components that a share may take.", min=1)] = 256,
+    method: Annotated[o.Method, option("exact keeps d×d numbers, sketch about 2k×d.")] = "auto",
+    center: Annotated[bool, option("Take the mean off the rows.")] = True,
+    column: o.Column = None,
+    *,
+    source: o.ModelFlags,
+    experts: Annotated[
+        bool, option("Give each expert of a fused module a subspace.", MODEL, "--experts")
+    ] = False,
+    target_field: Annotated[
+        str | None, option("The field or column that a decoder reads.", MODEL)
+    ] = None,
+    half_life: Annotated[float | None, option("Rows after which a row counts half.", AGE)] = None,
+    max_age: Annotated[
+        float | None, option("Rows after which a cache stops counting.", AGE)
+    ] = None,
+    rule: Annotated[o.Rule, option("How the server moves the basis.", AGE)] = "summary",
+    step: Annotated[float | None, option("The rule's step size.", AGE)] = None,
+    launch: Launch,
+    access: Access,
+) -> None:
+    """Find the top-k subspace of row files, or of a model's layers."""
+    from eigenstream.core.subspace.settings import SubspaceOptions
+    from eigenstream.launch import cluster, fitting
+
+    most, share = fitting.rank_and_share(rank, max_rank)
+    options = SubspaceOptions(most, share, method, center, rule, step, half_life, max_age)
+    if source.given:
+        reading = fitting.text_options(source, target_field)
+        split = fitting.SplitOptions(source.parts, source.head_width, experts)
+        plan = fitting.plan_model(
+            rows, source.model, source.text, source.layers, source.on, reading, options, out, split
+        )
+    else:
+        plan = fitting.plan_rows(rows, column, options, out)
+    cluster.run(plan, launch, access)
+
+
+@o.grouped
+def fit_head(
+    out: o.Out,
+    rows: Rows = None,
+    *,
+    files: o.TargetFlags,
+    head: o.HeadFlags,
+    passes: Annotated[int | None, option("Passes over the rows, for cross-entropy.", min=1)] = None,
+    column: o.Column = None,
+    launch: Launch,
+    access: Access,
+) -> None:
+    """Fit a linear classifier or regressor to row files."""
+    from eigenstream.launch import cluster, head_fitting
+
+    plan = head_fitting.plan_head(rows, column, files, head, passes, launch, out)
+    cluster.run(plan, launch, access)
