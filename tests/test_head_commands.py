@@ -27,7 +27,7 @@ FEATURES, LABELS = np.asarray(FEATURES, np.float64), np.asarray(LABELS)
 NAMES = np.array(["[b]a, b[/i]", "x=1 y", r"$\nope$"])  # markup, separators and broken maths
 WEIGHTS = RANDOM.exponential(size=1500) * (RANDOM.random(1500) > 0.1)
 VALUES = FEATURES @ RANDOM.normal(size=(12, 3)) + RANDOM.normal(size=(1500, 3)) * [1, 5, 20]
-FLAGS = (VALUES > np.median(VALUES, 0)).astype(np.int64)
+FLAGS = (np.median(VALUES, 0) < VALUES).astype(np.int64)
 SKIPPED = np.arange(1500) % 7 == 0
 
 
