@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from eigenstream.lora import export_lora as export_lora
     from eigenstream.patch import apply as apply
     from eigenstream.pca import PCA as PCA
+    from eigenstream.probes import Probes as Probes
+    from eigenstream.probes import probe as probe
     from eigenstream.projection import Code as Code
     from eigenstream.projection import Projection as Projection
     from eigenstream.ranks import choose_ranks as choose_ranks
@@ -36,6 +38,7 @@ _HOMES = {
     "MemoryClassifier": "estimators",
     "MemoryCorrection": "correction",
     "MemoryRegressor": "estimators",
+    "Probes": "probes",
     "Projection": "projection",
     "Result": "store.results",
     "Subspace": "core.subspace.result",
@@ -46,6 +49,7 @@ _HOMES = {
     "choose_ranks": "ranks",
     "export_lora": "lora",
     "load": "store.results",
+    "probe": "probes",
 }
 # `import *` and `help` fetch every name listed, and the callback's base class is optional.
 __all__ = [name for name in _HOMES if name != "SubspaceCallback" or find_spec("transformers")]

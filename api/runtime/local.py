@@ -1,6 +1,7 @@
 """Coordinators with no server: they take a step when they are asked for the model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from eigenstream.core.errors import InputError
@@ -83,9 +84,12 @@ class LocalCoordinator(Coordinator):
             if any(other != spec for other, _ in found):
                 raise InputError(f"the ranks disagree on the width or the settings of {name!r}")
             held = {str(rank): part for rank, (_, part) in enumerate(found) if part}
-            live = self.streams[name].live if name in self.streams else None
-            solvers[name] = StreamState(name, spec.method, held, live=live).solve
+            solvers[name] = partial(self._answer, StreamState(name, spec.method, held))
         return Result.solved(solvers, {name: s.layer for name, s in specs.items() if s.layer})
+
+    def _answer(self, state: StreamState) -> Any:
+        stream = self.streams.get(state.name)
+        return replace(state, live=stream.live if stream else None).solve()
 
 
 class GroupCoordinator(LocalCoordinator):
@@ -105,6 +109,15 @@ class GroupCoordinator(LocalCoordinator):
             settings = replace(spec.method.settings, half_life=half_life / self.ranks.place[1])
             spec = replace(spec, method=replace(spec.method, settings=settings))
         return super().open(spec)
+
+    def result(self) -> Result:
+        """Unless they are synced, the ranks may have unlike streams, so they meet only once."""
+        return super().result() if self._synced else self.ranks.agree(self._whole, self._solve)
+
+    def _answer(self, state: StreamState) -> Any:
+        if state.method.iterative and not self._synced:
+            return replace(state, live=state.step()).solve()
+        return super()._answer(state)
 
     def _since(self, stream: WorkerStream, sent: Stamps) -> Contribution | None:
         new = stream.pending.since(sent) if self.ranks.place[1] > 1 else stream.pending.here(sent)

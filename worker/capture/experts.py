@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.hooks import Hook, Hooks, Method, eagerly, recomputing
 from eigenstream.worker.capture.positions.follower import Positions
+from eigenstream.worker.capture.positions.locations import Location
 from eigenstream.worker.capture.positions.tracer import untraced
 
 Invocation = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,6 +34,13 @@ class Turn:
     experts: FusedExperts
     expert: int
     flags: Tensor | None  # which of its tokens are rows
+    tokens: Tensor  # those of all the experts
+    own: Tensor  # the places of its own among them
+
+    def locate(self) -> Location:
+        assert self.experts.positions is not None
+        found = self.experts.positions.locate(self.experts.name, self.tokens, -1)
+        return found.picked(self.own, len(self.tokens))
 
 
 class _Turns(threading.local):
@@ -74,7 +82,7 @@ class FusedExperts:
         replaces: bool,
     ) -> None:
         self.count, self.replaces = _count(module), replaces
-        self._hooks, self._name, self._module, self._positions = hooks, name, module, positions
+        self._hooks, self.name, self._module, self.positions = hooks, name, module, positions
         self._own: dict[str, list[Hook]] = {"input": [], "output": []}
         self._runs = replaces  # inputs alone need no run
         run = self._replace if replaces else self._replay
@@ -94,7 +102,7 @@ class FusedExperts:
             self._hooks.add(module, on, eagerly(in_turn))
 
     def _replay(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
-        positions = self._positions
+        positions = self.positions
         if positions and positions.counts_now() and not recomputing() and not replaying():
             with untraced(), torch.no_grad():
                 for _ in self._each(forward, (args, kwargs)):
@@ -112,7 +120,7 @@ class FusedExperts:
     def _each(self, forward: Method, given: Invocation) -> Iterator[tuple[Tensor, Any]]:
         """Each expert's places among the router's choices, and its output. It waits once."""
         tokens, choices, weights = self._routing(given)
-        flags = self._positions.rows(self._name, tokens, -1) if self._positions else None
+        flags = self.positions.rows(self.name, tokens, -1) if self.positions else None
         chosen = choices.long().clamp_max(self.count)  # any beyond belong to another process
         if flags is not None and not self.replaces:
             chosen, flags = chosen.masked_fill(~flags[:, None], self.count), None
@@ -125,7 +133,7 @@ class FusedExperts:
             alone = choices.new_full((len(slots), 1), expert)
             swaps = {id(tokens): tokens[own], id(choices): alone}
             swaps[id(weights)] = torch.ones_like(alone, dtype=weights.dtype)
-            with self._turn(expert, None if flags is None else flags[own]):
+            with _taking(Turn(self, expert, None if flags is None else flags[own], tokens, own)):
                 output = self._alone(forward, tree_map(lambda x, s=swaps: s.get(id(x), x), given))
             yield slots, output
 
@@ -145,17 +153,18 @@ class FusedExperts:
             if fitting and not choices.is_floating_point() and weights.is_floating_point():
                 return tokens, choices, weights
         raise InputError(
-            f"{self._name!r} was not given n×d tokens, their n×k experts and as many weights"
+            f"{self.name!r} was not given n×d tokens, their n×k experts and as many weights"
         )
 
-    @contextmanager
-    def _turn(self, expert: int, flags: Tensor | None) -> Iterator[None]:
-        before = _turns.running
-        _turns.running = (*before, Turn(self, expert, flags))
-        try:
-            yield
-        finally:
-            _turns.running = before
+
+@contextmanager
+def _taking(turn: Turn) -> Iterator[None]:
+    before = _turns.running
+    _turns.running = (*before, turn)
+    try:
+        yield
+    finally:
+        _turns.running = before
 
 
 def _count(module: nn.Module) -> int:

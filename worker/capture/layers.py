@@ -7,7 +7,7 @@ import sys
 from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.selection import Selection
 
+Flags = TypeVar("Flags", Tensor, Tensor | None)
 _CHANNELS_FIRST = (
     nn.modules.conv._ConvNd,
     nn.modules.batchnorm._NormBase,
@@ -101,6 +102,7 @@ class ActivationSite:
     expert: int | None = None  # of those that one fused module runs
     head_axis: int | None = None  # if there is one, the heads' channels count as side by side
     rows: Selection | None = None  # result format 1 did not record how they were chosen
+    pool: str | None = None  # how a sample's positions make one row, if they do
 
     @classmethod
     def of(cls, layer: Mapping[str, Any]) -> ActivationSite:
@@ -128,7 +130,7 @@ class ActivationSite:
         samples = whole.split([len(sample) for sample in tensor.unbind()])
         return torch.nested.as_nested_tensor(list(samples), layout=tensor.layout)
 
-    def of_rows(self, flags: Tensor | None) -> Tensor | None:
+    def of_rows(self, flags: Flags) -> Flags:
         """From flags over all the tensor's axes but its channels', those of `channels_last`."""
         return flags if flags is None or self.head_axis is None else flags.select(self.head_axis, 0)
 
@@ -140,7 +142,7 @@ class ActivationSite:
         """As results, checkpoints and states store it."""
         stored = ("module", "on", "index", "axis", "start", "stop", "width")
         found = {name: getattr(self, name) for name in stored}
-        rare = {"expert": self.expert, "head_axis": self.head_axis}
+        rare = {"expert": self.expert, "head_axis": self.head_axis, "pool": self.pool}
         found |= {name: value for name, value in rare.items() if value is not None}
         return found | ({"rows": self.rows.describe()} if self.rows else {})
 

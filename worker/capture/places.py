@@ -13,6 +13,7 @@ from eigenstream.worker.capture.experts import FusedExperts, Turn, fused_around,
 from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
 from eigenstream.worker.capture.layers import tensor_in, with_tensor
 from eigenstream.worker.capture.positions.follower import Positions
+from eigenstream.worker.capture.positions.locations import Location
 from eigenstream.worker.capture.positions.scopes import is_pretrained
 from eigenstream.worker.capture.positions.tracer import note_replacement, untraced
 from eigenstream.worker.capture.selection import Selection
@@ -36,6 +37,13 @@ class Sighting:
         if self.turn:
             return self.turn.flags
         return self._positions.rows(self._place, self.tensor, axis) if self._positions else None
+
+    def locate(self, axis: int) -> Location:
+        """Where in the model's input those positions come from."""
+        assert self._positions is not None
+        if self.turn:
+            return self.turn.locate()
+        return self._positions.locate(self._place, self.tensor, axis)
 
     def head_axis(self) -> int | None:
         return self._positions.head_axis(self._place, self.tensor) if self._positions else None

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,19 +32,21 @@ from eigenstream.worker.capture.selection import Selection
 RowSink = Callable[[Tensor, Tensor | None, bool], None]
 # Streams by name: one, or heads that lie side by side.
 Sites = dict[str, ActivationSite]
-# Given those, their layer and their rows' type, returns what takes the rows.
-SinkFactory = Callable[[Sites, Layer, torch.dtype], RowSink]
-Outlet = tuple[list[ActivationSite], RowSink]
+Sink = TypeVar("Sink")
+Outlets = list[tuple[list[ActivationSite], Sink]]
 
 
-class Watcher:
-    """Reads the chosen activations in each forward, and keeps none of them."""
+class BaseWatcher(ABC, Generic[Sink]):
+    """Hooks the chosen layers, and cuts each one's activation into streams when it first runs.
+
+    Given some streams, their layer and their rows' type, `sinks` returns what takes the rows.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         layers: Sequence[Layer],
-        sinks: SinkFactory,
+        sinks: Callable[[Sites, Layer, torch.dtype], Sink],
         selection: Selection,
     ) -> None:
         self.modules = named_modules(model)
@@ -53,10 +57,11 @@ class Watcher:
         self._sinks, self._selection = sinks, selection
         self._names: set[str] = set()
         self._lock = threading.Lock()
-        self._last: _Seen | None = None
         self._hooks = Hooks()
         self._watches = [
-            _Watch(name, layer) for layer in layers for name in select(layer.pattern, self.modules)
+            Watch[Sink](name, layer)
+            for layer in layers
+            for name in select(layer.pattern, self.modules)
         ]
         if not self._watches:
             raise InputError("no layers were given")
@@ -74,6 +79,12 @@ class Watcher:
 
     def close(self) -> None:
         self._hooks.remove()
+
+    @property
+    def names(self) -> list[str]:
+        """Of the streams of all layers that have run, with those of their idle experts."""
+        with self._lock:
+            return sorted(self._names)
 
     def reopen(self) -> None:
         """Ask for new sinks when each layer next runs."""
@@ -99,7 +110,7 @@ class Watcher:
             raise IncompleteError(f"{listed(missing)} never ran")
         return [watch.layer.stem(watch.name) for watch in idle]
 
-    def _observe(self, watch: _Watch, seen: Sighting) -> None:
+    def _observe(self, watch: Watch[Sink], seen: Sighting) -> None:
         with self._lock, isolated():  # once for all the streams
             if not watch.outlets:
                 whole, dtype = self._site(watch, seen), seen.tensor.dtype
@@ -107,30 +118,13 @@ class Watcher:
                     expert: self._open(watch.layer, replace(whole, expert=expert), dtype)
                     for expert in (range(seen.turn.experts.count) if seen.turn else [None])
                 }
-            first = (outlets := watch.outlets[seen.expert])[0][0][0]
-            tensor = first.channels_last(seen.tensor.detach())
-            again = self._repeats(watch, seen.tensor, keep := first.of_rows(seen.flags(first.axis)))
-            if keep is not None:
-                tensor, keep = tensor.expand(*keep.shape, -1), keep.reshape(-1)
-            rows = tensor.reshape(-1, first.width)
-            if keep is not None and keep.is_cpu:  # only the kernels read a mask for nothing
-                rows, keep = rows if keep.all() else rows[keep], None
-            for sites, take in outlets:
-                own = rows[:, sites[0].start : sites[-1].stop]
-                take(own.unflatten(1, (len(sites), sites[0].stop - sites[0].start)), keep, again)
+            self._take(watch, seen, watch.outlets[seen.expert])
 
-    def _repeats(self, watch: _Watch, tensor: Tensor, keep: Tensor | None) -> bool:
-        """Whether the last hook saw these very rows: as one input of two linear layers."""
-        layer, last, self._last = watch.layer, self._last, None
-        whole = layer.on == "input" and not (layer.parts or layer.head_width) and layer.axis is None
-        # In inference mode nothing shows whether a tensor has been changed in place.
-        if whole and hasattr(self.modules[watch.name], "in_features") and not tensor.is_inference():
-            state = tensor._version, None if keep is None else (keep.data_ptr(), keep.stride())
-            self._last = _Seen(weakref.ref(tensor), state, keep)
-            return last is not None and last.tensor() is tensor and last.state == state
-        return False
+    @abstractmethod
+    def _take(self, watch: Watch[Sink], seen: Sighting, outlets: Outlets[Sink]) -> None:
+        """Hand one tensor to its streams."""
 
-    def _site(self, watch: _Watch, seen: Sighting) -> ActivationSite:
+    def _site(self, watch: Watch[Sink], seen: Sighting) -> ActivationSite:
         """Of all the channels."""
         name, layer, tensor = watch.name, watch.layer, as_dense(seen.tensor)
         if not tensor.is_floating_point() or tensor.ndim == 0:
@@ -153,7 +147,7 @@ class Watcher:
         place = name, layer.on, layer.index, axis, 0, width, width
         return ActivationSite(*place, head_axis=heads, rows=self._selection)
 
-    def _open(self, layer: Layer, whole: ActivationSite, dtype: torch.dtype) -> list[Outlet]:
+    def _open(self, layer: Layer, whole: ActivationSite, dtype: torch.dtype) -> Outlets[Sink]:
         if whole.head_axis is not None and not layer.head_width:
             raise InputError(f"{whole.module!r}: head_axis goes with head_width")
         streams = dict(layer.cut(whole))
@@ -170,6 +164,36 @@ class Watcher:
         return outlets
 
 
+class Watcher(BaseWatcher[RowSink]):
+    """Gives each activation's rows to its sinks at once, and keeps none of them."""
+
+    _last: _Seen | None = None
+
+    def _take(self, watch: Watch[RowSink], seen: Sighting, outlets: Outlets[RowSink]) -> None:
+        first = outlets[0][0][0]
+        tensor = first.channels_last(seen.tensor.detach())
+        again = self._repeats(watch, seen.tensor, keep := first.of_rows(seen.flags(first.axis)))
+        if keep is not None:
+            tensor, keep = tensor.expand(*keep.shape, -1), keep.reshape(-1)
+        rows = tensor.reshape(-1, first.width)
+        if keep is not None and keep.is_cpu:  # only the kernels read a mask for nothing
+            rows, keep = rows if keep.all() else rows[keep], None
+        for sites, take in outlets:
+            own = rows[:, sites[0].start : sites[-1].stop]
+            take(own.unflatten(1, (len(sites), sites[0].stop - sites[0].start)), keep, again)
+
+    def _repeats(self, watch: Watch[RowSink], tensor: Tensor, keep: Tensor | None) -> bool:
+        """Whether the last hook saw these very rows: as one input of two linear layers."""
+        layer, last, self._last = watch.layer, self._last, None
+        whole = layer.on == "input" and not (layer.parts or layer.head_width) and layer.axis is None
+        # In inference mode nothing shows whether a tensor has been changed in place.
+        if whole and hasattr(self.modules[watch.name], "in_features") and not tensor.is_inference():
+            state = tensor._version, None if keep is None else (keep.data_ptr(), keep.stride())
+            self._last = _Seen(weakref.ref(tensor), state, keep)
+            return last is not None and last.tensor() is tensor and last.state == state
+        return False
+
+
 @dataclass(frozen=True)
 class _Seen:
     tensor: weakref.ref[Tensor]
@@ -178,9 +202,9 @@ class _Seen:
 
 
 @dataclass
-class _Watch:
+class Watch(Generic[Sink]):
     """One watched module, and each stream that is cut from its activation."""
 
     name: str
     layer: Layer
-    outlets: dict[int | None, list[Outlet]] = field(default_factory=dict)  # by fused expert
+    outlets: dict[int | None, Outlets[Sink]] = field(default_factory=dict)  # by fused expert

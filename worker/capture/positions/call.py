@@ -50,12 +50,18 @@ class Call:
         self.columns: dict[tuple[str, Grid], int] = {}  # where a layer's one row a sample came from
         self.own_mask_roles: set[str] = set()
         self.placed: set[tuple[str, Grid]] = set()  # each layer, with those it was traced to
+        self.has_targets = False  # they have to follow their positions, even if none is left out
+        self.twin: Call | None = None  # follows the first input for them, if that is no sequence
 
     @property
     def may_drop(self) -> bool:
         """Whether some positions may not be rows."""
         chooses = self.selection.skips or self.own_mask is not None
         return chooses or bool(self.obscure) or any(each.masked for each in self.sequences)
+
+    @property
+    def needs_routes(self) -> bool:
+        return self.may_drop or self.has_targets
 
     @property
     def in_pretrained(self) -> bool:
@@ -85,19 +91,21 @@ class Call:
         for given in Finder(arguments).sequences(self.own_mask, generation):
             self._add(given)
         self.obscure = arguments.obscure
+        return arguments, self._kind(arguments)
+
+    def begin_with(self, arguments: Arguments, given: Given) -> Hashable:
+        """`begin`, with this as the only sequence. Returns what kind of call it is."""
+        self.frames.append(Frame(arguments.scope))
+        self._add(given)
+        return self._kind(arguments), given.inputs[0][1]
+
+    def _kind(self, arguments: Arguments) -> Hashable:
         # An axis of one entry shows nothing of how it moves, so such calls are a kind of their own.
         forms = tuple((name, _form(value)) for name, value in arguments.named.items())
         steps = tuple(bool(each.given.offset) for each in self.sequences)
         own = self.own_mask and tuple(each.takes_own_mask for each in self.sequences)
-        return arguments, (
-            scope,
-            scope.module.training,
-            forms,
-            steps,
-            own,
-            self._grids(),
-            frozenset(arguments.full),
-        )
+        scope, full = arguments.scope, frozenset(arguments.full)
+        return scope, scope.module.training, forms, steps, own, self._grids(), full
 
     def trace(self, arguments: Arguments) -> Tracer:
         """Label the outermost scope's inputs."""
@@ -154,7 +162,7 @@ class Call:
         if self.plan is None:
             return Unlabelled.FREE
         if self.tracer is None:
-            if key not in self.plan.routes and self.may_drop:
+            if key not in self.plan.routes and self.needs_routes:
                 self.plan.distrust()
             return self.plan.routes.get(
                 key, Unlabelled.UNSEEN if self._generation else Unlabelled.LOST
@@ -244,7 +252,9 @@ class Call:
         index = sequence.grid.positions.view([tensor.shape[axis] for axis in axes])
         index = index[(..., *[None] * (tensor.ndim - len(axes)))]
         index = index.movedim(tuple(range(len(axes))), axes)
-        self.tracer.mark(tensor, (Label(sequence.grid, index),))
+        self.tracer.mark(
+            tensor, (Label(sequence.grid, index, of_samples=sequence.given.of_samples),)
+        )
 
     def _grids(self) -> tuple[tuple[bool, bool], ...]:
         return tuple((each.grid.batch == 1, each.grid.length == 1) for each in self.sequences)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from inspect import unwrap
@@ -17,15 +17,23 @@ from torch import Tensor, nn
 from eigenstream.core.checks import one_of
 from eigenstream.core.errors import InputError
 from eigenstream.core.transfers import to_device
-from eigenstream.worker.capture.hooks import Hooks, Method, recomputing
+from eigenstream.worker.capture.hooks import Hooks, Method, eagerly, recomputing
+from eigenstream.worker.capture.positions.arguments import Arguments
 from eigenstream.worker.capture.positions.call import Call
 from eigenstream.worker.capture.positions.generation import Generations
 from eigenstream.worker.capture.positions.given import OwnMask
 from eigenstream.worker.capture.positions.history import History
+from eigenstream.worker.capture.positions.labels import Unlabelled
+from eigenstream.worker.capture.positions.locations import (
+    Location,
+    first_input,
+    locate,
+    locate_nested,
+)
 from eigenstream.worker.capture.positions.masks import Mask, UnfitMask
 from eigenstream.worker.capture.positions.names import mask_names
 from eigenstream.worker.capture.positions.routes import Plain, Plan, as_steps
-from eigenstream.worker.capture.positions.rows import nested_rows, rows_in
+from eigenstream.worker.capture.positions.rows import Shape, nested_rows, rows_in
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained, scopes_around
 from eigenstream.worker.capture.positions.tracer import untraced
 from eigenstream.worker.capture.selection import USUAL_MASK, Selection
@@ -38,6 +46,12 @@ class _LastCall(local):
 
     def __init__(self) -> None:
         self.masks: dict[tuple[int, ...], Mask] = {}
+
+
+class _TargetShapes(local):
+    """The shapes that the positions of this thread's targets may have, if it has any."""
+
+    shapes: tuple[Shape, ...] = ()
 
 
 class Positions:
@@ -59,6 +73,7 @@ class Positions:
         self._own: dict[Thread, OwnMask] = {}
         self._plans: dict[Hashable, Plan] = {}
         self._generations, self._last = Generations(), _LastCall()
+        self._targets = _TargetShapes()
         watched = {module for _, module in layers.values()}
         self._scopes = scopes_around(model, watched, mask_names(selection.mask))
         for scope in self._scopes:
@@ -83,6 +98,47 @@ class Positions:
         finally:
             del self._own[thread]
             self._own |= {} if before is None else {thread: before}
+
+    @contextmanager
+    def locating(self, shapes: tuple[Shape, ...]) -> Iterator[None]:
+        """Let `locate` serve this thread's calls, whose targets lie along one of these shapes."""
+        before, self._targets.shapes = self._targets.shapes, shapes
+        try:
+            yield
+        finally:
+            self._targets.shapes = before
+
+    def after_calls(self, hooks: Hooks, finish: Callable[[Call], None]) -> None:
+        """Have `finish` run after each outermost call that has succeeded."""
+
+        def ended(scope: Scope, _: Any) -> None:
+            if (call := self.call) and len(call.frames) == 1 and call.frames[0].scope is scope:
+                with untraced():
+                    finish(call)
+
+        for scope in self._scopes:
+            hooks.add(scope.module, "output", eagerly(partial(ended, scope)))
+
+    @property
+    def call(self) -> Call | None:
+        """The one that this thread is in."""
+        return self._calls.get(current_thread())
+
+    @property
+    def generating(self) -> bool:
+        return self._generations.current is not None
+
+    def locate(self, key: Hashable, tensor: Tensor, axis: int) -> Location:
+        """Where in the call's input the positions on a tensor's other axes than `axis` are from."""
+        call, (name, module) = self._calls[current_thread()], self._layers[key]
+        axes = tuple(each for each in range(tensor.ndim) if each != axis % tensor.ndim)
+        if tensor.is_nested:
+            return locate_nested(call, [len(sample) for sample in tensor.unbind()])
+        route = call.route(key, tensor, axes)
+        if call.twin and (isinstance(route, Unlabelled) or not call.has_targets):
+            route = (call := call.twin).route(key, tensor, axes)
+        route = as_steps(route) if isinstance(module, nn.RNNCellBase) else route
+        return locate(call, name, route, tuple(tensor.shape[each] for each in axes))
 
     def counts_now(self) -> bool:
         """Whether this forward is one whose rows count."""
@@ -173,26 +229,45 @@ class Positions:
         elif call.sequences:
             self._last.masks = {}
         inner = any(other is not scope and other.module in scope.within for other in self._scopes)
-        if inner or (call.sequences and call.may_drop) or call.obscure:
+        call.has_targets = bool(call.sequences and self._targets.shapes)
+        if inner or (call.sequences and call.needs_routes) or call.obscure:
             call.plan = self._plans.setdefault(kind, Plan())
-        layers = ((key, name) for key, (name, each) in self._layers.items() if each in scope.within)
-        decoding = any(each.given.generating and each.given.offset for each in call.sequences)
-        if (plan := call.plan) is None or plan.covers(shapes, layers, decoding):
-            self._calls[thread] = call
-            return forward, partial(self._calls.pop, thread)
-
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            output = self._traced(call, forward, *args, **kwargs)
-            plan.finish(shapes, call.may_drop)
-            return output
+        forward = self._planned(call, arguments, shapes, forward)
+        follows = any(each.given.inputs for each in call.sequences)
+        if not follows and (given := first_input(scope, named, self._targets.shapes)):
+            call.twin = twin = Call(Selection(mask=None), None)
+            twin.has_targets, arguments = True, Arguments(scope, named, None)
+            twin.plan = self._plans.setdefault(twin.begin_with(arguments, given), Plan())
+            forward = self._planned(twin, arguments, given.inputs[0][0].shape[1:], forward)
 
         def end() -> None:
             del self._calls[thread]
-            tracer.stop()
+            for each in (call.twin, call):
+                if each and each.tracer:
+                    each.tracer.stop()
 
-        (tracer := call.trace(arguments)).start()
+        for each in (call, call.twin):
+            if each and each.tracer:
+                each.tracer.start()
         self._calls[thread] = call
-        return torch.compiler.disable(traced), end  # compiled code would hide its operators
+        return forward, end
+
+    def _planned(self, call: Call, arguments: Arguments, shapes: Shape, forward: Method) -> Method:
+        """What to run. The call gets a tracer, unless its plan has all the routes."""
+        scope = arguments.scope
+        layers = ((key, name) for key, (name, each) in self._layers.items() if each in scope.within)
+        decoding = any(each.given.generating and each.given.offset for each in call.sequences)
+        if (plan := call.plan) is None or plan.covers(shapes, layers, decoding):
+            return forward
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            output = self._traced(call, forward, *args, **kwargs)
+            plan.finish(shapes, call.needs_routes)
+            return output
+
+        call.trace(arguments)
+        uncompiled: Method = torch.compiler.disable(traced)  # compiled code would hide operators
+        return uncompiled
 
     def _traced(self, call: Call, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)

@@ -33,6 +33,7 @@ class Given:
     generating: bool = False
     doubt: str = ""  # why no input can be said to follow its mask
     text: bool = False
+    of_samples: bool = False  # it is an input's first axis, and says nothing of positions
     ids: Tensor | None = None
     labels: Tensor | None = None
     restarts: Callable[[], Tensor] | None = None  # whether each later position begins a document

@@ -56,6 +56,7 @@ class Label:
     displaced: bool = False  # cut out, joined or turned, perhaps by amounts that the data chose
     summed: bool = False  # it is one end of a run of positions that were summed
     as_keys: bool = False  # the tensor's rows are another input's, which attends to these positions
+    of_samples: bool = False  # its grid has one place for each sample, whatever that holds
     first_use: int = 1  # orders the pieces that a loop cuts out; zero until this one is used
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -39,13 +40,21 @@ class Plain:
         """A sequence's batch×length flags, laid out to broadcast to the positions' shape."""
         if self.column is not None and not self.pooled:
             flags = flags[:, self.column, None]
-        flags = flags.any(1, keepdim=True) if self.pooled else flags
-        sizes = {"b": flags.shape[0], "t": flags.shape[1], "bt": flags.numel(), "": 1}
+        return self._laid(flags.any(1, keepdim=True) if self.pooled else flags, shape)
+
+    def places(self, grid: Grid, shape: Sequence[int]) -> Tensor:
+        """Each position's place in the flattened grid, laid out in the same way."""
+        whole = self.column is None and not self.pooled
+        places = grid.positions if whole else grid.positions[:, self.column or 0, None]
+        return self._laid(places, shape)
+
+    def _laid(self, values: Tensor, shape: Sequence[int]) -> Tensor:
+        sizes = {"b": values.shape[0], "t": values.shape[1], "bt": values.numel(), "": 1}
         pairs = zip(self.axes, shape, strict=False)
         if len(shape) != len(self.axes) or any(axis and sizes[axis] != n for axis, n in pairs):
             raise Untraceable
-        flags = flags.T if "".join(self.axes) == "tb" else flags
-        return flags.reshape([sizes[axis] for axis in self.axes])
+        values = values.T if "".join(self.axes) == "tb" else values
+        return values.reshape([sizes[axis] for axis in self.axes])
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,12 @@ class Picked:
         flags = to_device(flags, index.device) if flags.is_cpu else flags
         ends = to_device(torch.tensor([True, bool(gap)], device="cpu"), flags.device)  # OTHER, GAP
         return torch.cat([flags.flatten(), ends])[to_device(index, flags.device)]
+
+    def places(self, grid: Grid, shape: Sequence[int]) -> Tensor:
+        """They are negative where a row is none of the sequence's."""
+        with suppress(Untraceable):
+            return self._without_gaps() if self.label.gaps else self.label.index
+        return self.label.index
 
     def _without_gaps(self) -> Tensor:
         """Where all the other rows are back in their places, a gap is its own place. It waits."""

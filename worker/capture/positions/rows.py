@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.positions.call import Call
-from eigenstream.worker.capture.positions.labels import Unlabelled, Untraceable
+from eigenstream.worker.capture.positions.labels import Grid, Unlabelled, Untraceable
 from eigenstream.worker.capture.positions.masks import Mask, UnfitMask
 from eigenstream.worker.capture.positions.routes import Layout, Plain, Route
 from eigenstream.worker.capture.positions.sequences import Flags, all_of
@@ -33,7 +33,7 @@ def rows_in(call: Call, name: str, route: Route, shape: Shape) -> Flags:
         return None
     if route is Unlabelled.FREE or (route is Unlabelled.CONSTANT and _are_queries(call, shape)):
         return _of_no_sequence(call, name, shape)
-    if layouts := _inferred(call, name, route, shape) if isinstance(route, Unlabelled) else route:
+    if layouts := layouts_of(call, name, route, shape):
         try:
             return _of_sequences(call, name, layouts, shape)
         except Untraceable:
@@ -62,13 +62,15 @@ def _are_queries(call: Call, shape: Shape) -> bool:
     return call.in_pretrained and not call.nearest() and len(shape) > 1 and shape[0] in batches
 
 
-def _inferred(call: Call, name: str, reason: Unlabelled, shape: Shape) -> tuple[Layout, ...]:
-    """The two kinds of tensor whose shape is proof enough: a kernel's output, and a table."""
-    if reason is Unlabelled.UNSEEN and (found := call.by_shape(shape)):
+def layouts_of(call: Call, name: str, route: Route, shape: Shape) -> tuple[Layout, ...]:
+    """The route's own. For a kernel's output and for a table, the shape is proof enough."""
+    if not isinstance(route, Unlabelled):
+        return route
+    if route is Unlabelled.UNSEEN and (found := call.by_shape(shape)):
         axes = ("b", "t") if len(found.given.shape) == 2 else ("bt",)
         if len(found.given.shape) <= 2:
             return (Plain(found.grid.number, axes + ("",) * (len(shape) - len(axes))),)
-    if reason <= Unlabelled.UNSEEN and _TABLE.search(name) and (nearest := call.nearest()):
+    if route <= Unlabelled.UNSEEN and _TABLE.search(name) and (nearest := call.nearest()):
         grid = next((each for each in nearest if each.role == "target"), nearest[0]).grid
         if (
             shape in (grid[1:], (1, grid.length), (grid.length,))
@@ -81,6 +83,9 @@ def _inferred(call: Call, name: str, reason: Unlabelled, shape: Shape) -> tuple[
 class _Table(Plain):
     def take(self, flags: Tensor, shape: Sequence[int], gap: bool | None = None) -> Tensor:
         return flags
+
+    def places(self, grid: Grid, shape: Sequence[int]) -> Tensor:
+        return grid.positions
 
 
 def _of_sequences(call: Call, name: str, layouts: tuple[Layout, ...], shape: Shape) -> Flags:

@@ -86,6 +86,15 @@ class Sequence:
         return not any((flags.diff(dim=axis) > 0).any() for axis in range(1, flags.ndim))
 
     @cached_property
+    def packed(self) -> Tensor | None:
+        """Whether some row holds several documents. None if nothing could show that."""
+        given = self.given
+        if len(given.shape) != 2 or (self._starts is None and not given.separates_documents):
+            return None
+        firsts = all_of([self._places() == 0, self.real])
+        return None if firsts is None else (firsts.sum(1) > 1).any()
+
+    @cached_property
     def is_text(self) -> bool:
         return self.given.text or any(parent.is_text for parent, _ in self.parents)
 

@@ -159,11 +159,18 @@ def _without(origin: Origin, shared: Sequence[Label]) -> Origin:
     return (own or Unlabelled.FREE) if labels_of(origin) else origin
 
 
+def _spans_batch(label: Label, axis: int) -> bool:
+    return not label.varies(axis) and label.index.numel() >= label.grid.batch
+
+
 def _joined(parts: Sequence[tuple[Origin, int]], axis: int, grid: Grid) -> Label:
     own = [next((x for x in labels_of(origin) if x.grid == grid), None) for origin, _ in parts]
     found = [label for label in own if label]
     if len({label.pooled for label in found}) > 1:
         raise Untraceable
+    alone = found[0].of_samples and all(origin is not Unlabelled.FREE for origin, _ in parts)
+    if alone and all(_spans_batch(x, axis) and x.equals(found[0]) for x in found):
+        return found[0]  # what the model joins to each sample, such as a class token, belongs to it
     shapes = [[*x.index.shape[:axis], 1, *x.index.shape[axis + 1 :]] for x in found]
     shape, pieces, gaps = list(torch.broadcast_shapes(*shapes)), [], False
     device = common_device(label.index for label in found)

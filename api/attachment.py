@@ -1,0 +1,143 @@
+"""What `attach` and `probe` share: hooks on a live model, and the streams that they feed."""
+
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+from torch import Tensor
+
+from eigenstream.core.devices import CPU, moved
+from eigenstream.core.errors import InputError
+from eigenstream.core.method import Contribution, Method
+from eigenstream.proto.streams import StreamSpec
+from eigenstream.runtime.coordinator import Coordinator
+from eigenstream.runtime.local import GroupCoordinator
+from eigenstream.runtime.ranks import RankGroup
+from eigenstream.runtime.server import ServerCoordinator
+from eigenstream.store.results import Result
+from eigenstream.store.states import read_state, write_state
+from eigenstream.worker.capture.layers import ActivationSite, Layer
+from eigenstream.worker.capture.watcher import BaseWatcher
+from eigenstream.worker.client.stream import WorkerStream
+from eigenstream.worker.client.uplink import WATCHFUL
+
+log = logging.getLogger("eigenstream")
+Layers = str | Layer | Sequence[str | Layer]
+
+
+def layers_of(layers: Layers, on: str) -> list[Layer]:
+    given = [layers] if isinstance(layers, str | Layer) else layers
+    return [Layer(layer, on) if isinstance(layer, str) else layer for layer in given]
+
+
+class Attachment(ABC):
+    """A subclass makes the watcher, and opens a stream for what it sees."""
+
+    _watcher: BaseWatcher[Any]
+
+    def __init__(
+        self, ranks: RankGroup, server: str | None, job: str | None, worker: str | None
+    ) -> None:
+        self._notice = ""
+        self._begin(
+            ServerCoordinator(ranks, server, job, WATCHFUL, worker)
+            if server
+            else GroupCoordinator(ranks, synced=False)
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(flush=kind is None)
+
+    def close(self, *, flush: bool = True) -> None:
+        self._watcher.close()
+        try:
+            self._settle()
+        finally:
+            self._coordinator.close(flush=flush)
+
+    def masked(self, mask: Tensor, sequence: str | None = None) -> AbstractContextManager[None]:
+        """Within the block, also leave out the positions where `mask` is zero.
+
+        It is for the sequence that has its shape. In an encoder-decoder, `sequence` can name that
+        one: "source" or "target".
+        """
+        return self._watcher.positions.masked(mask, sequence)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """This worker's rows so far, by stream."""
+        return {name: stream.pending.count for name, stream in self._streams.items()}
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """The non-finite rows that it has left out, by stream."""
+        self._settle()
+        return {name: stream.dropped for name, stream in self._streams.items()}
+
+    def result(self) -> Result:
+        """The answers for all rows so far: the whole job's, or else every rank's."""
+        self._settle()
+        result = self._coordinator.result()
+        layers = [*result.layers.values(), *(s.spec.layer for s in self._streams.values())]
+        unrun = self._watcher.check_all_ran(ActivationSite.of(layer) for layer in layers if layer)
+        unfed = (name for name in self._watcher.names if name not in result)
+        result.idle = tuple(dict.fromkeys([*result.idle, *unfed, *unrun]))
+        if (notice := result.notice) not in ("", self._notice):
+            self._notice = notice
+            log.warning("%s", notice)
+        return result
+
+    def clear(self) -> None:
+        """Forget the rows so far, and go on watching."""
+        if isinstance(self._coordinator, ServerCoordinator):
+            raise InputError("a server keeps a job's rows; attach with a new job= instead")
+        self._begin(GroupCoordinator(self._coordinator.ranks, synced=False))
+        self._watcher.reopen()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's rows, as tensors and plain values. Each rank saves and loads its own."""
+        streams = {
+            name: (stream.spec.method.settings, stream.spec.layer, whole.statistics)
+            for name, stream in self._streams.items()
+            if (whole := stream.pending.since({}))
+        }
+        return write_state(self._own_rank(), self._coordinator.worker, streams)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state. Call it before the model runs."""
+        if self._streams:
+            raise InputError("the rows so far would be lost: load one state, before the model runs")
+        saver, worker, saved = read_state(state)
+        if saver != (rank := self._own_rank()):
+            raise InputError(
+                f"rank {rank} was given rank {saver}'s state, whose rows would count twice"
+            )
+        streams = []
+        for name, (settings, layer, statistics) in saved.items():
+            streams.append(WorkerStream(StreamSpec(name, self._restored(name, settings), layer)))
+            streams[-1].restore(Contribution(moved(statistics, CPU)))
+        if self._coordinator.worker and worker:
+            self._coordinator.worker = worker
+        for stream in streams:
+            self._coordinator.add(stream)
+
+    def _begin(self, coordinator: Coordinator) -> None:
+        """Start with no rows."""
+        self._coordinator, self._streams = coordinator, coordinator.streams
+
+    @abstractmethod
+    def _settle(self) -> None:
+        """Finish what the hooks have begun."""
+
+    @abstractmethod
+    def _restored(self, name: str, settings: object) -> Method[Any, Any, Any]:
+        """The method of a stream in a saved state. It refuses one of another kind."""
+
+    def _own_rank(self) -> int:
+        return self._coordinator.ranks.place[0] or int(os.environ.get("RANK", 0))
