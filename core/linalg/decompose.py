@@ -68,6 +68,21 @@ def orthonormal_rows(rows: Tensor) -> Tensor:
     return basis.contiguous()
 
 
+def outside(rows: Tensor, basis: Tensor) -> Tensor:
+    """The rows less their parts along orthonormal ones. Two passes leave less rounding."""
+    for _ in range(2):
+        rows = rows - matmul(matmul(rows, basis.T), basis)
+    return rows
+
+
+def completed(basis: Tensor, count: int) -> Tensor:
+    """Orthonormal rows, with more up to `count`. Those depend only on the given rows' span."""
+    if len(basis) == count:
+        return basis
+    start = noise((count - len(basis), basis.shape[1]), seed=0).to(basis)
+    return torch.cat([basis, outside(orthonormal_rows(outside(start, basis)), basis)])
+
+
 def inverse_factor(overlap: Tensor, ridge: Tensor) -> Tensor:
     """L⁻¹, for Cholesky's L·Lᵀ = overlap + diag(ridge). It whitens in row order, with no wait."""
     factor = torch.linalg.cholesky_ex(overlap + ridge.diag_embed()).L

@@ -5,7 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from eigenstream.core.linalg.decompose import cholesky_qr, descending_eigh, iterated_eigh
+from eigenstream.core.linalg.decompose import (
+    cholesky_qr,
+    completed,
+    descending_eigh,
+    iterated_eigh,
+)
+from eigenstream.core.linalg.graded import BLURRED, column_squares, graded_eigh, unlike
 from eigenstream.core.subspace.lost import lost_covariance
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceSettings
@@ -24,15 +30,22 @@ def eigensolve(summary: Summary, settings: SubspaceSettings) -> Subspace:
         rows = leading_codes(about.matrix, rank) @ about.matrix.double()
         rows = torch.cat([rows, rows.new_zeros(rank - len(rows), settings.width)])
         values, basis = rows.square().sum(1), cholesky_qr(rows)
+    if graded := _blurred(values, about, summary.count - settings.center):
+        least = _resolution(settings.dtype, sketched=not settings.exact)
+        values, basis = graded_eigh(about.matrix, about.dense, rank, least)
     if summary.lost is not None:
         lacking = lost_covariance(summary.lost.double() @ basis.T)
-        values, turn = descending_eigh(values.diag() + lacking)
-        basis = turn @ basis
-    return assemble(basis, values, summary, settings)
+        values, basis = _turned(values.diag() + lacking, basis, graded)
+    return assemble(basis, values, summary, settings, graded=graded)
 
 
 def assemble(
-    basis: Tensor, values: Tensor, summary: Summary, settings: SubspaceSettings
+    basis: Tensor,
+    values: Tensor,
+    summary: Summary,
+    settings: SubspaceSettings,
+    *,
+    graded: bool = False,
 ) -> Subspace:
     """The subspace of a basis, given the variance per unit of weight along each of its rows."""
     total, mean = float(summary.variance), summary.mean
@@ -42,16 +55,36 @@ def assemble(
     draft = Subspace(
         basis, mean, values * scale, total * scale, summary.count, summary.lower_bounds
     )
-    return _tidy(draft, settings.dtype, sketched=not settings.exact)
+    return _tidy(draft, settings, sketched=not settings.exact, graded=graded)
 
 
 def rayleigh_ritz(draft: Subspace, codes: Summary, settings: SubspaceSettings) -> Subspace:
     """Turn a draft within its span so that its variances are those measured on its `codes`."""
-    values, turn = descending_eigh((codes if settings.center else codes.uncentred()).covariance())
-    basis = turn @ draft.components.to(turn)
+    covariance = (codes if settings.center else codes.uncentred()).covariance()
+    shares = draft.explained_variance_ratio
+    graded = bool(((shares > 0) & (shares < BLURRED)).any())
+    values, basis = _turned(covariance, draft.components.to(covariance), graded)
     variances = values * _unbiased(codes, settings)
     measured = replace(draft, components=basis, explained_variance=variances, lower_bounds=False)
-    return _tidy(measured, settings.dtype, sketched=False)
+    return _tidy(measured, settings, sketched=False, graded=graded)
+
+
+def _blurred(values: Tensor, about: Summary, freedom: int) -> bool:
+    """Whether columns of unlike scale may have hidden some of these values from an eigensolve."""
+    clear = int((values > BLURRED * about.variance).sum())
+    if clear >= min(len(values), freedom):
+        return False
+    squares = column_squares(about.matrix, about.dense)
+    return clear < int(squares.count_nonzero()) and unlike(squares)
+
+
+def _turned(covariance: Tensor, basis: Tensor, graded: bool) -> tuple[Tensor, Tensor]:
+    """The principal variances and directions of codes in a basis."""
+    if graded:
+        values, turn = graded_eigh(covariance, True, len(basis), _resolution(torch.float64))
+    else:
+        values, turn = descending_eigh(covariance)
+    return values, turn @ basis
 
 
 def _unbiased(summary: Summary, settings: SubspaceSettings) -> float:
@@ -59,17 +92,41 @@ def _unbiased(summary: Summary, settings: SubspaceSettings) -> float:
     return summary.count / (summary.count - 1) if centred else 1.0
 
 
-def _tidy(subspace: Subspace, dtype: torch.dtype, *, sketched: bool) -> Subspace:
-    """Zero the variances that are only rounding, and make each row's largest entry positive."""
-    basis, total = subspace.components.double().cpu(), subspace.total_variance
+def _rounding(dtype: torch.dtype) -> float:
+    """Each value was rounded to its type, which leaves noise of this share of its square."""
+    return (4 * torch.finfo(dtype).eps) ** 2
+
+
+def _resolution(dtype: torch.dtype, *, sketched: bool = False) -> float:
+    """A float64 eigensolve resolves 1e-14 of the total, and a float32 sketch's rounds 1e-10."""
+    return 1e-10 if sketched and dtype == torch.float32 else max(1e-14, _rounding(dtype))
+
+
+def _tidy(
+    subspace: Subspace, settings: SubspaceSettings, *, sketched: bool, graded: bool
+) -> Subspace:
+    """Zero the variances that are only rounding, and make each row's largest entry positive.
+
+    A `graded` solve has judged its own errors, and may have found fewer rows than the rank.
+    """
+    basis, total, dtype = (
+        subspace.components.double().cpu(),
+        subspace.total_variance,
+        settings.dtype,
+    )
     mean, values = subspace.mean.double().cpu(), subspace.explained_variance.cpu()
-    # Each value was rounded to its type, which leaves noise in proportion to its size.
-    rounding = (4 * torch.finfo(dtype).eps) ** 2 * (total + basis.square() @ mean.square())
-    # A float64 eigensolve resolves 1e-14 of the total, and a float32 sketch's rounds 1e-10.
-    resolution = 1e-10 if sketched and dtype == torch.float32 else 1e-14
-    values = torch.where(values > rounding.clamp_min(resolution * total), values, 0)
+    squares, least = basis.square(), _resolution(dtype, sketched=sketched) * total
+    read = torch.full_like(values, total)
+    if graded:  # only the columns that a component reads can add noise to it
+        read, least = read.minimum(settings.width * squares @ (values @ squares)), 0.0
+    rounding = _rounding(dtype) * (read + squares @ mean.square())
+    values = torch.where(values > rounding.clamp_min(least), values, 0)
     values, order = values.sort(descending=True, stable=True)
-    basis = basis[order]
+    # A float64 solve's other rows are arbitrary. A rule for them gives equal fits equal codes.
+    solved = settings.float64 and settings.rule == "summary"
+    known = int(values.count_nonzero()) if solved else len(values)
+    basis = completed(basis[order[:known]], settings.rank)
+    values = torch.cat([values, values.new_zeros(settings.rank - len(values))])
     basis = basis * basis.gather(1, basis.abs().argmax(1, keepdim=True)).sign()
     basis, mean = basis.to(dtype), mean.to(dtype)
     return replace(subspace, components=basis, mean=mean, explained_variance=values)

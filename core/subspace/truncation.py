@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.linalg.decompose import descending_eigh, orthonormal_rows
+from eigenstream.core.linalg.graded import BLURRED, column_squares, graded_svd, unlike
 from eigenstream.core.linalg.products import gram, matmul
 from eigenstream.core.subspace.lost import draw_signs
 from eigenstream.core.subspace.summary import Summary, pool
@@ -16,7 +17,12 @@ _ITERATIONS = 2
 
 def leading_codes(rows: Tensor, size: int) -> Tensor:
     """Orthonormal Q such that Q·rows are the best `size` rows: orthogonal, and largest first."""
-    return descending_eigh(gram(rows.double()), size)[1]
+    values, codes = descending_eigh(gram(rows.double()), size)
+    # Rows in float32 were found by products that could not have resolved such small values.
+    wide = rows.ndim == 2 and rows.dtype == torch.float64 and len(codes) <= rows.shape[1]
+    if wide and values[-1] < BLURRED * values[0] and unlike(column_squares(rows, dense=False)):
+        return graded_svd(rows, len(codes))[0]
+    return codes
 
 
 def truncated(summary: Summary, size: int) -> Summary:
