@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
-from eigenstream.arrays import blank, like, match_features, rows_of
+from eigenstream.arrays import blank, like, match_features, rows_of, weights_of
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.errors import InputError
 from eigenstream.core.linalg.precision import refuse_non_finite, working_type
@@ -20,6 +20,8 @@ from eigenstream.core.subspace.methods import SummaryRule
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceOptions, SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.subspace.weighted import Tally
+from eigenstream.core.weights import refuse_weightless
 from eigenstream.store.results import ROWS_STREAM, Result
 
 
@@ -31,15 +33,27 @@ class _Fitted:
     accumulator: Accumulator[Summary]
     measured: Subspace | None  # the subspace, if `fit` has made it
     kind: Tensor | None  # attributes are tensors on this one's device, or else arrays
+    tally: Tally | None = None  # of all the rows, if any had weights
 
     @cached_property
     def subspace(self) -> Subspace:
         """Solved only when first needed, so that a stream of small batches pays for it once."""
-        if self.measured:
-            return self.measured
+        found = self.measured or self._solved()
+        return self.tally.unbiased(found) if self.tally and self.method.settings.center else found
+
+    @property
+    def weighed(self) -> Tally:
+        return self.tally or Tally.of(self.accumulator.count, None)
+
+    def _solved(self) -> Subspace:
         held = {"": Contribution(self.accumulator.glance())}
         found: Subspace = StreamState(ROWS_STREAM, self.method, held).solve()
         return found
+
+
+def _weighted_rows(X: Any, sample_weight: Any, least: int) -> tuple[Tensor, Tensor | None]:
+    rows = rows_of(X, least=least)
+    return rows.flatten(0, -2), weights_of(sample_weight, rows)
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -55,6 +69,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     `fit` measures the rows along its result, so its variances are those of its components, to about
     0.1% at worst. After `partial_fit` with a sketch they are unbiased estimates.
+
+    A `sample_weight` of 3 counts a row three times, and one of 0 removes it, whatever it holds.
     """
 
     def __init__(
@@ -74,28 +90,38 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         self.whiten = whiten
         self.half_life = half_life
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Start afresh from these rows. If they are refused, an earlier fit stays."""
-        rows = rows_of(X).flatten(0, -2)
+        rows, weights = _weighted_rows(X, sample_weight, least=1)
+        refuse_weightless(weights)
+        count = len(rows) if weights is None else int(weights.count_nonzero())
+        tally = None if weights is None else Tally.of(count, weights)
+        everything = min(max(count, int(tally.total) if tally else 0), rows.shape[1])
         if self.half_life is None:
-            fitted = _Fitted(*fit(rows, self._settings(rows, min(rows.shape), len(rows))), blank(X))
+            settings = self._settings(rows, everything, count)
+            fitted = _Fitted(*fit(rows, settings, weights), blank(X), tally)
         else:
-            fitted = self._extended(None, X, rows, min(rows.shape))
+            fitted = self._extended(None, X, Batch(rows, weights=weights), everything)
         match_features(self, X, rows, reset=True)
         self._fitted = fitted
         return self
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take in a batch of any size. If it is refused, nothing changes."""
-        rows, before = rows_of(X, least=0).flatten(0, -2), vars(self).get("_fitted")
-        if before:
+        rows, weights = _weighted_rows(X, sample_weight, least=0)
+        if before := vars(self).get("_fitted"):
             match_features(self, X, rows, reset=False)
-        fitted = self._extended(before, X, rows, rows.shape[1])
+        fitted = self._extended(before, X, Batch(rows, weights=weights), rows.shape[1])
         if not before:
             match_features(self, X, rows, reset=True)
-        if len(rows):
+        if len(rows) if weights is None else weights.any():
             self._fitted = fitted
         return self
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Codes for every row. A row of weight zero that is not finite gets codes that are not."""
+        subspace = self.fit(X, y, sample_weight).subspace_
+        return like(X, subspace.transform(rows_of(X), whiten=self.whiten))
 
     def transform(self, X: Any) -> Any:
         subspace, rows = self.subspace_, rows_of(X, least=0)
@@ -111,11 +137,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         """What `eigenstream fit` would have written. Save it with `.save(path)`."""
         return Result({ROWS_STREAM: self.subspace_})
 
-    def _extended(self, before: _Fitted | None, X: Any, rows: Tensor, everything: int) -> _Fitted:
-        method = before.method if before else SummaryRule(self._settings(rows, everything))
+    def _extended(self, before: _Fitted | None, X: Any, batch: Batch, everything: int) -> _Fitted:
+        method = before.method if before else SummaryRule(self._settings(batch.rows, everything))
         accumulator = copy.copy(before.accumulator) if before else method.accumulator()
-        accumulator.add(Batch(rows))
-        return _Fitted(method, accumulator, None, blank(X))
+        accumulator.add(batch)
+        tally = None
+        if batch.weights is not None or (before and before.tally):
+            tally = Tally.of(len(batch.rows), batch.weights) + (
+                before.weighed if before else Tally()
+            )
+        return _Fitted(method, accumulator, None, blank(X), tally)
 
     def _settings(
         self, rows: Tensor, everything: int, count: int | None = None
@@ -165,14 +196,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     @property
     def singular_values_(self) -> Any:
-        variances = self.subspace_.explained_variance
-        freedom = self.n_samples_ - self._fitted.method.settings.center
+        variances, tally = self.subspace_.explained_variance, self._fitted.weighed
+        freedom = tally.total - self._fitted.method.settings.center * tally.total / tally.size
         return self._attribute((variances * freedom).sqrt())
 
     @property
     def noise_variance_(self) -> float:
         found = self.subspace_
-        left = min(found.count, found.width) - self.n_components_
+        left = min(max(found.count, int(self.n_samples_)), found.width) - self.n_components_
         residual = max(found.total_variance - float(found.explained_variance.sum()), 0.0)
         return residual / left if left > 0 else 0.0
 
@@ -188,7 +219,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         return self.subspace_.rank
 
     @property
-    def n_samples_(self) -> int:
-        return self._fitted.accumulator.count
+    def n_samples_(self) -> float:
+        """The number of rows, as an integer, or the sum of their weights."""
+        return self._fitted.tally.total if self._fitted.tally else self._fitted.accumulator.count
 
     n_samples_seen_ = n_samples_

@@ -1,21 +1,25 @@
-"""What the accumulators of a `Summary` share: batching, masks, the finite check and fading."""
+"""What the accumulators of a `Summary` share: batching, masks, weights, finite rows and fading."""
 
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.errors import InputError
+from eigenstream.core.linalg.blocks import block_size
 from eigenstream.core.linalg.precision import all_finite, finite_rows, isolated, working_type
 from eigenstream.core.method import age_weight
 from eigenstream.core.subspace.summary import Summary, refuse_overflow
-from eigenstream.core.transfers import Reading, to_device
+from eigenstream.core.subspace.weighted import refuse_marked, selected, unusable, weighted_summary
+from eigenstream.core.transfers import Reading
 
 # Rows fade in spans of an eighth of a half-life, so each one's weight is within 2^(1/8) of its due.
 _SPANS_PER_HALF_LIFE = 8
@@ -55,7 +59,12 @@ class SummaryAccumulator(Accumulator[Summary]):
 
     A forward's batch on a GPU is only begun in `add`. Whatever the host has to know of it is read
     in `settle`, by when the device has other work queued.
+
+    A row with a weight counts as one row, and ages the others by one, unless that weight is zero.
     """
+
+    # Of the held rows, once any batch has had weights. As an array, it stays on the host.
+    _held_weights: NDArray[np.float64] | None = None
 
     def __init__(self, width: int, hold: int, half_life: float | None) -> None:
         self.width, self.half_life = width, half_life
@@ -80,10 +89,28 @@ class SummaryAccumulator(Accumulator[Summary]):
             raise InputError(f"the rows have width {rows.shape[-1]}, not {self.width} as before")
         self.settle()
         self._shuffled, narrow = batch.shuffled, working_type(rows.dtype) == torch.float32
-        if rows.is_cuda and narrow and batch.at_once and not batch.strict and len(rows):
+        if batch.weights is not None or self._held_weights is not None:
+            self._add_weighted(batch)
+        elif rows.is_cuda and narrow and batch.at_once and not batch.strict and len(rows):
             self._queue(rows, mask)
         else:
             self._absorb(rows if mask is None else rows[mask], batch.at_once, batch.finite)
+
+    def _add_weighted(self, batch: Batch) -> None:
+        rows, weights = batch.rows, batch.weights
+        if self._held_weights is None:
+            self._held_weights = np.ones(self._held_rows)
+        if weights is None:
+            weights = torch.ones(len(rows), dtype=torch.float64, device="cpu")
+        if batch.mask is not None:
+            weights = weights * batch.mask.cpu()
+        kept = weights > 0
+        if not batch.finite:
+            dropped = unusable(rows, weights)
+            if batch.strict:
+                refuse_marked(dropped)
+            kept, self.dropped = kept & ~dropped, self.dropped + int(dropped.sum())
+        self._absorb(selected(rows, kept), batch.at_once, finite=True, weights=weights[kept])
 
     @isolated()
     def settle(self) -> None:
@@ -100,10 +127,7 @@ class SummaryAccumulator(Accumulator[Summary]):
             self._finish(batch.rows, batch.mask, count, batch.work, verdict)
             self._counted += count
         elif count:
-            rows = batch.rows
-            if count < len(rows):
-                rows = rows.index_select(0, to_device(counted.nonzero()[:, 0], rows.device))
-            self._absorb(rows, at_once=True, finite=True)
+            self._absorb(selected(batch.rows, counted), at_once=True, finite=True)
 
     def fade(self, rows: int) -> None:
         if self.half_life is not None:
@@ -120,7 +144,8 @@ class SummaryAccumulator(Accumulator[Summary]):
             return settled.glance()
         if not self._held:
             return self._summarise([])
-        held = Summary.of(rows := torch.cat(self._held))
+        rows, weights = torch.cat(self._held), self._weights()
+        held = Summary.of(rows) if weights is None else weighted_summary(rows, weights)
         refuse_overflow(held.variance, rows.dtype)
         return self._summarise([held])
 
@@ -131,11 +156,16 @@ class SummaryAccumulator(Accumulator[Summary]):
     def flush(self) -> None:
         """Work through the rows that are held."""
         if self._held:
-            self._absorb(torch.cat(self._release()), at_once=True, finite=True, hold=False)
+            weights, rows = self._weights(), torch.cat(self._release())
+            self._absorb(rows, at_once=True, finite=True, hold=False, weights=weights)
+
+    def _weights(self) -> Tensor | None:
+        return None if self._held_weights is None else torch.from_numpy(self._held_weights)
 
     def _release(self) -> tuple[Tensor, ...]:
         held, self._counted = self._held, self._counted - self._held_rows
         self._held, self._held_rows, self._held_age = (), 0, 0
+        self._held_weights = None if self._held_weights is None else np.empty(0)
         return held
 
     def _queue(self, rows: Tensor, mask: Tensor | None) -> None:
@@ -149,29 +179,48 @@ class SummaryAccumulator(Accumulator[Summary]):
         figures = figures or Figures(torch.linalg.vector_norm(rows.flatten(1), math.inf, 1))
         self._unsettled = _Unsettled(rows, mask, work, Reading((mask, figures)))
 
-    def _absorb(self, rows: Tensor, at_once: bool, finite: bool, *, hold: bool = True) -> None:
+    def _absorb(
+        self,
+        rows: Tensor,
+        at_once: bool,
+        finite: bool,
+        *,
+        hold: bool = True,
+        weights: Tensor | None = None,
+    ) -> None:
+        """Rows that have `weights` are finite, and each has some weight."""
         if hold and len(rows) < self._hold:
             if len(rows := (rows if finite else self._usable(rows)).clone()):
                 self._held, self._held_rows = (*self._held, rows), self._held_rows + len(rows)
                 self._counted += len(rows)
+                if weights is not None and self._held_weights is not None:
+                    self._held_weights = np.append(self._held_weights, weights.numpy())
             if self._held_rows >= self._hold:
                 self.flush()
             return
         self.flush()
         if at_once:
             self._fade_by(len(rows))
-        for piece in self._pieces(rows, UNLIMITED if at_once else self._span):
+        columns, most = [rows], UNLIMITED if at_once else self._span
+        if weights is not None:
+            columns, most = [rows, weights], min(most, max(block_size(rows), 8 * self._hold))
+        for piece, *its_weights in self._pieces(columns, most):
             if not at_once:
                 self._fade_by(len(piece))
-            self._counted += self._take(piece, finite)
+            if its_weights:
+                summary = weighted_summary(piece, *its_weights)
+                refuse_overflow(summary.variance, piece.dtype)
+                self._take_weighted(summary, its_weights[0], working_type(piece.dtype))
+            self._counted += len(piece) if its_weights else self._take(piece, finite)
 
-    def _pieces(self, rows: Tensor, most: int) -> Iterator[Tensor]:
-        parts = max(round(len(rows) / min(self._piece_size(), most)), 1)
+    def _pieces(self, columns: Sequence[Tensor], most: int) -> Iterator[Sequence[Tensor]]:
+        """Rows, and any weights, cut alike."""
+        parts = max(round(len(columns[0]) / min(self._piece_size(), most)), 1)
         if parts > 1 and self._shuffled:  # each part is a fair sample too, and later ones may grow
             for part in range(min(parts, 3)):
-                yield from self._pieces(rows[part :: min(parts, 3)], most)
+                yield from self._pieces([each[part :: min(parts, 3)] for each in columns], most)
         else:
-            yield from rows.tensor_split(parts)
+            yield from zip(*(each.tensor_split(parts) for each in columns), strict=True)
 
     def _fade_by(self, rows: int) -> None:
         if self.half_life is not None:
@@ -204,6 +253,10 @@ class SummaryAccumulator(Accumulator[Summary]):
     @abstractmethod
     def _take(self, rows: Tensor, finite: bool) -> int:
         """Fold in a piece, and return how many of its rows counted. They may be known `finite`."""
+
+    @abstractmethod
+    def _take_weighted(self, piece: Summary, weights: Tensor, dtype: torch.dtype) -> None:
+        """Fold in the `weighted_summary` of rows of this working type."""
 
     @abstractmethod
     def _fade(self, factor: float) -> None:

@@ -62,6 +62,9 @@ class Covariance(SummaryAccumulator):
             self._sum = pool([self._sum, piece])
         return len(rows)
 
+    def _take_weighted(self, piece: Summary, weights: Tensor, dtype: torch.dtype) -> None:
+        self._sum = pool([self._sum, replace(piece, matrix=piece.covariance(), dense=True)])
+
     def _narrow_types(self, rows: Tensor) -> tuple[torch.dtype, ...]:
         """Those worth trying. A sample shows for little work whether bfloat16 stands a chance."""
         large = len(rows) >= _BFLOAT16_ROWS and self.width >= _BFLOAT16_WIDTH

@@ -1,7 +1,9 @@
 """Fitting a subspace to rows in memory, which can be read in any order and more than once."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from torch import Tensor
 
@@ -16,6 +18,8 @@ from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceSettings, sketch_height
 from eigenstream.core.subspace.sketch import Sketch
 from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.subspace.weighted import Tally, refuse_marked, unusable
+from eigenstream.core.transfers import to_device
 
 
 def golden_order(count: int, start: int, stop: int) -> list[int]:
@@ -45,46 +49,60 @@ def strided_pieces(rows: Tensor, size: int) -> list[Tensor]:
 
 @isolated()
 def fit(
-    rows: Tensor, settings: SubspaceSettings
+    rows: Tensor, settings: SubspaceSettings, weights: Tensor | None = None
 ) -> tuple[SummaryRule, Accumulator[Summary], Subspace]:
     """The subspace of the rows, with the method and the accumulator that can go on from them."""
-    short = not settings.exact and len(rows) < ROWS_FOR_3K * settings.rank
+    short = (
+        not settings.exact and Tally.of(len(rows), weights).effective < ROWS_FOR_3K * settings.rank
+    )
     if short:  # more passes cost less than a taller sketch
         settings = replace(settings, height=sketch_height(settings.width, settings.rank))
     method = SummaryRule(settings)
     accumulator = method.accumulator()
     if settings.exact:
-        accumulator.add(Batch(rows))
+        accumulator.add(Batch(rows, weights=weights))
         return method, accumulator, method.solve({"": Contribution(accumulator.snapshot())}, None)
+    if weights is not None:
+        refuse_marked(unusable(rows, weights))
     if rows.stride(1) != 1:  # as from a data frame, whose single rows are slow to read
         rows = new_rows(rows, *rows.shape).copy_(rows)
-    accumulator.restore(summary := _sketched(rows, settings, short))
+    accumulator.restore(summary := _sketched(rows, weights, settings, short))
     draft = method.draft({"": Contribution(summary)}, None)
-    # Pieces of about two million codes.
-    codes = method.measure(draft, rows.split(max(1 << 14, (1 << 21) // settings.rank)))
+    size = max(1 << 14, (1 << 21) // settings.rank)  # about two million codes
+    codes = method.measure(draft, rows.split(size), () if weights is None else weights.split(size))
     subspace = method.refine({"": Contribution(summary, measurement=codes)}, None, draft)
     return method, accumulator, subspace
 
 
-def _sketched(rows: Tensor, settings: SubspaceSettings, short: bool) -> Summary:
+def _batches(rows: Tensor, weights: Tensor | None, size: int) -> Iterator[Batch]:
+    """`strided_pieces` of the rows that have weight, which must then be finite."""
+    if weights is None:
+        yield from (Batch(piece, shuffled=True) for piece in strided_pieces(rows, size))
+        return
+    for places in strided_pieces(weights.nonzero()[:, 0], size):
+        piece = rows.index_select(0, to_device(places, rows.device))
+        yield Batch(piece, shuffled=True, finite=True, weights=weights[places])
+
+
+def _sketched(
+    rows: Tensor, weights: Tensor | None, settings: SubspaceSettings, short: bool
+) -> Summary:
     """One pass or, for `short` rows, a start on a sample and three passes."""
 
-    def read(sketch: Sketch, pieces: list[Tensor]) -> Sketch:
+    def read(sketch: Sketch, size: int, most: int | None = None) -> Sketch:
         try:
-            for piece in pieces:
-                sketch.add(Batch(piece, shuffled=True))
+            for batch in islice(_batches(rows, weights, size), most):
+                sketch.add(batch)
         except NonFiniteRowError:
             refuse_non_finite(rows)  # names the first such row of all, and not of the piece
         return sketch
 
-    sketch, pieces = (
-        Sketch(settings),
-        strided_pieces(rows, max(4 * piece_rows(settings), block_size(rows))),
-    )
-    if not short or len(rows) < 3 * settings.height:  # so few are only held, and lose nothing
-        return read(sketch, pieces).snapshot()
+    sketch, size = Sketch(settings), max(4 * piece_rows(settings), block_size(rows))
+    count = len(rows) if weights is None else int(weights.count_nonzero())
+    if not short or count < 3 * settings.height:  # so few are only held, and lose nothing
+        return read(sketch, size).snapshot()
     # The start needs only a few rows for each of the sketch's.
-    sketch = read(sketch, strided_pieces(rows, max(6 * settings.height, 1536))[:1])
+    sketch = read(sketch, max(6 * settings.height, 1536), most=1)
     for last in (False, False, True):
-        sketch = read(sketch.again(last=last), pieces)
+        sketch = read(sketch.again(last=last), size)
     return sketch.snapshot()

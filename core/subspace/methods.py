@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -56,12 +57,14 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
     def solve(self, contributions: Contributions, live: Any) -> Subspace:
         return self.draft(contributions, live).covering(self.settings.share)
 
-    def measure(self, draft: Subspace, pieces: Iterable[Tensor]) -> Summary:
+    def measure(
+        self, draft: Subspace, pieces: Iterable[Tensor], weights: Iterable[Tensor] = ()
+    ) -> Summary:
         """One worker's second pass: the summary of its rows' codes in the draft."""
         codes = Covariance(self.settings.rank, rank=self.settings.rank)
-        for rows in pieces:
+        for rows, own in zip_longest(pieces, weights):
             rows = rows if fits_float32(draft.total_variance) else rows.double()
-            codes.add(Batch(draft.transform(rows), strict=False))
+            codes.add(Batch(draft.transform(rows), strict=False, weights=own))
         return codes.snapshot()
 
     def refine(self, contributions: Contributions, live: Any, draft: Subspace) -> Subspace:

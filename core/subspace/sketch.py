@@ -20,7 +20,7 @@ from torch import Tensor
 
 from eigenstream.core.linalg.draws import noise
 from eigenstream.core.linalg.moments import rough_mean
-from eigenstream.core.linalg.precision import isolated, working_type
+from eigenstream.core.linalg.precision import fits_float32, isolated, working_type
 from eigenstream.core.linalg.products import matmul
 from eigenstream.core.subspace.accumulator import UNLIMITED, SummaryAccumulator
 from eigenstream.core.subspace.nystrom import LONG, TestMatrix, products_for, with_lost
@@ -29,6 +29,7 @@ from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary, pool, refuse_overflow
 from eigenstream.core.subspace.surprise import Array, Findings, Verdict
 from eigenstream.core.subspace.truncation import condensed, leading_codes, truncated
+from eigenstream.core.subspace.weighted import evened
 from eigenstream.core.transfers import to_host
 
 # The fewest rows in a round, for each row of the sketch, so that they outweigh the cost of its end.
@@ -41,6 +42,7 @@ _ROUND_STRAY, _OPEN_STRAY = 0.02, 0.15  # of the stream, or of the open sums: th
 _YOUNG = 64  # rows for each of the sketch's, which a new stream is assumed to reach
 _DROWNS = 4  # the ratio of weights at which the open sums would hide a batch's new directions
 _FADED = 1e-12  # a weight that is as good as none
+_HEAVY = 1e12  # and one beyond which float32 sums might overflow
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Sketch(SummaryAccumulator):
 
     _round: _Round  # once `_aimed`
     _aimed = _one_round = False
+    _unit = 1.0  # what a row of the latest piece weighs. Every weight in here is a multiple of it.
 
     def __init__(self, settings: SubspaceSettings) -> None:
         super().__init__(settings.width, 3 * settings.height, settings.half_life)
@@ -89,7 +92,9 @@ class Sketch(SummaryAccumulator):
         after = Sketch(self._settings)
         after._round, after._seed = self._round, self._seed
         after._aimed = after._one_round = after._shuffled = True
-        after._aim(condensed(self.glance(), self._height), self.count if last else LONG)
+        after._aim(
+            condensed(self._with_sealed(self._recent()), self._height), self.count if last else LONG
+        )
         return after
 
     @property
@@ -132,6 +137,17 @@ class Sketch(SummaryAccumulator):
             self._start_afresh(rows)
         return len(rows)
 
+    def _take_weighted(self, piece: Summary, weights: Tensor, dtype: torch.dtype) -> None:
+        """A scan counts each row as one, so the earlier rows change their weight instead."""
+        before = self._weight * self._unit
+        unit = max(piece.weight / piece.count, 1e-100 * before)  # which keeps their ratio finite
+        if self._open and self._open.weight * self._unit > _HEAVY * unit:
+            self._seal(self._recent())
+        if before:
+            self._fade(self._unit / unit)
+        self._unit, rows = unit, evened(piece, weights)
+        self._take(rows.to(dtype) if fits_float32(piece.variance.numpy(force=True)) else rows, True)
+
     def _few(self, rows: Tensor) -> bool:
         """Too few to aim a test matrix by, as under a short half-life. They are sealed whole."""
         return len(rows) <= 2 * self._settings.height
@@ -171,7 +187,7 @@ class Sketch(SummaryAccumulator):
         """Add to the open sums. They keep all the lost rows, which saves the memory of a set."""
         if self._open:
             self._open += sums
-        elif self._sealed.matrix.dtype == sums.cross.dtype:
+        elif self._sealed.matrix.dtype == sums.cross.dtype and self._sealed.weight < _HEAVY:
             self._open = with_lost(sums, self._sealed)
             self._sealed = replace(self._sealed, lost=None)
         else:
@@ -246,9 +262,7 @@ class Sketch(SummaryAccumulator):
         self._sealed, self._open = condensed(self._with_sealed(recent), self._height), None
 
     def _with_sealed(self, others: list[Summary]) -> Summary:
-        parts = [self._sealed, *others]
-        types = [part.matrix.dtype for part in parts if part.weight]
-        return pool(parts, torch.float64 if torch.float64 in types else torch.float32, tall=True)
+        return _stacked([self._sealed, *others])
 
     def _draw(self) -> int:
         self._seed += 1
@@ -262,4 +276,10 @@ class Sketch(SummaryAccumulator):
         self._open = self._open.faded(factor) if self._open else None
 
     def _summarise(self, held: list[Summary]) -> Summary:
-        return self._with_sealed([*self._recent(), *held])
+        own = [part.faded(self._unit) for part in (self._sealed, *self._recent())]
+        return _stacked([*own, *held])
+
+
+def _stacked(parts: list[Summary]) -> Summary:
+    types = [part.matrix.dtype for part in parts if part.weight]
+    return pool(parts, torch.float64 if torch.float64 in types else torch.float32, tall=True)
