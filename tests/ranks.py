@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import eigenstream as es
 from tests import truth
+from tests.probing import RIDGE, assert_is_ridge
 
 RANK = int(os.environ["RANK"])
 HALVES = truth.decaying_rows(300, 10), truth.decaying_rows(500, 10, seed=1) + 1
@@ -32,6 +33,17 @@ def pools_every_rank(model, **options):
     np.testing.assert_allclose(found.explained_variance, truth.pca(rows, 3)[0], rtol=1e-4)
     with pytest.raises(ValueError, match="count twice"):
         es.attach(mlp(), "1", 3).load_state_dict(tap.state_dict() | {"rank": 1 - RANK})
+
+
+def probes_pool_every_rank(**options):
+    """Each rank has classes of its own, and only one has the second stream."""
+    model, labels = mlp(), [torch.arange(len(rows)) % 2 + n for n, rows in enumerate(HALVES)]
+    layers = ["2", "0"][: 1 + RANK]
+    with es.probe(model, layers, ridge=RIDGE, **options) as probes, probes.targets(labels[RANK]):
+        model(HALVES[RANK])
+    result, rows = probes.result(), mlp()(torch.cat(HALVES)).detach()
+    assert_is_ridge(result["2"], rows, torch.cat(labels))
+    assert result["0"].count == len(HALVES[1])
 
 
 def replicas_share_each_version(**options):
@@ -53,6 +65,8 @@ def main(server):
     mesh = init_device_mesh("cpu", (2,))
     pools_every_rank(nn.parallel.DistributedDataParallel(mlp()))
     pools_every_rank(mlp(), server=server, job="attach")
+    probes_pool_every_rank()
+    probes_pool_every_rank(server=server, job="probes")
     sharded = mlp()
     for module in (sharded[0], sharded[2], sharded):
         fully_shard(module, mesh=mesh)

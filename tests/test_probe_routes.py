@@ -176,6 +176,12 @@ def test_images_pool_over_their_positions():
         probed(resnet, name, batch, labels, "first")
 
 
+def test_samples_are_followed_through_resampling():
+    model, images = nn.Sequential(nn.Upsample(scale_factor=2)), torch.randn(6, 4, 3, 3)
+    head = probed(model, es.Layer("0", axis=1), {"input": images}, TARGETS[0], "mean")
+    assert_is_ridge(head, images.mean((2, 3)), TARGETS[0])
+
+
 def test_a_label_for_each_pixel():
     torch.manual_seed(0)
     model, images = nn.Sequential(nn.Conv2d(4, 5, 3, padding=1)), torch.randn(4, 4, 6, 6)

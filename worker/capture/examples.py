@@ -19,7 +19,7 @@ notes them. Labels of −100 serve for that.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
@@ -27,25 +27,20 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from eigenstream.core.checks import listed, one_of
+from eigenstream.core.checks import one_of
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.targets import Targets
-from eigenstream.core.linalg.blocks import centred_codes
-from eigenstream.core.linalg.precision import finite_rows, isolated, working_type
-from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.heads.targets import Targets, surely_finite
+from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.transfers import on_default_stream, to_device, to_host
+from eigenstream.worker.capture.codes import Coder, Subspaces
 from eigenstream.worker.capture.layers import ActivationSite, Layer
-from eigenstream.worker.capture.pairing import Faults, by_position, pooling_faults
+from eigenstream.worker.capture.pairing import by_position, paired
 from eigenstream.worker.capture.places import Sighting
-from eigenstream.worker.capture.pooling import POOLS, pooled
+from eigenstream.worker.capture.pooling import POOLS
 from eigenstream.worker.capture.positions.call import Call
-from eigenstream.worker.capture.positions.labels import GAP
-from eigenstream.worker.capture.positions.locations import Location
 from eigenstream.worker.capture.selection import Selection
 from eigenstream.worker.capture.targets import Entries, ForwardTargets
 from eigenstream.worker.capture.watcher import BaseWatcher, Outlets, Sites, Watch
-
-Subspaces = Mapping[str, Subspace | None]  # by stream; None keeps its channels as they are
 
 
 @dataclass(frozen=True)
@@ -85,7 +80,7 @@ class ExampleWatcher(BaseWatcher[Sites]):
     ) -> None:
         if pool is not None:
             one_of("pool", pool, *POOLS)
-        self._sink, self._pool, self._coder = sink, pool, _Coder(subspaces)
+        self._sink, self._pool, self._coder = sink, pool, Coder(subspaces)
         self._current = _Current()
         self._staged: WeakKeyDictionary[Call, list[_Staged]] = WeakKeyDictionary()
         super().__init__(model, layers, lambda sites, *_: sites, selection)
@@ -116,18 +111,19 @@ class ExampleWatcher(BaseWatcher[Sites]):
             return
         with _naming(watch.name), on_default_stream(tensor.device):
             staged = self._staged.setdefault(call, [])
-            if self._pool and any(x.watch is watch and x.expert == seen.expert for x in staged):
-                raise InputError("it runs more than once in a forward, so it cannot be pooled")
             location = seen.locate(first.axis).mapped(first.of_rows)
             per_position = by_position(call, block.targets, location, self._pool)
+            again = any(each.watch is watch and each.expert == seen.expert for each in staged)
+            if again and not per_position:
+                raise InputError("it runs more than once in a forward, so no one row is a sample's")
             entries = block.along(location.shape if per_position else location.shape[:1])
-            rows, index, faults = self._rows(tensor, flags, location, per_position)
+            rows, index, faults = paired(tensor, flags, location, per_position, self._pool)
             own = {
-                name: self._coder.features(name, rows[:, site.start : site.stop], not self._pool)
+                name: self._coder.features(name, rows[:, site.start : site.stop])
                 for name, site in sites.items()
             }
-            finite = tuple(map(finite_rows, own.values()))
-            figures = index, finite, tuple(to_device(x, rows.device) for x in faults.values())
+            finite = tuple(map(surely_finite, own.values()))
+            figures = index, finite, tuple(faults.values())
             staged.append(_Staged(watch, seen.expert, sites, own, entries, list(faults), figures))
 
     def _context(self, watch: Watch[Sites]) -> tuple[Call, _Block]:
@@ -143,32 +139,6 @@ class ExampleWatcher(BaseWatcher[Sites]):
         if id(watch) in block.served:
             raise InputError("these targets have served one forward; give each forward its own")
         return call, block
-
-    def _rows(
-        self, tensor: Tensor, flags: Tensor | None, location: Location, per_position: bool
-    ) -> tuple[Tensor, Tensor, Faults]:
-        """Rows, and each one's entry among the targets, which is negative if it does not count."""
-        device, batch = tensor.device, location.shape[0]
-        index = location.places if per_position else location.samples
-        assert index is not None
-        keep = torch.ones((), dtype=torch.bool, device=device) if flags is None else flags
-        shape = torch.broadcast_shapes(tensor.shape[:-1], keep.shape, index.shape)
-        tensor, keep, index = (
-            tensor.expand(*shape, -1),
-            keep.expand(shape),
-            to_device(index, device),
-        )
-        faults = {_ASTRAY: (keep & (index == GAP if per_position else index < 0)).any()}
-        if self._pool:
-            rows, counts = pooled(tensor, keep, location, self._pool)
-            faults |= pooling_faults(location)
-            faults |= {} if self._pool == "mean" else {_TIED.format(self._pool): (counts > 1).any()}
-            return rows, torch.arange(batch, device=device).where(counts > 0, -1), faults
-        index = index.where(keep, -1).flatten()
-        if not per_position:
-            counts = index.new_zeros(batch + 1).index_add_(0, index + 1, torch.ones_like(index))
-            faults[_UNPOOLED] = (counts[1:] > 1).any()
-        return tensor.reshape(len(index), -1), index, faults
 
     def _finish(self, call: Call) -> None:
         if not (staged := self._staged.pop(call, None)):
@@ -189,14 +159,6 @@ class ExampleWatcher(BaseWatcher[Sites]):
         block.served |= {id(each.watch) for each in staged}
 
 
-_ASTRAY = "some of its rows could not be matched with the input, so their targets are unknown"
-_TIED = "several of its rows are a sample's {}, as in a map or with heads; use pool='mean'"
-_UNPOOLED = (
-    "it has several rows for each sample, and there is one target for each; pass pool='mean', "
-    "'first' or 'last', or give a target for each position"
-)
-
-
 class _Current(threading.local):
     block: _Block | None = None
 
@@ -215,6 +177,7 @@ class _Block:
         return self._read[shape]
 
 
+# Each row's entry among the targets, which rows are finite in each stream, and which faults hold.
 Figures = tuple[Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]
 
 
@@ -228,9 +191,7 @@ class _Staged:
     rows: dict[str, Tensor]
     entries: Entries
     faults: list[str]
-    figures: (
-        Figures  # each row's entry, which rows are finite in each stream, and which faults hold
-    )
+    figures: Figures
 
     @property
     def device(self) -> torch.device:
@@ -249,35 +210,6 @@ class _Staged:
                     rows = rows.index_select(0, to_device(chosen, rows.device))
             targets, weights = self.entries.at(index[chosen])
             yield Examples(name, site, rows, targets, weights, int(counted.sum()) - len(chosen))
-
-
-class _Coder:
-    """Keeps each subspace where the rows are, so that no hook has to copy it there."""
-
-    def __init__(self, subspaces: Subspaces | None) -> None:
-        self._subspaces = subspaces
-        self._placed: dict[tuple[str, torch.device, torch.dtype], tuple[Tensor, Tensor]] = {}
-
-    def features(self, name: str, rows: Tensor, borrowed: bool) -> Tensor:
-        """The model may yet change `borrowed` rows in place."""
-        if self._subspaces is not None and name not in self._subspaces:
-            raise InputError(
-                f"subspace= has {listed(list(self._subspaces)) or 'nothing'}, and none for "
-                f"{name!r}; map that to None to probe all its channels"
-            )
-        if (subspace := self._subspaces and self._subspaces[name]) is None:
-            return rows.clone(memory_format=torch.contiguous_format) if borrowed else rows
-        assert isinstance(subspace, Subspace)
-        if subspace.width != rows.shape[1]:
-            raise InputError(
-                f"{name!r} has width {rows.shape[1]}, and its subspace {subspace.width}"
-            )
-        if (key := (name, rows.device, dtype := working_type(rows.dtype))) not in self._placed:
-            mean, basis = (
-                to_device(x.to(dtype), rows.device) for x in (subspace.mean, subspace.components)
-            )
-            self._placed[key] = mean, basis
-        return centred_codes(rows, *self._placed[key])
 
 
 @contextmanager

@@ -1,16 +1,28 @@
-"""Whether a forward's targets are one for each sample or for each position, or else a refusal."""
+"""Pairing a layer's rows with a forward's targets: by sample, by position, or not at all."""
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 
 from eigenstream.core.errors import InputError
+from eigenstream.core.transfers import to_device
+from eigenstream.worker.capture.pooling import pooled
 from eigenstream.worker.capture.positions.call import Call
+from eigenstream.worker.capture.positions.labels import GAP
 from eigenstream.worker.capture.positions.locations import Location
 from eigenstream.worker.capture.positions.scopes import is_pretrained
 from eigenstream.worker.capture.targets import ForwardTargets
 
 Faults = dict[str, Tensor]  # refusals, each with a flag on the device that says if it applies
+_ASTRAY = "some of its rows could not be matched with the input, so their targets are unknown"
+_CACHED = "the forward goes on from a cache, so pooling would miss the earlier positions"
+_PACKED = "a row of the batch packs several documents, which pooling would mix; give each a row"
+_TIED = "several of its rows are a sample's {}, as in a map or with heads; use pool='mean'"
+_UNPOOLED = (
+    "it has several rows for each sample, and there is one target for each; pass pool='mean', "
+    "'first' or 'last', or give a target for each position"
+)
 
 
 def by_position(call: Call, targets: ForwardTargets, location: Location, pool: str | None) -> bool:
@@ -40,18 +52,39 @@ def by_position(call: Call, targets: ForwardTargets, location: Location, pool: s
     )
 
 
-def pooling_faults(location: Location) -> Faults:
+def paired(
+    tensor: Tensor, flags: Tensor | None, location: Location, per_position: bool, pool: str | None
+) -> tuple[Tensor, Tensor, Faults]:
+    """Rows, and each one's entry among the targets, which is negative if it does not count."""
+    device, batch = tensor.device, location.shape[0]
+    index = location.places if per_position else location.samples
+    assert index is not None
+    keep = torch.ones((), dtype=torch.bool, device=device) if flags is None else flags
+    shape = torch.broadcast_shapes(tensor.shape[:-1], keep.shape, index.shape)
+    tensor, keep, index = tensor.expand(*shape, -1), keep.expand(shape), to_device(index, device)
+    faults = {_ASTRAY: (keep & (index == GAP if per_position else index < 0)).any()}
+    if pool:
+        rows, counts = pooled(tensor, keep, location, pool)
+        faults |= _pooling_faults(location, device)
+        faults |= {} if pool == "mean" else {_TIED.format(pool): (counts > 1).any()}
+        return rows, torch.arange(batch, device=device).where(counts > 0, -1), faults
+    index = index.where(keep, -1).flatten()
+    if not per_position:
+        counts = index.new_zeros(batch + 1).index_add_(0, index + 1, torch.ones_like(index))
+        faults[_UNPOOLED] = (counts[1:] > 1).any()
+    return tensor.reshape(len(index), -1), index, faults
+
+
+def _pooling_faults(location: Location, device: torch.device) -> Faults:
     """What keeps a row of the batch from being one whole sequence."""
-    packed = "a row of the batch packs several documents, which pooling would mix; give each a row"
-    cached = "the forward goes on from a cache, so pooling would miss the earlier positions"
     faults: Faults = {}
     for sequence in () if location.pooled else location.lineage:
-        if isinstance(earlier := sequence.given.cached, Tensor):
-            faults[cached] = (earlier > 0).any()
-        elif earlier:
-            raise InputError(cached)
-        if packed not in faults and sequence.packed is not None:
-            faults[packed] = sequence.packed
+        if not isinstance(earlier := sequence.given.cached, Tensor) and earlier:
+            raise InputError(_CACHED)
+        cached = (earlier > 0).any() if isinstance(earlier, Tensor) else None
+        for fault, holds in ((_CACHED, cached), (_PACKED, sequence.packed)):
+            if holds is not None:
+                faults[fault] = to_device(holds, device) | faults.get(fault, False)
     return faults
 
 

@@ -231,7 +231,7 @@ class Positions:
         inner = any(other is not scope and other.module in scope.within for other in self._scopes)
         call.has_targets = bool(call.sequences and self._targets.shapes)
         if inner or (call.sequences and call.needs_routes) or call.obscure:
-            call.plan = self._plans.setdefault(kind, Plan())
+            call.plan = self._plans.setdefault((kind, call.has_targets), Plan())
         forward = self._planned(call, arguments, shapes, forward)
         follows = any(each.given.inputs for each in call.sequences)
         if not follows and (given := first_input(scope, named, self._targets.shapes)):

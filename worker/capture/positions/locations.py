@@ -25,7 +25,7 @@ from eigenstream.worker.capture.positions.labels import (
 )
 from eigenstream.worker.capture.positions.routes import Layout, Plain, Route
 from eigenstream.worker.capture.positions.rows import Shape, layouts_of
-from eigenstream.worker.capture.positions.scopes import Scope
+from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained
 from eigenstream.worker.capture.positions.sequences import Sequence
 
 
@@ -67,10 +67,11 @@ def first_input(scope: Scope, named: dict[str, Any], shapes: Iterable[Shape]) ->
     chief = next((leaf for leaf in leaves if isinstance(leaf, Tensor)), None)
     if chief is None or chief.is_nested or not chief.ndim:
         return None
+    channels_second = 0, *range(2, chief.ndim)
     for shape in shapes:
-        channels_second = 0, *range(2, chief.ndim)
-        spare = len(shape) + chief.is_floating_point() <= chief.ndim
-        for axes in (tuple(range(len(shape))), channels_second) if spare else ():
+        spare = chief.ndim - chief.is_floating_point() - len(shape)  # beside the channels' axis
+        fits = spare == 0 or (spare > 0 and not is_pretrained(scope.module))
+        for axes in (tuple(range(len(shape))), channels_second) if fits else ():
             if len(shape) > 1 and tuple(chief.shape[axis] for axis in axes) == shape:
                 return Given("", shape, [(chief, axes)])
     return Given("", (len(chief),), [(chief, (0,))], of_samples=True)

@@ -31,6 +31,18 @@ def _same(op: Operation) -> list[Origin]:
     return [Unlabelled.UNSEEN if first is Unlabelled.CONSTANT else first]
 
 
+@rule("""
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_bicubic2d upsample_trilinear3d reflection_pad2d replication_pad2d avg_pool3d
+    max_pool3d_with_indices _adaptive_avg_pool3d
+""")
+def _resample(op: Operation) -> Origin:
+    """A map's positions are not followed through these, but it stays its own sample's."""
+    labels = labels_of(op.origin(op.inputs[0]))
+    whole = all(x.of_samples and x.index.numel() == len(x.index) for x in labels)
+    return labels if labels and whole else Unlabelled.UNSEEN
+
+
 @rule("copy")
 def _copy(op: Operation) -> Origin:
     source = op.origin(op.inputs[1])
