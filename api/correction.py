@@ -13,9 +13,9 @@ from eigenstream.core.devices import mapped
 from eigenstream.core.errors import IncompleteError, InputError
 from eigenstream.core.heads.accumulator import SelectedMemory
 from eigenstream.core.heads.adapter import Adapter, best_adapter, corrected_layer
-from eigenstream.core.heads.ridge import Excitation
+from eigenstream.core.heads.excitation import Excitation
+from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.solver import LiveHead
 from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, check_batch, surely_finite
 from eigenstream.core.linalg.gram_schmidt import correct
 from eigenstream.core.linalg.precision import isolated
@@ -92,6 +92,7 @@ class MemoryCorrection:
             source="" if self._tracking or backbone is None else _fingerprint(backbone),
             half_life=half_life,
             max_age=max_age,
+            private=server is not None,
         )
         self._versions = _versions(backbone)
         self._coordinator = (
@@ -144,9 +145,9 @@ class MemoryCorrection:
     def result(self, timeout: float = 180.0) -> Result:
         """The learned head, after a `flush`."""
         self.flush(timeout)
-        if not self._worker or not (live := self._worker.stream.live):
+        if not self._worker or not (head := self._worker.answer()):
             raise IncompleteError("the memory has no rows yet")
-        return Result({self._stream: live.head.to_cpu()})
+        return Result({self._stream: head.to_cpu()})
 
     def _see(self, given: Any) -> None:
         if torch.is_grad_enabled() and not recomputing():

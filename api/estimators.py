@@ -1,26 +1,44 @@
 """`MemoryClassifier` and `MemoryRegressor`: heads in process, as scikit-learn estimators."""
 
+import warnings
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
-from eigenstream.arrays import blank, like, match_features, rows_of
+from eigenstream.arrays import (
+    blank,
+    for_each_row,
+    like,
+    match_features,
+    on_host,
+    rows_of,
+    weights_of,
+)
 from eigenstream.core.accumulator import Batch
+from eigenstream.core.checks import positive
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.result import Head
-from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import Classes, Targets
+from eigenstream.core.heads.settings import HeadSettings, class_weight_of
+from eigenstream.core.heads.targets import (
+    IGNORED_LABEL,
+    Classes,
+    check_batch,
+    refuse_one_class,
+    resolved,
+    united,
+)
 from eigenstream.core.linalg.precision import refuse_non_finite
 from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.weights import refuse_weightless
 from eigenstream.head_worker import HeadWorker
 from eigenstream.runtime.local import LocalCoordinator
 from eigenstream.store.arrays import tensor_of
@@ -37,31 +55,41 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
     half_life: float | None
     subspace: Subspace | None
 
-    def _learn(self, X: Any, rows: Tensor, targets: Targets, *, afresh: bool, **more: Any) -> None:
+    def _learn(self, X: Any, batch: Batch, *, afresh: bool, **more: Any) -> None:
         """If the batch is refused, the estimator stays as it was."""
         first, passes = afresh or not self.__sklearn_is_fitted__(), more.pop("passes", None)
         if not first:
-            match_features(self, X, rows, reset=False)
-        features = self.subspace.transform(rows) if self.subspace else rows
-        source = self.subspace.fingerprint if self.subspace and not self.half_life else ""
-        if first:
-            outputs = targets.shape[1] if isinstance(targets, Tensor) else 0
-            more |= {"ridge": self.ridge, "memory": self.memory, "half_life": self.half_life}
-            more |= {"intercept": self.fit_intercept, "source": source}
-            settings = HeadSettings(features.shape[1], outputs, **more)
-            worker = HeadWorker(LocalCoordinator(), ROWS_STREAM, settings)
-        elif source != (worker := self._worker).settings.source:
+            match_features(self, X, batch.rows, reset=False)
+        rows = batch.rows
+        batch = replace(batch, rows=self.subspace.transform(rows) if self.subspace else rows)
+        settings = self._settings(batch, more)
+        if afresh:
+            check_batch(replace(batch, finite=True), settings)
+            settings = resolved(settings, batch.targets, batch.weights)
+        worker = HeadWorker(LocalCoordinator(), ROWS_STREAM, settings) if first else self._worker
+        if settings.source != worker.settings.source:
             raise InputError(
                 "the memory holds features from another subspace; set half_life to track"
             )
+        if settings.class_weight != worker.settings.class_weight:
+            raise InputError(
+                "the rows so far have other class weights; balance a stream by partial_fit alone"
+            )
         if afresh:
-            worker.fit(features, targets, passes)
+            worker.fit(batch, passes)
         else:
-            worker.observe(Batch(features, targets))
+            worker.observe(batch)
         if first:
             match_features(self, X, rows, reset=True)
         self._worker: HeadWorker = worker
         self._kind, self._subspace = blank(X), self.subspace
+
+    def _settings(self, batch: Batch, more: dict[str, Any]) -> HeadSettings:
+        outputs = batch.targets.shape[1] if isinstance(batch.targets, Tensor) else 0
+        source = self.subspace.fingerprint if self.subspace and not self.half_life else ""
+        more = more | {"ridge": self.ridge, "memory": self.memory, "half_life": self.half_life}
+        width, intercept = batch.rows.shape[1], self.fit_intercept
+        return HeadSettings(width, outputs, intercept=intercept, source=source, **more)
 
     def _scores(self, X: Any) -> Tensor:
         head, rows = self.head_, rows_of(X, least=0)
@@ -72,10 +100,16 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy, or R². Rows, targets and weights may be tensors on any device."""
         rows = rows_of(X)
-        given = self.predict(X), y, sample_weight
-        found, true, weights = (None if part is None else _flat(part, rows) for part in given)
+        true, weights = _flat(y, rows), on_host(weights_of(sample_weight, rows))
+        if is_classifier(self) and np.ndim(true) == 1 and np.asarray(true).dtype.kind in "if":
+            kept = np.flatnonzero(np.asarray(true) != IGNORED_LABEL)
+            if len(kept) < len(true) == rows.shape[:-1].numel():
+                X = X.iloc[kept] if hasattr(X, "iloc") else rows.flatten(0, -2)[kept]
+                return self.score(
+                    X, np.asarray(true)[kept], None if weights is None else weights[kept]
+                )
         metric = accuracy_score if is_classifier(self) else r2_score
-        return float(metric(true, found, sample_weight=weights))
+        return float(metric(true, _flat(self.predict(X), rows), sample_weight=weights))
 
     def result(self) -> Result:
         """What `eigenstream fit-head` would have written. Save it with `.save(path)`."""
@@ -86,9 +120,9 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
 
     @property
     def head_(self) -> Head:
-        if not (live := self.__sklearn_is_fitted__() and self._worker.live(fresh=True)):
+        if not (head := self.__sklearn_is_fitted__() and self._worker.answer()):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit first.")
-        return replace(live.head, subspace=self._subspace)
+        return replace(head, subspace=self._subspace)
 
     @property
     def coef_(self) -> Any:
@@ -100,7 +134,12 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
 
     @property
     def ridge_(self) -> Any:
-        return self.head_.ridge
+        """One number or, where several targets have each chosen their own, an array."""
+        return np.array(ridge) if isinstance(ridge := self.head_.ridge, tuple) else ridge
+
+    @property
+    def validation_score_(self) -> float | None:
+        return self.head_.validation_score
 
     @property
     def excited_rank_(self) -> int:
@@ -110,22 +149,16 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
         return values
 
 
-def _on_host(values: Any) -> Any:
-    if not isinstance(values, Tensor):
-        return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-
-
 def _flat(y: Any, rows: Tensor) -> Any:
-    """Targets lose the same leading axes as their rows."""
     if y is None:
         raise InputError("this estimator requires y to be passed, but the target y is None")
-    if (axes := rows.ndim - 1) == 1:
-        return _on_host(y)
-    y, leading = np.asarray(_on_host(y)), rows.shape[:-1]
-    if y.shape[:axes] != leading and y.shape[:1] != (leading.numel(),):
-        raise InputError(f"targets of shape {y.shape} do not fit rows of {tuple(rows.shape)}")
-    return y.reshape(-1, *y.shape[axes:]) if y.shape[:axes] == leading else y
+    return for_each_row(y, rows, "targets")
+
+
+def _weights(sample_weight: Any, rows: Tensor, *, afresh: bool) -> Tensor | None:
+    weights = weights_of(sample_weight, rows)
+    refuse_weightless(weights if afresh else None)
+    return weights
 
 
 class MemoryClassifier(ClassifierMixin, _MemoryEstimator):  # type: ignore[misc]
@@ -133,12 +166,15 @@ class MemoryClassifier(ClassifierMixin, _MemoryEstimator):  # type: ignore[misc]
 
     Args:
         loss: "squared" is ridge regression on one-hot targets. "cross-entropy" refines that.
-        ridge: The penalty on the weights. None chooses it by generalised cross-validation.
+        ridge: The penalty on the weights. None chooses it by cross-validation.
         memory: "condensed" sums up every sample. "selected" keeps d samples and fits them exactly.
         fit_intercept: Whether there is an intercept, which is never penalised.
         half_life: The rows after which a row counts half, for features that drift.
         subspace: Learn on this subspace's codes of the rows, as wide features need.
-        passes: For `fit` with cross-entropy. None takes enough for the number of rows.
+        passes: The most that `fit` may take under cross-entropy. None lets it converge.
+        class_weight: A weight by label, or "balanced".
+
+    Labels of −100 are skipped. A matrix of 0s and 1s gives each row any number of labels.
     """
 
     def __init__(
@@ -151,6 +187,7 @@ class MemoryClassifier(ClassifierMixin, _MemoryEstimator):  # type: ignore[misc]
         half_life: float | None = None,
         subspace: Subspace | None = None,
         passes: int | None = None,
+        class_weight: Any = None,
     ) -> None:
         self.loss = loss
         self.ridge = ridge
@@ -159,47 +196,84 @@ class MemoryClassifier(ClassifierMixin, _MemoryEstimator):  # type: ignore[misc]
         self.half_life = half_life
         self.subspace = subspace
         self.passes = passes
+        self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any) -> Self:
-        return self._take(X, y, None, afresh=True)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        positive(passes=self.passes)
+        self._take(X, y, None, sample_weight, afresh=True)
+        if self.loss == "cross-entropy" and not (head := self.head_).converged:
+            above = f"its loss is about {head.shortfall:.2g} of itself above the least"
+            warnings.warn(f"The fit has not converged: {above}.", ConvergenceWarning, stacklevel=2)
+        return self
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Take in a batch. A new class may appear at any time, so `classes` is optional."""
-        return self._take(X, y, classes, afresh=False)
+        return self._take(X, y, classes, sample_weight, afresh=False)
 
-    def _take(self, X: Any, y: Any, classes: Any, *, afresh: bool) -> Self:
+    def _take(self, X: Any, y: Any, classes: Any, sample_weight: Any, *, afresh: bool) -> Self:
         rows = rows_of(X)
-        labels = column_or_1d(_flat(y, rows), warn=True)
-        if labels.dtype.kind not in "iubU":  # floats or objects, which may be no labels at all
-            labels = check_array(labels, ensure_2d=False, dtype=None, input_name="y")
-            check_classification_targets(labels)
-        targets = classes_of(labels)
-        if classes is not None:
-            every = tuple(sorted({*targets.labels, *np.asarray(_on_host(classes)).tolist()}))
-            targets = Classes(every, targets.among(every))
-        more = {"loss": self.loss, "passes": self.passes}
-        self._learn(X, rows.flatten(0, -2), targets, afresh=afresh, **more)
-        self.classes_ = np.asarray(self._worker.memory.labels)
+        y, weights = _flat(y, rows), _weights(sample_weight, rows, afresh=afresh)
+        y = y.toarray() if hasattr(y, "toarray") else np.asarray(y)
+        multilabel = y.ndim == 2 and y.shape[1] > 1
+        if multilabel and y.dtype.kind not in "biuf":
+            raise InputError("several labels a row must be given as a matrix of 0s and 1s")
+        targets = tensor_of(y).float() if multilabel else _classes(y, classes, weights, afresh)
+        more = {"loss": self.loss, "passes": self.passes, "multilabel": multilabel}
+        batch = Batch(rows.flatten(0, -2), targets, weights=weights)
+        self._learn(
+            X, batch, afresh=afresh, class_weight=class_weight_of(self.class_weight), **more
+        )
+        self.classes_ = (
+            np.arange(y.shape[1]) if multilabel else np.asarray(self._worker.memory.labels)
+        )
         return self
 
     score = _MemoryEstimator.score
 
     def decision_function(self, X: Any) -> Any:
         scores = self._scores(X)
-        return like(X, scores[..., 1] - scores[..., 0] if scores.shape[-1] == 2 else scores)
+        return like(X, scores[..., 1] - scores[..., 0] if self._binary else scores)
 
     def predict(self, X: Any) -> Any:
-        best = self._scores(X).argmax(-1)
+        scores = self._scores(X)
+        if self._worker.settings.multilabel:
+            return like(X, (scores > 0).long())
+        best = scores.argmax(-1)
         if isinstance(X, Tensor) and self.classes_.dtype.kind != "U":
             return torch.as_tensor(self.classes_, device=best.device)[best]
         return self.classes_[best.numpy(force=True)]
 
     @available_if(lambda self: self.loss == "cross-entropy")  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Any:
-        return like(X, self._scores(X).softmax(-1))
+        scores = self._scores(X)
+        return like(X, self.head_.probabilities(scores))
+
+    @property
+    def _binary(self) -> bool:
+        return len(self.classes_) == 2 and not self._worker.settings.multilabel
 
     def _per_output(self, values: Tensor) -> Tensor:
-        return values[1:] - values[:1] if len(values) == 2 else values  # as scikit-learn has it
+        return values[1:] - values[:1] if self._binary else values  # as scikit-learn has it
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+def _classes(y: Any, declared: Any, weights: Tensor | None, whole: bool) -> Classes:
+    labels = column_or_1d(y, warn=True)
+    if labels.dtype.kind not in "iubU":  # floats or objects, which may be no labels at all
+        labels = check_array(labels, ensure_2d=False, dtype=None, input_name="y")
+        check_classification_targets(labels)
+    found = classes_of(labels, weights)
+    if whole and not found.labels:
+        raise InputError(f"every label is {IGNORED_LABEL}, so no row has a class")
+    refuse_one_class(found.labels if whole else ())
+    if declared is None:
+        return found
+    every = united(found.labels, classes_of(np.asarray(on_host(declared))).labels)
+    return Classes(every, found.among(every))
 
 
 class MemoryRegressor(RegressorMixin, _MemoryEstimator):  # type: ignore[misc]
@@ -223,18 +297,19 @@ class MemoryRegressor(RegressorMixin, _MemoryEstimator):  # type: ignore[misc]
         self.half_life = half_life
         self.subspace = subspace
 
-    def fit(self, X: Any, y: Any) -> Self:
-        return self._take(X, y, afresh=True)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        return self._take(X, y, sample_weight, afresh=True)
 
-    def partial_fit(self, X: Any, y: Any) -> Self:
-        return self._take(X, y, afresh=False)
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        return self._take(X, y, sample_weight, afresh=False)
 
-    def _take(self, X: Any, y: Any, *, afresh: bool) -> Self:
+    def _take(self, X: Any, y: Any, sample_weight: Any, *, afresh: bool) -> Self:
         rows = rows_of(X)
         floats = [np.float64, np.float32]
         values = check_array(_flat(y, rows), ensure_2d=False, ensure_all_finite=False, dtype=floats)
         targets = tensor_of(values if values.ndim == 2 else values[:, None])
-        self._learn(X, rows.flatten(0, -2), targets, afresh=afresh)
+        weights = _weights(sample_weight, rows, afresh=afresh)
+        self._learn(X, Batch(rows.flatten(0, -2), targets, weights=weights), afresh=afresh)
         self._one_axis = values.ndim == 1
         return self
 

@@ -1,17 +1,23 @@
 """Feeding a head's stream, for the estimators and for `MemoryCorrection`."""
 
-from itertools import islice
+from dataclasses import replace
 from typing import cast
 
-from torch import Tensor
+import torch
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.heads.accumulator import HeadAccumulator
-from eigenstream.core.heads.cross_entropy import batch_rows, gradient_rounds, rounds_for
+from eigenstream.core.heads.cross_entropy import batch_rows
+from eigenstream.core.heads.findings import Findings
+from eigenstream.core.heads.live import LiveHead
+from eigenstream.core.heads.logistic import MOST_PASSES
 from eigenstream.core.heads.method import InProcessHeadMethod
+from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.solver import LiveHead
-from eigenstream.core.heads.targets import Classes, Targets, check_batch
+from eigenstream.core.heads.targets import check_batch, counted, parts_of
+from eigenstream.core.heads.trials import Examiner, block_rows
+from eigenstream.core.heads.worker_side import next_findings
+from eigenstream.core.linalg.precision import isolated
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.coordinator import Coordinator
 from eigenstream.runtime.local import LocalCoordinator
@@ -25,7 +31,8 @@ class HeadWorker:
     def __init__(self, coordinator: Coordinator, name: str, settings: HeadSettings) -> None:
         self.settings, self._coordinator = settings, coordinator
         self.stream = coordinator.open(StreamSpec(name, InProcessHeadMethod(settings)))
-        self.stream.pulls = self.stream.pulls_detail = True
+        self.stream.pulls, self.stream.pulls_detail = True, "basis"
+        self._answer: tuple[LiveHead, Head] | None = None
 
     @property
     def memory(self) -> HeadAccumulator:
@@ -38,22 +45,27 @@ class HeadWorker:
             return
         # No server takes steps meanwhile, so take one for each gradient that the batch can give.
         check_batch(batch, self.settings)
-        size = batch_rows(self.settings.width)
-        for own in (slice(start, start + size) for start in range(0, len(batch.rows), size)):
-            self.stream.add(Batch(batch.rows[own], batch.targets[own], finite=True))
+        for part in parts_of(replace(batch, finite=True), batch_rows(self.settings.width)):
+            self.stream.add(part)
             self._update(publish=self.memory.count > _ROUGH * self.stream.pending.count)
 
-    def fit(self, features: Tensor, targets: Targets, passes: int | None) -> None:
-        """Take in rows that can be read again, in any order."""
-        self.stream.add(Batch(features, targets))
+    def fit(self, batch: Batch, passes: int | None) -> None:
+        """Take in rows that can be read again."""
+        stream = self.stream
+        stream.add(batch)
         self._update(publish=True)
-        if self.settings.loss == "cross-entropy" and isinstance(targets, Classes):
-            count, stream, whole = len(features), self.stream, (features, targets)
-            rounds = gradient_rounds(lambda: [whole], count, lambda: stream.live.iterate)
-            for gradient in islice(rounds, rounds_for(count, self.settings.width, passes)):
-                stream.publish_parts(gradient=gradient)
-                self._update(publish=False)
-            self._check()
+        if self.settings.loss == "squared":
+            return
+        blocks = parts_of(counted(self._aged(batch)), block_rows(batch.rows))
+        examiner, findings = Examiner(lambda: blocks), Findings(passes=passes or MOST_PASSES)
+        while not findings.verdict:
+            stream.publish_parts(measurement=findings)
+            self._update(publish=False)
+            findings = next_findings(findings, stream.live, examiner) or findings
+        self._check()
+        # With these, a stream of further rows goes on from the fit's head.
+        gradient = stream.live.solver.stationary(stream.live.head, findings.verdict)
+        stream.publish_parts(measurement=Findings(verdict=findings.verdict), gradient=gradient)
 
     def live(self, *, fresh: bool) -> LiveHead | None:
         """The head of every row so far or, if not `fresh`, of nearly all of them.
@@ -69,6 +81,24 @@ class HeadWorker:
             self._check()
         live: LiveHead | None = self.stream.live
         return live
+
+    @isolated()
+    def answer(self) -> Head | None:
+        """The fresh head, with its score if this process has solved for it."""
+        if not ((live := self.live(fresh=True)) and live.solver):
+            return live.head if live else None
+        if not self._answer or self._answer[0] is not live:
+            self._answer = live, live.solver.answer({}, live)
+        return self._answer[1]
+
+    def _aged(self, batch: Batch) -> Batch:
+        """With the weights that its rows have in the memory."""
+        if not (half_life := self.settings.half_life):
+            return batch
+        batch = counted(batch)
+        ages = torch.arange(len(batch.rows) - 1, -1, -1, dtype=torch.float64, device="cpu")
+        weights = torch.exp2(-ages / half_life)
+        return replace(batch, weights=weights if batch.weights is None else weights * batch.weights)
 
     def _update(self, *, publish: bool) -> None:
         if publish:

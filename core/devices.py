@@ -34,9 +34,11 @@ def moved(value: Any, device: torch.device) -> Any:
 
 
 def bytes_in(value: object) -> int:
-    """The size of a tensor, or of those within a dataclass."""
+    """The size of a tensor, or of those within some tuples and dataclasses."""
     if is_dataclass(value):
-        return sum(map(bytes_in, vars(value).values()))
+        value = tuple(vars(value).values())
+    if isinstance(value, tuple):
+        return sum(map(bytes_in, value))
     return value.nbytes if isinstance(value, Tensor) else 0
 
 

@@ -34,8 +34,8 @@ class Encoding(ABC, Generic[S, Live]):
     def read_model(self, message: pb.Model, settings: S, earlier: Live | None) -> Live:
         """`earlier` is the model that the reader had, and has whatever the message leaves out."""
 
-    def want_detail(self, want: pb.Want, live: Live | None) -> None:
-        """Ask also for the parts of the model that only some workers need."""
+    def want_detail(self, want: pb.Want, detail: str, live: Live | None) -> None:
+        """Ask also for one of the parts of the model that only some workers need."""
 
 
 def write_fields(message: Message, source: object, names: Sequence[str]) -> None:

@@ -80,7 +80,7 @@ class SubspaceSettings(_message.Message):
     def __init__(self, width: _Optional[int] = ..., rank: _Optional[int] = ..., share: _Optional[float] = ..., method: _Optional[str] = ..., center: bool = ..., float64: bool = ..., oversampling: _Optional[int] = ..., rule: _Optional[str] = ..., step: _Optional[float] = ..., half_life: _Optional[float] = ..., max_age: _Optional[float] = ..., exact: bool = ..., height: _Optional[int] = ...) -> None: ...
 
 class HeadSettings(_message.Message):
-    __slots__ = ("width", "outputs", "loss", "memory", "ridge", "gain", "intercept", "source", "half_life", "max_age")
+    __slots__ = ("width", "outputs", "loss", "memory", "ridge", "gain", "intercept", "source", "half_life", "max_age", "multilabel", "balanced", "weighted_classes", "class_weights", "private")
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,11 @@ class HeadSettings(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     HALF_LIFE_FIELD_NUMBER: _ClassVar[int]
     MAX_AGE_FIELD_NUMBER: _ClassVar[int]
+    MULTILABEL_FIELD_NUMBER: _ClassVar[int]
+    BALANCED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTED_CLASSES_FIELD_NUMBER: _ClassVar[int]
+    CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
     width: int
     outputs: int
     loss: str
@@ -101,7 +106,12 @@ class HeadSettings(_message.Message):
     source: str
     half_life: float
     max_age: float
-    def __init__(self, width: _Optional[int] = ..., outputs: _Optional[int] = ..., loss: _Optional[str] = ..., memory: _Optional[str] = ..., ridge: _Optional[float] = ..., gain: _Optional[float] = ..., intercept: bool = ..., source: _Optional[str] = ..., half_life: _Optional[float] = ..., max_age: _Optional[float] = ...) -> None: ...
+    multilabel: bool
+    balanced: bool
+    weighted_classes: Labels
+    class_weights: _containers.RepeatedScalarFieldContainer[float]
+    private: bool
+    def __init__(self, width: _Optional[int] = ..., outputs: _Optional[int] = ..., loss: _Optional[str] = ..., memory: _Optional[str] = ..., ridge: _Optional[float] = ..., gain: _Optional[float] = ..., intercept: bool = ..., source: _Optional[str] = ..., half_life: _Optional[float] = ..., max_age: _Optional[float] = ..., multilabel: bool = ..., balanced: bool = ..., weighted_classes: _Optional[_Union[Labels, _Mapping]] = ..., class_weights: _Optional[_Iterable[float]] = ..., private: bool = ...) -> None: ...
 
 class CustomSettings(_message.Message):
     __slots__ = ("kind", "data")
@@ -187,25 +197,151 @@ class Gradient(_message.Message):
     loss: float
     def __init__(self, count: _Optional[int] = ..., matrix: _Optional[_Union[Tensor, _Mapping]] = ..., anchor: _Optional[_Union[Tensor, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., loss: _Optional[float] = ...) -> None: ...
 
+class Sample(_message.Message):
+    __slots__ = ("ids", "amounts", "classes", "rows", "crowding")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    AMOUNTS_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    CROWDING_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    amounts: Tensor
+    classes: _containers.RepeatedScalarFieldContainer[int]
+    rows: Tensor
+    crowding: float
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., amounts: _Optional[_Union[Tensor, _Mapping]] = ..., classes: _Optional[_Iterable[int]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., crowding: _Optional[float] = ...) -> None: ...
+
+class Tally(_message.Message):
+    __slots__ = ("weight", "right", "commonest", "errors", "spreads", "log_losses")
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    RIGHT_FIELD_NUMBER: _ClassVar[int]
+    COMMONEST_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    SPREADS_FIELD_NUMBER: _ClassVar[int]
+    LOG_LOSSES_FIELD_NUMBER: _ClassVar[int]
+    weight: float
+    right: float
+    commonest: float
+    errors: Tensor
+    spreads: Tensor
+    log_losses: Tensor
+    def __init__(self, weight: _Optional[float] = ..., right: _Optional[float] = ..., commonest: _Optional[float] = ..., errors: _Optional[_Union[Tensor, _Mapping]] = ..., spreads: _Optional[_Union[Tensor, _Mapping]] = ..., log_losses: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Trial(_message.Message):
+    __slots__ = ("id", "weights", "at_mean", "far", "class_weights", "rows", "folded", "ids", "folds", "recurring")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    AT_MEAN_FIELD_NUMBER: _ClassVar[int]
+    FAR_FIELD_NUMBER: _ClassVar[int]
+    CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FOLDED_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    FOLDS_FIELD_NUMBER: _ClassVar[int]
+    RECURRING_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    weights: Tensor
+    at_mean: Tensor
+    far: bool
+    class_weights: Tensor
+    rows: float
+    folded: bool
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    folds: _containers.RepeatedScalarFieldContainer[int]
+    recurring: Tensor
+    def __init__(self, id: _Optional[int] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., at_mean: _Optional[_Union[Tensor, _Mapping]] = ..., far: bool = ..., class_weights: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[float] = ..., folded: bool = ..., ids: _Optional[_Iterable[int]] = ..., folds: _Optional[_Iterable[int]] = ..., recurring: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class TrialReport(_message.Message):
+    __slots__ = ("trial", "losses", "gradient", "curvature", "held_out")
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    CURVATURE_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
+    trial: int
+    losses: Tensor
+    gradient: Tensor
+    curvature: Tensor
+    held_out: Tensor
+    def __init__(self, trial: _Optional[int] = ..., losses: _Optional[_Union[Tensor, _Mapping]] = ..., gradient: _Optional[_Union[Tensor, _Mapping]] = ..., curvature: _Optional[_Union[Tensor, _Mapping]] = ..., held_out: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("affine", "ridge", "standardised", "loss", "shortfall", "score", "count")
+    AFFINE_FIELD_NUMBER: _ClassVar[int]
+    RIDGE_FIELD_NUMBER: _ClassVar[int]
+    STANDARDISED_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    SHORTFALL_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    affine: Tensor
+    ridge: float
+    standardised: bool
+    loss: float
+    shortfall: float
+    score: float
+    count: int
+    def __init__(self, affine: _Optional[_Union[Tensor, _Mapping]] = ..., ridge: _Optional[float] = ..., standardised: bool = ..., loss: _Optional[float] = ..., shortfall: _Optional[float] = ..., score: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
+
+class Findings(_message.Message):
+    __slots__ = ("tally", "passes", "report", "verdict")
+    TALLY_FIELD_NUMBER: _ClassVar[int]
+    PASSES_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    tally: Tally
+    passes: int
+    report: TrialReport
+    verdict: Verdict
+    def __init__(self, tally: _Optional[_Union[Tally, _Mapping]] = ..., passes: _Optional[int] = ..., report: _Optional[_Union[TrialReport, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
+
+class Regression(_message.Message):
+    __slots__ = ("directions", "variances", "cross", "target_mean", "weight", "standardised", "ridges", "class_weights", "independent")
+    DIRECTIONS_FIELD_NUMBER: _ClassVar[int]
+    VARIANCES_FIELD_NUMBER: _ClassVar[int]
+    CROSS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_MEAN_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    STANDARDISED_FIELD_NUMBER: _ClassVar[int]
+    RIDGES_FIELD_NUMBER: _ClassVar[int]
+    CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    INDEPENDENT_FIELD_NUMBER: _ClassVar[int]
+    directions: Tensor
+    variances: Tensor
+    cross: Tensor
+    target_mean: Tensor
+    weight: float
+    standardised: bool
+    ridges: Tensor
+    class_weights: Tensor
+    independent: float
+    def __init__(self, directions: _Optional[_Union[Tensor, _Mapping]] = ..., variances: _Optional[_Union[Tensor, _Mapping]] = ..., cross: _Optional[_Union[Tensor, _Mapping]] = ..., target_mean: _Optional[_Union[Tensor, _Mapping]] = ..., weight: _Optional[float] = ..., standardised: bool = ..., ridges: _Optional[_Union[Tensor, _Mapping]] = ..., class_weights: _Optional[_Union[Tensor, _Mapping]] = ..., independent: _Optional[float] = ...) -> None: ...
+
 class Cache(_message.Message):
-    __slots__ = ("stream", "summary", "labels", "samples", "clock", "gradient", "codes", "custom")
+    __slots__ = ("stream", "summary", "labels", "samples", "validation", "by_class", "clock", "gradient", "codes", "custom", "findings")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    BY_CLASS_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
     CODES_FIELD_NUMBER: _ClassVar[int]
     CUSTOM_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
     stream: str
     summary: Summary
     labels: Labels
     samples: Tensor
+    validation: Sample
+    by_class: _containers.RepeatedCompositeFieldContainer[Summary]
     clock: int
     gradient: Gradient
     codes: Summary
     custom: bytes
-    def __init__(self, stream: _Optional[str] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., samples: _Optional[_Union[Tensor, _Mapping]] = ..., clock: _Optional[int] = ..., gradient: _Optional[_Union[Gradient, _Mapping]] = ..., codes: _Optional[_Union[Summary, _Mapping]] = ..., custom: _Optional[bytes] = ...) -> None: ...
+    findings: Findings
+    def __init__(self, stream: _Optional[str] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., samples: _Optional[_Union[Tensor, _Mapping]] = ..., validation: _Optional[_Union[Sample, _Mapping]] = ..., by_class: _Optional[_Iterable[_Union[Summary, _Mapping]]] = ..., clock: _Optional[int] = ..., gradient: _Optional[_Union[Gradient, _Mapping]] = ..., codes: _Optional[_Union[Summary, _Mapping]] = ..., custom: _Optional[bytes] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("dropped_rows", "compute_seconds", "network_seconds", "reconnects")
@@ -230,14 +366,16 @@ class Progress(_message.Message):
     def __init__(self, position: _Optional[int] = ..., collected: bool = ..., refined: _Optional[str] = ...) -> None: ...
 
 class Want(_message.Message):
-    __slots__ = ("stream", "version", "built")
+    __slots__ = ("stream", "version", "built", "regression")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BUILT_FIELD_NUMBER: _ClassVar[int]
+    REGRESSION_FIELD_NUMBER: _ClassVar[int]
     stream: str
     version: int
     built: int
-    def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., built: _Optional[int] = ...) -> None: ...
+    regression: bool
+    def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., built: _Optional[int] = ..., regression: bool = ...) -> None: ...
 
 class PushRequest(_message.Message):
     __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report", "wait")
@@ -290,7 +428,7 @@ class LiveBasis(_message.Message):
     def __init__(self, basis: _Optional[_Union[Tensor, _Mapping]] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., gram: _Optional[_Union[Tensor, _Mapping]] = ..., variance: _Optional[float] = ...) -> None: ...
 
 class LiveHead(_message.Message):
-    __slots__ = ("labels", "head", "iterate", "mean", "count", "excited_rank", "smallest_singular_value", "ridge", "loss", "built", "basis", "spread")
+    __slots__ = ("labels", "head", "iterate", "mean", "count", "excited_rank", "smallest_singular_value", "ridge", "loss", "built", "basis", "spread", "ridges", "standardised", "trial", "verdict", "regression")
     LABELS_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
     ITERATE_FIELD_NUMBER: _ClassVar[int]
@@ -303,6 +441,11 @@ class LiveHead(_message.Message):
     BUILT_FIELD_NUMBER: _ClassVar[int]
     BASIS_FIELD_NUMBER: _ClassVar[int]
     SPREAD_FIELD_NUMBER: _ClassVar[int]
+    RIDGES_FIELD_NUMBER: _ClassVar[int]
+    STANDARDISED_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    REGRESSION_FIELD_NUMBER: _ClassVar[int]
     labels: Labels
     head: Tensor
     iterate: Tensor
@@ -315,7 +458,12 @@ class LiveHead(_message.Message):
     built: int
     basis: Tensor
     spread: Tensor
-    def __init__(self, labels: _Optional[_Union[Labels, _Mapping]] = ..., head: _Optional[_Union[Tensor, _Mapping]] = ..., iterate: _Optional[_Union[Tensor, _Mapping]] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., count: _Optional[int] = ..., excited_rank: _Optional[int] = ..., smallest_singular_value: _Optional[float] = ..., ridge: _Optional[float] = ..., loss: _Optional[float] = ..., built: _Optional[int] = ..., basis: _Optional[_Union[Tensor, _Mapping]] = ..., spread: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    ridges: _containers.RepeatedScalarFieldContainer[float]
+    standardised: bool
+    trial: Trial
+    verdict: Verdict
+    regression: Regression
+    def __init__(self, labels: _Optional[_Union[Labels, _Mapping]] = ..., head: _Optional[_Union[Tensor, _Mapping]] = ..., iterate: _Optional[_Union[Tensor, _Mapping]] = ..., mean: _Optional[_Union[Tensor, _Mapping]] = ..., count: _Optional[int] = ..., excited_rank: _Optional[int] = ..., smallest_singular_value: _Optional[float] = ..., ridge: _Optional[float] = ..., loss: _Optional[float] = ..., built: _Optional[int] = ..., basis: _Optional[_Union[Tensor, _Mapping]] = ..., spread: _Optional[_Union[Tensor, _Mapping]] = ..., ridges: _Optional[_Iterable[float]] = ..., standardised: bool = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., regression: _Optional[_Union[Regression, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("stream", "version", "basis", "head", "custom")

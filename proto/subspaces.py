@@ -86,11 +86,13 @@ def write_summary(message: pb.Summary, summary: Summary) -> None:
     (tensors.write_symmetric if summary.dense else tensors.write)(message.matrix, summary.matrix)
 
 
-def read_summary(message: pb.Summary, width: int, height: int | None) -> Summary:
+def read_summary(
+    message: pb.Summary, width: int, height: int | None, *, weighted: bool = False
+) -> Summary:
     """`height` bounds a sketch's rows. None allows an exact summary, in either form."""
     count, weight, variance = message.count, message.weight, message.variance
     at_most("a summary's count", count, MAX_COUNT)
-    if not (0 <= weight <= count * (1 + 1e-9) and 0 <= variance < 1e290):
+    if not (0 <= weight <= count * (1e90 if weighted else 1 + 1e-9) and 0 <= variance < 1e290):
         raise InputError(f"a summary of {count} rows has weight {weight} and variance {variance}")
     mean = tensors.read(message.mean, "the mean", width).double()
     if dense := height is None and len(message.matrix.shape) == 1:

@@ -10,8 +10,9 @@ from eigenstream.core.errors import DamagedError, InputError
 from eigenstream.store.atomic import replacing
 
 # Format 1 lacks a subspace's `exact` and `height`, which `store.migrations` supplies. Before
-# format 3, a sketch has no lost rows, and is read as giving lower bounds.
-FORMAT = 3
+# format 3, a sketch has no lost rows, and is read as giving lower bounds. Before format 4, a
+# head has no validation sample.
+FORMAT = 4
 _MAGIC = b"eigenstream\n"
 log = logging.getLogger("eigenstream.server")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import glob
 import hashlib
 import re
@@ -148,12 +147,6 @@ class Dataset:
         chunks = -(-self.count // CHUNK)
         start, stop = (end * chunks // shards * CHUNK for end in (shard, shard + 1))
         return min(start, self.count), min(stop, self.count)
-
-    def window(self, start: int, stop: int) -> Dataset:
-        """A dataset of these rows alone."""
-        window = copy.copy(self)
-        window.count, window._starts = stop - start, [first - start for first in self._starts]
-        return window
 
     def pieces(
         self,

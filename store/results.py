@@ -35,7 +35,7 @@ class Layout:
     tensors: tuple[str, ...]
     values: tuple[str, ...]  # as JSON
     parts: tuple[str, ...] = ()  # answers within it, or None
-    later: tuple[str, ...] = ()  # values that formats 1 and 2 lack, where they take their defaults
+    later: tuple[str, ...] = ()  # values from format 3 on, which are stored unless at their default
 
 
 LAYOUTS = {
@@ -137,7 +137,9 @@ class Result(Mapping[str, Subspace | Head]):
         streams = {name: _describe(value, name, tensors) for name, value in self.items()}
         fields = {"format": 1, "streams": streams, "layers": self.layers, "lacking": self.lacking}
         # What format 1 can hold stays in it, so that older workers can read a server's results.
-        if any(isinstance(value, Head) for value in self.values()):
+        if any(
+            name in entry for entry in streams.values() for name in LAYOUTS["head"].later
+        ) or any(isinstance(entry.get("ridge"), tuple) for entry in streams.values()):
             fields |= {"format": FORMAT, "idle": self.idle}
         elif self.idle or any("rows" in layer for layer in self.layers.values()):
             fields |= {"format": 2, "idle": self.idle}
@@ -174,7 +176,9 @@ def _describe(value: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, 
     for name in layout.tensors:
         tensor = getattr(value, name).cpu()
         tensors[f"{prefix}/{name}"] = tensor.clone(memory_format=torch.contiguous_format)
-    entry = {"kind": kind} | {name: getattr(value, name) for name in layout.values + layout.later}
+    entry = {"kind": kind} | {name: getattr(value, name) for name in layout.values}
+    later = ((name, getattr(value, name)) for name in layout.later)
+    entry |= {name: own for name, own in later if own is not getattr(layout.answer, name)}
     for name in layout.parts:
         part = getattr(value, name)
         entry[name] = part and _describe(part, f"{prefix}/{name}", tensors)

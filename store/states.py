@@ -1,14 +1,18 @@
-"""A `Tap`'s state, as tensors and plain values. See docs/protocol.md."""
+"""The state of a `Tap` or of probes, as tensors and plain values. See docs/protocol.md."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from eigenstream.core.errors import InputError
+from eigenstream.core.heads.memory import Memory
+from eigenstream.core.heads.sample import Sample
+from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.store import migrations
 
-FORMAT = 4
+T = TypeVar("T")
+FORMAT = 5  # of a state with heads. One of subspaces alone is still written in format 4.
 # The stored fields, in a state and in a checkpoint.
 SUBSPACE_SETTINGS = (
     *("width", "rank", "share", "method", "center", "float64", "rule", "step"),
@@ -16,35 +20,67 @@ SUBSPACE_SETTINGS = (
 )
 _SUMMARY = ("count", "weight", "mean", "variance", "matrix", "dense", "lost", "lower_bounds")
 
-Streams = Mapping[str, tuple[SubspaceSettings, dict[str, Any] | None, Summary]]  # with their layers
+_HEAD_SETTINGS = (
+    *("width", "outputs", "loss", "memory", "ridge", "intercept", "source", "half_life"),
+    *("max_age", "multilabel", "class_weight", "private"),
+)
+_SAMPLE = ("ids", "counts", "weights", "age_weights", "classes", "rows")
+
+# Each one's settings, layer and statistics: a subspace's `Summary`, or a head's `Memory`.
+Streams = Mapping[str, tuple[Any, dict[str, Any] | None, Any]]
 
 
 def write_state(rank: int, worker: str | None, streams: Streams) -> dict[str, Any]:
-    saved = {
-        name: {
-            "settings": {key: getattr(settings, key) for key in SUBSPACE_SETTINGS},
-            "layer": layer,
-            "summary": {key: getattr(summary, key) for key in _SUMMARY},
-        }
-        for name, (settings, layer, summary) in streams.items()
-    }
-    return {"format": FORMAT, "rank": rank, "worker": worker, "streams": saved}
+    saved = {}
+    for name, (settings, layer, statistics) in streams.items():
+        write = _write_head if isinstance(settings, HeadSettings) else _write_subspace
+        saved[name] = write(settings, statistics) | {"layer": layer}
+    version = FORMAT if any("labels" in stream for stream in saved.values()) else 4
+    return {"format": version, "rank": rank, "worker": worker, "streams": saved}
 
 
 def read_state(state: Mapping[str, Any]) -> tuple[int, str | None, Streams]:
-    if state["format"] > FORMAT:
-        raise InputError(f"the state has format {state['format']}, which needs a newer eigenstream")
+    if (version := state["format"]) > FORMAT:
+        raise InputError(f"the state has format {version}, which needs a newer eigenstream")
     streams = {}
     for name, saved in state["streams"].items():
-        given = saved["settings"]
-        given = given | migrations.resolved(given) if state["format"] == 1 else given
-        settings = SubspaceSettings(**{key: given[key] for key in SUBSPACE_SETTINGS})
-        fields = saved["summary"]
-        fields = (
-            fields | migrations.unrecorded(fields, settings.exact)
-            if state["format"] < 3
-            else fields
-        )
-        summary = Summary(**{key: fields[key] for key in _SUMMARY})
-        streams[name] = settings, saved["layer"], summary
+        settings, kept = _read_head(saved) if "labels" in saved else _read_subspace(saved, version)
+        streams[name] = settings, saved["layer"], kept
     return state["rank"], state["worker"], streams
+
+
+def _write_subspace(settings: SubspaceSettings, summary: Summary) -> dict[str, Any]:
+    return {"settings": _fields(settings, SUBSPACE_SETTINGS), "summary": _fields(summary, _SUMMARY)}
+
+
+def _read_subspace(saved: Mapping[str, Any], version: int) -> tuple[SubspaceSettings, Summary]:
+    given, fields = saved["settings"], saved["summary"]
+    given = given | migrations.resolved(given) if version == 1 else given
+    settings = _made(SubspaceSettings, given, SUBSPACE_SETTINGS)
+    fields = fields | migrations.unrecorded(fields, settings.exact) if version < 3 else fields
+    return settings, _made(Summary, fields, _SUMMARY)
+
+
+def _write_head(settings: HeadSettings, memory: Memory) -> dict[str, Any]:
+    return {
+        "settings": _fields(settings, _HEAD_SETTINGS),
+        "summary": _fields(memory.summary, _SUMMARY),
+        "labels": memory.labels,
+        "validation": _fields(memory.validation, _SAMPLE),
+        "by_class": [_fields(part, _SUMMARY) for part in memory.by_class],
+    }
+
+
+def _read_head(saved: Mapping[str, Any]) -> tuple[HeadSettings, Memory]:
+    summary, *parts = (_made(Summary, x, _SUMMARY) for x in (saved["summary"], *saved["by_class"]))
+    sample = _made(Sample, saved["validation"], _SAMPLE)
+    memory = Memory(summary, tuple(saved["labels"]), validation=sample, by_class=tuple(parts))
+    return _made(HeadSettings, saved["settings"], _HEAD_SETTINGS), memory
+
+
+def _fields(value: object, names: Sequence[str]) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in names}
+
+
+def _made(kind: Callable[..., T], fields: Mapping[str, Any], names: Sequence[str]) -> T:
+    return kind(**{name: fields[name] for name in names})

@@ -9,8 +9,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 import eigenstream as es
 from eigenstream.core.heads.adapter import best_adapter
+from eigenstream.core.heads.excitation import Excitation
 from eigenstream.core.heads.result import Head
-from eigenstream.core.heads.ridge import Excitation
 from tests import truth
 from tests.processes import status_of
 

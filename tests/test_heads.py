@@ -152,7 +152,7 @@ def test_cross_entropy_nears_logistic_regression():
 def test_degenerate_features_give_a_finite_head_and_their_rank(memory):
     features, labels = truth.blobs(300, 10, classes=3)
     padded = np.hstack([features, features[:, :4], np.zeros((300, 2)), np.full((300, 1), 0.1)])
-    for rows, rank in ((slice(None), 10), (slice(0, 300, 60), 4), (slice(1), 0)):
+    for rows, rank in ((slice(None), 10), (slice(0, 300, 60), 4), (slice(0, 300, 200), 1)):
         classifier = es.MemoryClassifier(memory=memory).fit(padded[rows], labels[rows])
         assert classifier.excited_rank_ == rank
         assert np.isfinite(classifier.coef_).all()

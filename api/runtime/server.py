@@ -6,6 +6,7 @@ import secrets
 import socket
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from eigenstream.core.errors import EigenstreamError, InputError
@@ -15,6 +16,7 @@ from eigenstream.proto.streams import check_name
 from eigenstream.runtime.coordinator import Coordinator, Start
 from eigenstream.runtime.ranks import RankGroup
 from eigenstream.store.results import Result
+from eigenstream.worker.client.scoring import publish_scores
 from eigenstream.worker.client.slot import SlotClient
 from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import Pace, Uplink, retrying
@@ -61,22 +63,20 @@ class ServerCoordinator(Coordinator):
         return self.ranks.agree(lambda: hold, newer)
 
     def result(self) -> Result:
-        request = pb.ExportRequest(protocol=PROTOCOL, job=self._uplink.client.job)
-
-        def export(_: object) -> Result:
-            reply = retrying(lambda: self._link.export(request), self.timeout)
-            return Result.from_bytes(reply.result)
-
-        return self.ranks.agree(self._flush, export)
+        self.ranks.agree(self._flush, lambda _: None)  # so that each rank scores the head of all
+        return self.ranks.agree(lambda: self._score(self.timeout), self._export)
 
     def catch_up(self) -> None:
-        self.result()  # has the server step on all that it holds, or say why it cannot
+        self.ranks.agree(
+            self._flush, self._export
+        )  # has the server step on all that it holds, or say why it cannot
         self._flush()
 
     def close(self, *, flush: bool = True) -> None:
         self._uplink.close()
         try:
             if flush and self.streams and self._uplink.error is None:
+                self._score(patience=0)
                 self._uplink.mark(pb.Progress(collected=True))
                 self._uplink.flush(patience=0)
         except EigenstreamError as error:
@@ -85,6 +85,17 @@ class ServerCoordinator(Coordinator):
     def _flush(self) -> None:
         if self.streams:
             self._uplink.flush(self.timeout)
+
+    def _score(self, patience: float) -> None:
+        """For the heads whose result is all that is wanted of them."""
+        unfollowed = [stream for stream in self.streams.values() if not stream.pulls]
+        if publish_scores(unfollowed, partial(self._uplink.flush, patience, wait=True)):
+            self._uplink.remark()
+            self._uplink.flush(patience)
+
+    def _export(self, _: object) -> Result:
+        request = pb.ExportRequest(protocol=PROTOCOL, job=self._uplink.client.job)
+        return Result.from_bytes(retrying(lambda: self._link.export(request), self.timeout).result)
 
 
 def _hang_up(uplink: Uplink, close: Callable[[], None], pid: int) -> None:

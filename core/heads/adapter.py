@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from eigenstream.core.heads.excitation import Excitation
 from eigenstream.core.heads.result import Head
-from eigenstream.core.heads.ridge import Excitation
 from eigenstream.core.linalg.decompose import orthonormal_rows
 from eigenstream.core.linalg.gram_schmidt import correct
 

@@ -8,11 +8,14 @@ from eigenstream.core.heads.accumulator import (
     HeadAccumulator,
     SelectedMemory,
 )
+from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.result import Head
+from eigenstream.core.heads.sample import SIZE
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.solver import HeadSolver, LiveHead
-from eigenstream.core.heads.targets import Label, united
+from eigenstream.core.heads.softmax_solver import SoftmaxSolver
+from eigenstream.core.heads.solver import ExactSolver, RidgeSolver
+from eigenstream.core.heads.targets import Label, refuse_one_class, united
 from eigenstream.core.method import Contributions, Method
 
 
@@ -34,19 +37,31 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
         if live.solver and live.solver.stands_for(contributions):
             live = live.solver.step(contributions, live)
             return live.checked() if self.checks_every_step else live
-        solver = HeadSolver(self.settings, contributions, live)
+        condensed = RidgeSolver if self.settings.loss == "squared" else SoftmaxSolver
+        kind = ExactSolver if self.settings.memory == "selected" else condensed
+        solver = kind(self.settings, contributions, live)
         return solver.step(contributions, solver.adopt(live)).checked()
 
     def solve(self, contributions: Contributions, live: LiveHead) -> Head:
-        return live.checked().head.to_cpu()
+        refuse_one_class(live.head.labels)
+        head = live.solver.answer(contributions, live) if live.solver else live.checked().head
+        return head.to_cpu()
 
     @property
     def nbytes(self) -> int:
-        return 8 * (self.settings.width + self.settings.outputs + 1) ** 2
+        return 8 * (self._columns + 1) ** 2 + self._sample_bytes
 
     @property
     def wire_bytes(self) -> int:
-        return self.nbytes // 2  # one triangle travels
+        return 4 * (self._columns + 1) ** 2 + self._sample_bytes  # one triangle travels
+
+    @property
+    def _columns(self) -> int:
+        return self.settings.width + self.settings.outputs
+
+    @property
+    def _sample_bytes(self) -> int:
+        return SIZE * (40 + (0 if self.settings.private else 4 * self._columns))
 
     def reconcile(self, shared: tuple[Label, ...] | None, statistics: Memory) -> tuple[Label, ...]:
         """The workers' labels must be of one type, and within the limit together."""

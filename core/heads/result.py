@@ -16,7 +16,7 @@ from eigenstream.core.linalg.blocks import centred_codes
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.subspace.result import Subspace
 
-CONVERGED = 1e-5  # the shortfall below which probabilities are within about 0.01 of their limit
+CONVERGED = 1e-6  # the shortfall below which probabilities are within about 0.01 of their limit
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,125 +1,144 @@
-"""From pooled memories to the orthonormal system that the correction solves."""
+"""Choosing the ridge, and whether it is on raw or on standardised columns."""
+
+from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.cross_entropy import CURVATURE, LOGIT_SCALE
-from eigenstream.core.heads.memory import exciting, unit_samples
+from eigenstream.core.heads.held_out import HeldOut
+from eigenstream.core.heads.repeats import Repeats
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.linalg.decompose import descending_eigh
-from eigenstream.core.linalg.gram_schmidt import EPSILON, orthogonalise
-from eigenstream.core.linalg.products import gram
-from eigenstream.core.subspace.summary import Summary
-from eigenstream.core.transfers import to_device, to_host
+from eigenstream.core.heads.spectrum import Spectra, Spectrum
+from eigenstream.core.heads.targets import target_columns
+from eigenstream.core.linalg.draws import noise
+from eigenstream.core.transfers import to_device
+
+_PER_DECADE = 3
+_MOST_COLUMNS = 32  # of classes that share a ridge; more are mixed at random into so many
+_MARGIN = 0.01  # the share of the error that standardising must save
+_TIE_BREAK = 1e-3  # of the training error, so that the smallest of equally good ridges wins
+_EXACT = 1e-13  # an error below this share of a target's variance is rounding
 
 
 @dataclass(frozen=True)
-class Excitation:
-    """The directions that the features have excited, and their spread along each."""
+class Regression:
+    """A ridge regression of all the pooled rows, and what it takes to validate it."""
 
-    basis: Tensor
-    spread: Tensor
+    spectrum: Spectrum
+    ridges: Tensor  # one, or one for each target
+    class_weights: Tensor  # by which each class's rows were multiplied; a single 1 with no classes
+    independent: float = 0.0  # see `Repeats`
 
+    def affine(self) -> tuple[Tensor, Tensor]:
+        spectrum = self.spectrum
+        return spectrum.affine(spectrum.cross * spectrum.inverse(self.ridges), spectrum.target_mean)
 
-@dataclass(frozen=True)
-class System:
-    """basis·weightᵀ = targets, and a head whose output at `mean` is `target_mean`."""
-
-    excitation: Excitation
-    targets: Tensor
-    mean: Tensor
-    target_mean: Tensor
-    weakest: float  # the least spread in any excited direction
-    ridge: float = 0.0
-    # Turns any features × targets covariance into `targets`. Only cross-entropy needs it.
-    operator: Tensor | None = None
+    def held_out(self, repeats: Repeats) -> HeldOut:
+        weights = repeats.sample.weights * self.class_weights[repeats.sample.classes]
+        return HeldOut(self.spectrum, repeats, weights, self.independent)
 
 
-def condensed_system(pooled: Summary, settings: HeadSettings) -> System:
-    """The system whose solution is the ridge regression of all the pooled rows.
+def cross_validated(
+    spectra: Spectra, repeats: Repeats, class_weights: Tensor, settings: HeadSettings
+) -> Regression:
+    """With the ridge, for each target, whose error on unseen rows is estimated to be least.
 
-    MGS gets d rows that stand for every sample and the ridge: given the stacked slots themselves,
-    it would pick d of their rows and interpolate them. The rank is taken before the ridge.
+    That error is the training error, which is known exactly, plus what holding out adds to it on
+    the sampled rows. The classes of one label share a ridge, since their scores are compared.
     """
-    width = settings.width
-    pooled = pooled if settings.intercept else pooled.uncentred()
-    values, vectors, cross, total = _moments(pooled, width)
-    along = vectors @ cross
-    variances, covariances, total = to_host((values, along.square().sum(1), total))
-    rank = int((variances > EPSILON**2 * variances[0].clamp_min(0)).sum())
-    values, vectors, variances = values[:rank], vectors[:rank], variances[:rank]
-    ridge, softmax = settings.ridge, settings.loss == "cross-entropy"
-    if ridge is None:
-        free, explained = pooled.weight - settings.intercept, covariances[:rank] / variances
-        ridge = _cross_validate(variances, explained, float(total), free, pooled.weight)
-        ridge *= pooled.weight
-        ridge /= LOGIT_SCALE if softmax else 1  # the same shrinkage, on the scale of logits
-    lengths = (values + ridge / pooled.weight / (CURVATURE if softmax else 1)).sqrt()[:, None]
-    carried = (vectors if softmax else along[:rank]) / lengths
-    done = orthogonalise(vectors * lengths, carried, EPSILON / 2)  # so low that it drops no row
-    excitation = Excitation(done.basis, values[to_device(done.picked, values.device)].sqrt())
-    weakest = math.sqrt(variances[-1]) if rank else 0.0
-    figures = pooled.mean[:width], pooled.mean[width:], weakest, ridge
-    if softmax:
-        return System(excitation, done.targets @ cross, *figures, done.targets)
-    return System(excitation, done.targets, *figures)
+    variances = spectra.target_variances
+    floor = _EXACT * (variances if settings.outputs else variances.sum(0, True)) + 1e-300
+
+    def best_on(spectrum: Spectrum) -> tuple[Regression, Tensor]:
+        start = Regression(spectrum, variances.new_zeros(1), class_weights, repeats.independent)
+        ridges, errors = _walk(start, repeats, variances, settings)
+        return Regression(spectrum, ridges, class_weights, repeats.independent), errors + floor
+
+    raw, errors = best_on(spectra.raw)
+    least = _training_error(spectra.raw, variances, variances.new_zeros(1), settings) + floor
+    if not spectra.differ or (errors / least).log().mean() < 2 * _MARGIN:
+        return raw  # not even a perfect ridge could gain enough
+    standardised, other_errors = best_on(spectra.standardised)
+    return standardised if (errors / other_errors).log().mean() > _MARGIN else raw
 
 
-def _moments(pooled: Summary, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The principal variances and directions, the covariance with the targets, and their variance.
+def _walk(
+    start: Regression, repeats: Repeats, variances: Tensor, settings: HeadSettings
+) -> tuple[Tensor, Tensor]:
+    """The best ridges and their errors. It stops once the training error alone is worse."""
+    spectrum, ridges = start.spectrum, _candidates(start.spectrum)
+    estimate = (_by_sample if repeats.sample.has_rows else _by_freedom)(start, repeats, settings)
+    best = ridges[-1].expand(settings.outputs or 1)
+    least = torch.full_like(best, math.inf)
+    for ridge in ridges[:, None]:
+        trained = _training_error(spectrum, variances, ridge, settings)
+        if (trained >= least).all():
+            break
+        error = estimate(ridge, trained) + _TIE_BREAK * trained
+        better = error < least  # never if it is NaN
+        best, least = ridge.where(better, best), error.where(better, least)
+    return best, least
 
-    A few rows of wide features need only their own small eigensolve. A direction with no variance
-    may then be NaN.
+
+def _candidates(spectrum: Spectrum) -> Tensor:
+    """From next to none, to one that leaves next to nothing of the head."""
+    if not len(spectrum.variances):
+        return spectrum.variances.new_zeros(1)
+    top, bottom = spectrum.variances[[0, -1]].log10().tolist()
+    if not math.isfinite(top - bottom):
+        raise ArithmeticError("the features' variances overflowed")
+    steps = torch.arange(math.ceil((top - bottom + 4) * _PER_DECADE), -1, -1, device="cpu")
+    powers = top + 2.5 - steps.double() / _PER_DECADE
+    powers = torch.cat([powers[0] - powers.new_tensor([7, 3, 1]), powers])
+    return to_device(10**powers * spectrum.weight, spectrum.variances.device)
+
+
+def _training_error(
+    spectrum: Spectrum, variances: Tensor, ridge: Tensor, settings: HeadSettings
+) -> Tensor:
+    explained = spectrum.cross.square() / spectrum.variances[:, None]
+    shrunk = (spectrum.inverse(ridge)[:, 0] * ridge / spectrum.weight).square() @ explained
+    errors = (variances - explained.sum(0)).clamp_min(0) + shrunk
+    return errors if settings.outputs else errors.sum(0, True)
+
+
+Estimate = Callable[[Tensor, Tensor], Tensor]  # from a ridge and its training error
+
+
+def _by_sample(start: Regression, repeats: Repeats, settings: HeadSettings) -> Estimate:
+    spectrum, sample, held_out = start.spectrum, repeats.sample, start.held_out(repeats)
+    cross = spectrum.cross
+    targets = target_columns(sample.rows, sample.classes, settings, cross.shape[1])
+    targets = targets - spectrum.target_mean
+    if not settings.outputs and cross.shape[1] > _MOST_COLUMNS:
+        mixing = noise((cross.shape[1], _MOST_COLUMNS), seed=0).sign() / math.sqrt(_MOST_COLUMNS)
+        mixing = to_device(mixing.double(), cross.device)
+        targets, cross = targets @ mixing, cross @ mixing
+    shares = sample.weights * start.class_weights[sample.classes] / repeats.chances
+    shares, recurring = shares / spectrum.weight, repeats.recurring
+
+    def estimate(ridge: Tensor, trained: Tensor) -> Tensor:
+        found = held_out.residuals(targets, cross, ridge)
+        added = (shares * (1 - recurring)) @ found.unseen.square()
+        added += (shares * recurring) @ found.recurring.square() - shares @ found.trained.square()
+        return trained + (added if settings.outputs else added.sum(0, True)).clamp_min(0)
+
+    return estimate
+
+
+def _by_freedom(start: Regression, repeats: Repeats, settings: HeadSettings) -> Estimate:
+    """With no rows at hand: generalised cross-validation (Golub, Heath and Wahba, 1979).
+
+    Copies count once. With under one degree of freedom left, its score says nothing.
     """
-    if pooled.dense:
-        features, cross = pooled.matrix[:width, :width], pooled.matrix[:width, width:]
-        values, vectors = descending_eigh(features)
-        total = pooled.matrix[width:, width:].trace()
-    else:
-        features, targets = pooled.matrix.double().tensor_split([width], 1)
-        values, mixing = descending_eigh(gram(features))
-        vectors = (mixing * values[:, None].rsqrt()) @ features
-        cross, total = features.T @ targets, targets.square().sum()
-    return values, vectors, cross, total
+    spectrum, rows = start.spectrum, repeats.independent
 
+    def estimate(ridge: Tensor, trained: Tensor) -> Tensor:
+        left = rows - spectrum.intercept - spectrum.variances @ spectrum.inverse(ridge)
+        return trained / (left.where(left >= min(1, rows / 4), torch.nan) / rows).square()
 
-def _cross_validate(
-    values: Tensor, explained: Tensor, total: float, free: float, rows: float
-) -> float:
-    """The ridge, per row, with the least generalised cross-validation error.
-
-    The score is that of Golub, Heath and Wahba (1979). It is taken at eight ridges a decade, from
-    float64's rounding of the largest variance to a hundred times that variance. `explained` is the
-    part of the targets' `total` variance that each direction accounts for.
-    """
-    if not len(values):
-        return 0.0
-    ridges = values[0] * torch.logspace(-14, 2, 129).to(values)[:, None]
-    kept = values / (values + ridges)
-    unexplained = max(total - float(explained.sum()), 0.0)
-    error = unexplained + (explained * (1 - kept).square()).sum(1)
-    # With under one degree of freedom left, the score is 0/0 and says nothing.
-    left = free - kept.sum(1)
-    score = torch.where(left >= min(1.0, free / 2), error / (left / rows).square(), torch.inf)
-    return float(ridges[score.nan_to_num(nan=torch.inf).argmin()])
-
-
-def selected_system(samples: Tensor, settings: HeadSettings) -> System:
-    """The system that the selected samples satisfy exactly."""
-    width = settings.width
-    if settings.intercept:
-        # Choose the samples with the intercept's column, then fit their differences.
-        samples = samples[to_device(exciting(samples, settings), samples.device)]
-        centre = samples.mean(0)
-        rows, targets = (samples - centre).split([width, len(centre) - width], 1)
-    else:
-        centre = samples.new_zeros(samples.shape[1])
-        rows, targets = unit_samples(samples, settings)
-    done = orthogonalise(rows, targets)
-    centred = samples[:, :width] - centre[:width]
-    spread = torch.linalg.svdvals(centred)[: len(done.basis)] / max(len(samples), 1) ** 0.5
-    means, weakest = (centre[:width], centre[width:]), float(spread[-1]) if len(spread) else 0.0
-    return System(Excitation(done.basis, spread), done.targets, *means, weakest)
+    return estimate

@@ -41,6 +41,8 @@ class HeadSettings:
         at_most("the number of targets", self.outputs, MAX_OUTPUTS)
         if self.ridge is not None and not 0 <= self.ridge < math.inf:
             raise InputError(f"the ridge must be finite and at least 0, not {self.ridge}")
+        if self.multilabel and not self.outputs:
+            raise InputError("a multi-label head needs a column of flags for each label")
         if self.class_weight and self.outputs:
             raise InputError("class_weight needs one class label a row")
         if self.memory == "selected" and self.class_weight:
@@ -54,6 +56,14 @@ class HeadSettings:
             raise InputError("the selected memory fits its samples exactly: squared loss, no ridge")
         if self.max_age is not None and self.half_life is None:
             raise InputError("a maximum age needs a half-life")
+
+    @property
+    def balances_weight(self) -> bool:
+        """Whether "balanced" evens out the classes' sample weights, and not their numbers of rows.
+
+        scikit-learn's `LogisticRegression` does the first, and its `RidgeClassifier` the second.
+        """
+        return self.loss == "cross-entropy" or self.half_life is not None
 
 
 def class_weight_of(given: Any) -> ClassWeight:

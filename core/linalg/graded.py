@@ -54,7 +54,8 @@ def graded_svd(rows: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     while len(values) < count:
         found, codes = descending_eigh(gram(rows))
         rows, turn = codes @ rows, codes @ turn
-        kept = min(int((found >= _LEVEL * found[0]).sum()), count - len(values))
+        resolved = 1 + int((found[1:] >= _LEVEL * found[0]).sum())  # one even after an overflow
+        kept = min(resolved, count - len(values))
         left, right = torch.cat([left, turn[:kept]]), torch.cat([right, cholesky_qr(rows[:kept])])
         values = torch.cat([values, rows[:kept].square().sum(1)])
         rows, turn = outside(rows[kept:], right), turn[kept:]

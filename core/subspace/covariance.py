@@ -50,14 +50,14 @@ class Covariance(SummaryAccumulator):
         provable = rows.ndim == 2 and (rows.is_cpu or not finite)
         narrow = provable and working_type(rows.dtype) == torch.float32
         for dtype in self._narrow_types(rows) if narrow else ():
-            if not fits_float32(float((piece := _dense(rows, dtype)).variance)):
+            if not fits_float32(float((piece := dense_summary(rows, dtype)).variance)):
                 break
             if self._resolves(total := pool([self._sum, piece]), dtype):
                 self._sum = total
                 return len(rows)
             self._types = self._types[self._types.index(dtype) + 1 :]
         if len(rows := rows if finite else self._usable(rows)):
-            piece = _dense(rows, torch.float64)
+            piece = dense_summary(rows, torch.float64)
             refuse_overflow(piece.variance, rows.dtype)
             self._sum = pool([self._sum, piece])
         return len(rows)
@@ -71,7 +71,7 @@ class Covariance(SummaryAccumulator):
         if torch.bfloat16 not in self._types or not (large and fast_bfloat16(rows.device)):
             return tuple(dtype for dtype in self._types if dtype != torch.bfloat16)
         if not self._floor:
-            trial = _dense(sample(rows, 4096), torch.bfloat16)
+            trial = dense_summary(sample(rows, 4096), torch.bfloat16)
             in_range = fits_float32(float(trial.variance))
             if not (in_range and self._bound(trial) >= _least(trial, torch.bfloat16)):
                 self._types = self._types[1:]
@@ -112,7 +112,7 @@ def _least(summary: Summary, dtype: torch.dtype) -> float:
     )
 
 
-def _dense(rows: Tensor, dtype: torch.dtype) -> Summary:
+def dense_summary(rows: Tensor, dtype: torch.dtype) -> Summary:
     """The dense summary of a piece. Its sums are about the mean of a sample, so none cancels."""
     rough = dtype == torch.bfloat16  # which rounds a constant offset the same way in every block
     shift = rough_mean(rows, 2048 if rough else 32).to(working_type(dtype))

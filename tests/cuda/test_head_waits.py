@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import eigenstream as es
-from eigenstream.core.heads.cross_entropy import head_gradient, rounds_for
+from eigenstream.core.heads.cross_entropy import head_gradient
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import Classes
 from eigenstream.core.linalg.gram_schmidt import orthogonalise

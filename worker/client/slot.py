@@ -123,7 +123,7 @@ class SlotClient:
             if stream.pulls:
                 want = request.wants.add(stream=name, version=getattr(stream.live, "version", 0))
                 if stream.pulls_detail:
-                    stream.spec.encoding.want_detail(want, stream.live)
+                    stream.spec.encoding.want_detail(want, stream.pulls_detail, stream.live)
         self.report.dropped_rows = sum(stream.dropped for stream in streams.values())
         self.report.compute_seconds = sum(stream.seconds for stream in streams.values())
         request.report.CopyFrom(self.report)

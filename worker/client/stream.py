@@ -64,7 +64,8 @@ class WorkerStream:
         # Written by the computing thread.
         self.accumulator = spec.method.accumulator()
         self.pending = PendingContribution({}, {})
-        self.pulls = self.pulls_detail = False  # whether to ask a server for the live model
+        self.pulls = False  # whether to ask a server for the live model
+        self.pulls_detail = ""  # and for which part of it that only some workers need
         self.seconds, self.dropped = 0.0, 0
         self._aged, self._unpublished = 0, False
         self.history: object = None  # one object for streams that have had the very same rows

@@ -95,6 +95,11 @@ class Uplink:
         self.check()
         self._mark = self._marked(progress)
 
+    def remark(self) -> None:
+        """Tie what has been published since to the last mark's place, if there was one."""
+        if self._mark:
+            self.mark(self._mark.progress)
+
     def flush(self, patience: float | None = None, *, wait: bool = False) -> None:
         """Return once the server holds all that is published. With `wait`, its models do too."""
         self.check()

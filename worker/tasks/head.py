@@ -1,35 +1,41 @@
 """Fitting a head to row files and their targets."""
 
-import itertools
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.cross_entropy import batch_rows, gradient_rounds, rounds_for
+from eigenstream.core.heads.findings import Findings
+from eigenstream.core.heads.logistic import MOST_PASSES
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import Targets
+from eigenstream.core.heads.targets import Targets, parts_of, resolved
+from eigenstream.core.heads.trials import Examiner, block_rows
+from eigenstream.core.heads.worker_side import next_findings
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.transfers import to_device
-from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.arrays import RawFile
-from eigenstream.store.dataset import Dataset
+from eigenstream.store.dataset import Dataset, Piece
 from eigenstream.store.results import ROWS_STREAM
+from eigenstream.worker.client.scoring import publish_scores
 from eigenstream.worker.tasks.shards import Shard
+
+_KEPT_BYTES = 1 << 29  # of a shard's features, which then stay on its device between the rounds
+_LONGEST_PAUSE = 0.1  # seconds
+_DOUBT = 5.0  # seconds before a trial is pulled anew, as a restarted server may reuse its version
 
 
 @dataclass(frozen=True)
 class HeadTask:
-    """Remembers a shard's rows and, under cross-entropy, reads them again for gradients."""
+    """Remembers a shard's rows and, under cross-entropy, reads them again for each round."""
 
     dataset: Dataset
     targets: Targets
@@ -41,68 +47,88 @@ class HeadTask:
     def prepare(
         self, device: torch.device, shards: int, sites: int
     ) -> tuple[list[StreamSpec], bool]:
-        spec = StreamSpec(ROWS_STREAM, HeadMethod(self.settings))
-        return [spec], self.settings.loss == "cross-entropy"
+        settings = self.settings
+        settings = resolved(settings, self.targets, self.weights) if sites == 1 else settings
+        again = settings.loss == "cross-entropy" or settings.private
+        return [StreamSpec(ROWS_STREAM, HeadMethod(settings))], again
 
     def collect(self, shard: Shard) -> None:
         position = shard.uplink.progress.position
         for piece in self.dataset.pieces(self._piece_rows(), shard.index, shard.count, position):
-            targets = self.targets[slice(*piece.runs[0])]
             with self.dataset.naming_rows(piece):
-                shard.stream.add(Batch(self._features(piece.rows, shard), targets))
+                shard.stream.add(self._batch(piece, 0, shard))
             shard.stream.publish()
             shard.place(piece.position)
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
-        """Push gradients for some rounds and, unless `passes` is set, on until all shards have."""
-        stream, width = shard.stream, self.settings.width
-        if not (count := stream.accumulator.count):
-            shard.finish(draft_id)
+        """Under cross-entropy, measure each trial that the server sets, until the job is done."""
+        stream = shard.stream
+        if self.settings.loss == "squared" or not stream.accumulator.glance().weight:
+            yield from score_heads(shard, draft_id)
             return
-        while stream.live is None:
-            shard.step()
-            yield
-        rounds = rounds_for(stream.live.head.count, width, self.passes)
-        with self._seekable(shard) as (rows, first):
-
-            def read() -> Iterator[tuple[Tensor, Any]]:
-                size = max(self._piece_rows(), 8 * batch_rows(width))
-                for piece in rows.pieces(size, shuffled=True):
-                    yield self._features(piece.rows, shard), self.targets[piece.index() + first]
-
-            gradients = gradient_rounds(read, count, lambda: stream.live.iterate, shard.index)
-            for done in itertools.count():
-                if done == rounds:
-                    shard.finish(draft_id)
-                    if self.passes is not None:
-                        return
-                # With a shard away, its model holds the head still, so there is nothing to gain.
-                while done >= rounds and shard.news.trouble and shard.news.phase == pb.PHASE_REFINE:
-                    time.sleep(0.1)
-                    yield
-                stream.publish_parts(gradient=next(gradients))
-                shard.step()
+        publish_scores([stream], shard.exchange)
+        findings = stream.pending.parts.get("measurement") or Findings()
+        findings = replace(findings, passes=min(self.passes or MOST_PASSES, 1 << 30), verdict=None)
+        stream.publish_parts(measurement=findings)
+        with self._examiner(shard) as examiner:
+            stream.pulls, pause, waited = True, 0.0, 0.0
+            while True:
+                shard.exchange()
+                if new := stream.live and next_findings(findings, stream.live, examiner):
+                    findings, pause = new, 0.0
+                    stream.publish_parts(measurement=findings)
+                    if findings.verdict:
+                        shard.finish(draft_id)
+                    else:
+                        shard.exchange()  # before this worker's other shards take their turn
+                else:
+                    time.sleep(pause := min(1.3 * pause + 0.0003, _LONGEST_PAUSE))
+                    if (waited := waited + pause) > _DOUBT:
+                        stream.live, waited = None, 0.0
                 yield
 
     @contextmanager
-    def _seekable(self, shard: Shard) -> Iterator[tuple[Dataset, int]]:
-        """The shard's rows and its first row's index. Parquet rows go to a temporary file first."""
-        dataset = self.dataset
+    def _examiner(self, shard: Shard) -> Iterator[Examiner]:
+        """Parquet rows that are too many to keep go to a temporary file first."""
+        dataset, size = self.dataset, self._piece_rows()
         start, stop = dataset.span(shard.index, shard.count)
-        if dataset.seekable:
-            yield dataset.window(start, stop), start
-            return
-        with tempfile.NamedTemporaryFile(prefix="eigenstream-") as file:
-            for piece in dataset.pieces(self._piece_rows(), shard.index, shard.count):
-                file.write(piece.rows.numpy().data)
-            file.flush()
-            copy = RawFile(Path(file.name), stop - start, dataset.width, dataset.dtype, 0)
-            yield Dataset([copy]), start
 
-    def _features(self, rows: Tensor, shard: Shard) -> Tensor:
-        rows = to_device(rows, shard.device)
-        return self.subspace.transform(rows) if self.subspace else rows
+        def blocks(pieces: Iterator[Piece], first: int) -> Iterator[Batch]:
+            for piece in pieces:
+                yield from parts_of(
+                    batch := self._batch(piece, first, shard), block_rows(batch.rows)
+                )
+
+        own = partial(dataset.pieces, size, shard.index, shard.count)
+        if (stop - start) * self.settings.width * dataset.dtype.itemsize <= _KEPT_BYTES:
+            kept = [replace(batch, rows=batch.rows.clone()) for batch in blocks(own(), 0)]
+            yield Examiner(lambda: kept)
+        elif dataset.seekable:
+            yield Examiner(lambda: blocks(own(), 0))
+        else:
+            with tempfile.NamedTemporaryFile(prefix="eigenstream-") as file:
+                for piece in own():
+                    file.write(piece.rows.numpy().data)
+                file.flush()
+                copy = Dataset(
+                    [RawFile(Path(file.name), stop - start, dataset.width, dataset.dtype, 0)]
+                )
+                yield Examiner(lambda: blocks(copy.pieces(size), start))
+
+    def _batch(self, piece: Piece, first: int, shard: Shard) -> Batch:
+        """`first` is the place in the whole dataset that the piece's own places count from."""
+        rows, own = to_device(piece.rows, shard.device), slice(*(first + n for n in piece.runs[0]))
+        features = self.subspace.transform(rows) if self.subspace else rows
+        weights = None if self.weights is None else self.weights[own]
+        return Batch(features, self.targets[own], weights=weights)
 
     def _piece_rows(self) -> int:
         """About 32 MB."""
         return max(4096, min((1 << 23) // self.dataset.width, 16384))
+
+
+def score_heads(shard: Shard, draft_id: str) -> Iterator[None]:
+    """A second phase that reads nothing: score the pooled heads on the rows that were withheld."""
+    publish_scores(shard.uplink.streams.values(), shard.exchange)
+    shard.finish(draft_id)
+    yield

@@ -24,7 +24,7 @@ from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import STEADY, Uplink, retrying
 
 # A worker in the server's own process would starve the other workers' calls of the GIL. Their
-# gradients would then go stale, and weigh too much in a head's average.
+# gradients would then go stale.
 _TURN = 0.0003  # seconds
 FIRST_CONTACT = 10.0  # seconds; a server that was never there is most likely a wrong address
 
@@ -69,13 +69,17 @@ class Shard:
         self.uplink.mark(pb.Progress(position=position, collected=True, refined=draft_id))
         self.uplink.flush()
 
+    def exchange(self) -> None:
+        """Push what is published now, and pull the model that includes it."""
+        self.uplink.remark()
+        self.uplink.flush(wait=True)
+
     def step(self) -> None:
         """Push a gradient now, and pull the model that it has moved."""
         stream, phase, deadline = self.stream, self.news.phase, time.monotonic() + 1
         before, stream.pulls = stream.live, True
-        self.uplink.mark(self.uplink.progress)
         while stream.live is before and self.news.phase == phase and time.monotonic() < deadline:
-            self.uplink.flush(wait=True)
+            self.exchange()
             time.sleep(_TURN)
 
 
