@@ -137,9 +137,7 @@ class Result(Mapping[str, Subspace | Head]):
         streams = {name: _describe(value, name, tensors) for name, value in self.items()}
         fields = {"format": 1, "streams": streams, "layers": self.layers, "lacking": self.lacking}
         # What format 1 can hold stays in it, so that older workers can read a server's results.
-        if any(
-            name in entry for entry in streams.values() for name in LAYOUTS["head"].later
-        ) or any(isinstance(entry.get("ridge"), tuple) for entry in streams.values()):
+        if any(map(_needs_format_3, streams.values())):
             fields |= {"format": FORMAT, "idle": self.idle}
         elif self.idle or any("rows" in layer for layer in self.layers.values()):
             fields |= {"format": 2, "idle": self.idle}
@@ -183,6 +181,11 @@ def _describe(value: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, 
         part = getattr(value, name)
         entry[name] = part and _describe(part, f"{prefix}/{name}", tensors)
     return entry
+
+
+def _needs_format_3(entry: dict[str, Any]) -> bool:
+    later = not entry.keys().isdisjoint(LAYOUTS["head"].later)
+    return later or isinstance(entry.get("ridge"), tuple)
 
 
 def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> Any:

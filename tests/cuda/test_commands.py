@@ -60,15 +60,17 @@ def test_fit_exactly(tmp_path, cuda_server):
     assert truth.distance(found.components, truth.pca(ROWS, 4)[1]) < 1e-6
 
 
-def test_fit_head_with_squared_loss(tmp_path, cuda_server, launches):
+def test_fit_head_with_squared_loss(tmp_path, cuda_server):
     head = fitted_head(tmp_path, cuda_server)
     weight, bias = truth.ridge(FEATURES, np.eye(4)[LABELS], 1)
     np.testing.assert_allclose(head.weight, weight, atol=1e-9)
     np.testing.assert_allclose(head.bias, bias, atol=1e-9)
-    launches.include("correct_kernel")
+    assert head.validation_score == pytest.approx(
+        (head.predict(FEATURES) == LABELS).mean(), abs=0.03
+    )
 
 
-def test_fit_head_with_cross_entropy(tmp_path, cuda_server, launches):
+def test_fit_head_with_cross_entropy(tmp_path, cuda_server):
     def loss(scores):
         return torch.nn.functional.cross_entropy(scores, torch.from_numpy(LABELS))
 
@@ -76,18 +78,18 @@ def test_fit_head_with_cross_entropy(tmp_path, cuda_server, launches):
     features = truth.wide(FEATURES)
     best = LogisticRegression(tol=1e-8, max_iter=1000).fit(features, LABELS)
     least = loss(torch.from_numpy(best.decision_function(features)))
-    assert loss(head.scores(torch.from_numpy(features))) < 1.02 * least
-    launches.include("correct_kernel")
+    assert loss(head.scores(torch.from_numpy(features))) < 1.001 * least
 
 
 @pytest.mark.parametrize("device", ["cpu", f"cuda:{torch.cuda.device_count() - 1}"])
 def test_a_server_computes_on_the_device_that_it_is_given(tmp_path, device, launches):
+    np.save(tmp_path / "labels", FEATURES @ (weight := np.arange(20.0)))
     with ServerProcess(tmp_path / "state", "--device", device) as server:
-        head = fitted_head(tmp_path, server.address)
+        head = fitted_head(
+            tmp_path, server.address, "--memory", "selected", "--ridge", 0, "--workers", 1
+        )
         budget = server.status().memory_limit
-    np.testing.assert_allclose(
-        head.weight, truth.ridge(FEATURES, np.eye(4)[LABELS], 1)[0], atol=1e-9
-    )
+    np.testing.assert_allclose(head.weight[0], weight, atol=1e-9)
     launches.include_in_subprocesses(int(device != "cpu"), "correct_kernel")
     assert f"computing on {device}," in server.log.read_text()
     if device == "cpu":

@@ -28,39 +28,54 @@ def test_pca(dtype, method, launches):
         launches.include("centre_kernel")
 
 
-def test_the_classifier(launches):
+def test_the_classifier():
     probe = es.MemoryClassifier(ridge=1.0).fit(FEATURES.cuda(), LABELS.cuda())
     np.testing.assert_allclose(probe.coef_.cpu(), WEIGHT, atol=1e-9)
     np.testing.assert_allclose(probe.intercept_.cpu(), BIAS, atol=1e-9)
     predicted = probe.predict(FEATURES.cuda())
     assert predicted.is_cuda
     np.testing.assert_array_equal(predicted.cpu(), (FEATURES.numpy() @ WEIGHT.T + BIAS).argmax(1))
-    launches.include("correct_kernel")
 
 
-def test_the_classifier_with_cross_entropy(launches):
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_a_default_head_is_the_same_on_either_device(class_weight):
+    """With copies, near-copies, weights, and a column of another scale."""
+    features = torch.cat([FEATURES[::9], FEATURES[::27], FEATURES[::18] + 0.01]).double()
+    features[:, 0] *= 1e5
+    labels = torch.cat([LABELS[::9], LABELS[::27], LABELS[::18]])
+    weights = torch.linspace(0, 2, len(labels))
+    on_cpu, on_cuda = (
+        es.MemoryClassifier(class_weight=class_weight)
+        .partial_fit(features.to(device), labels.to(device), sample_weight=weights.to(device))
+        .head_
+        for device in ("cpu", "cuda")
+    )
+    assert on_cuda.weight.is_cuda
+    assert on_cuda.validation_score == pytest.approx(on_cpu.validation_score)
+    np.testing.assert_allclose(on_cuda.weight.cpu(), on_cpu.weight, rtol=1e-6)
+
+
+def test_the_classifier_with_cross_entropy():
     probe = es.MemoryClassifier("cross-entropy", ridge=1.0).fit(FEATURES.cuda(), LABELS.cuda())
     best = LogisticRegression(tol=1e-8, max_iter=1000).fit(truth.wide(FEATURES), LABELS)
     found = probe.predict_proba(FEATURES.cuda()).cpu().numpy()
-    assert np.abs(found - best.predict_proba(truth.wide(FEATURES))).mean() < 0.01
-    launches.include("correct_kernel")
+    assert np.abs(found - best.predict_proba(truth.wide(FEATURES))).max() < 0.01
 
 
-def test_the_regressor_on_a_subspace(launches):
+def test_the_regressor_on_a_subspace():
     subspace = es.PCA(6).fit(FEATURES.cuda()).subspace_
     probe = es.MemoryRegressor(ridge=1.0, subspace=subspace).fit(FEATURES.cuda(), TARGETS.cuda())
     codes = truth.wide(FEATURES) @ truth.pca(FEATURES, 6)[1].T
     weight, bias = truth.ridge(codes, TARGETS, 1)
     found = probe.predict(FEATURES.cuda()).cpu()
     np.testing.assert_allclose(found, codes @ weight.T + bias, atol=1e-3)
-    launches.include("correct_kernel")
 
 
 def test_the_selected_memory_finds_an_exact_map(launches):
     features, weight = FEATURES.double(), torch.randn(3, 20, dtype=torch.float64)
     probe = es.MemoryRegressor(memory="selected").fit(features.cuda(), (features @ weight.T).cuda())
     np.testing.assert_allclose(probe.coef_.cpu(), weight, atol=1e-9)
-    launches.include("panel_kernel")
+    launches.include("panel_kernel", "correct_kernel")
 
 
 @pytest.mark.parametrize("rounding", [0, 2**-52])
