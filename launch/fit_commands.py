@@ -63,11 +63,18 @@ def fit_head(
     head: o.HeadFlags,
     passes: Annotated[int | None, option("Passes over the rows, for cross-entropy.", min=1)] = None,
     column: o.Column = None,
+    source: o.ModelFlags,
+    labels: o.LabelFlags,
     launch: Launch,
     access: Access,
 ) -> None:
-    """Fit a linear classifier or regressor to row files."""
+    """Fit a linear classifier or regressor to row files, or to each of a model's layers."""
     from eigenstream.launch import cluster, head_fitting
 
-    plan = head_fitting.plan_head(rows, column, files, head, passes, launch, out)
+    if source.given:
+        o.refuse_given("is for row files", files, passes=passes, column=column, stream=head.stream)
+        plan = head_fitting.plan_probes(rows, source, labels, head, launch, out)
+    else:
+        o.refuse_given("goes with --model", source, labels)
+        plan = head_fitting.plan_head(rows, column, files, head, passes, launch, out)
     cluster.run(plan, launch, access)

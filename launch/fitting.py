@@ -1,4 +1,4 @@
-"""From the flags of `fit` to a plan."""
+"""From the flags of `fit` to a plan, in steps that `fit-head` shares."""
 
 import math
 import re
@@ -21,13 +21,14 @@ from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.tasks.batches import TextOptions
 from eigenstream.worker.tasks.head import HeadTask
 from eigenstream.worker.tasks.model import ModelTask
+from eigenstream.worker.tasks.probes import ProbeTask
 from eigenstream.worker.tasks.sentence_models import with_model_defaults
 from eigenstream.worker.tasks.subspace import SubspaceTask
 
 
 @dataclass(frozen=True)
 class SplitOptions:
-    """How `fit --model` cuts each layer into streams."""
+    """How `--model` cuts each layer into streams."""
 
     parts: str | None = None
     head_width: int | None = None
@@ -93,24 +94,42 @@ def plan_model(
     out: Path,
     split: SplitOptions | None = None,
 ) -> Plan:
-    if rows or not (model and patterns and layers):
-        raise InputError("--model, --text and --layers go together, and without row files")
     if options.rule == "plain":
         raise InputError("the plain rule is for row files")
+    model, paths = model_and_corpus(rows, model, patterns, layers, out)
+    watched = [(split or SplitOptions()).layer(pattern, side) for pattern in layers or ()]
+    task = ModelTask(model, paths, watched, text, options)
+    return plan_over_corpus(task, job_names.of_layers(options, watched), text.max_tokens, out)
+
+
+def model_and_corpus(
+    rows: Sequence[str] | None,
+    model: str | None,
+    patterns: Sequence[str] | None,
+    layers: Sequence[str] | None,
+    out: Path,
+) -> tuple[str, list[Path]]:
+    if rows or not (model and patterns and layers):
+        raise InputError("--model, --text and --layers go together, and without row files")
     paths = find_corpus(patterns)
     check_not_among(out, paths)
     check_spares_model(out, model)
-    folder = Path(model, text.subfolder)
+    return model, paths
+
+
+def plan_over_corpus(
+    task: ModelTask | ProbeTask, settings: str, rows: int | None, out: Path
+) -> Plan:
+    folder = Path(task.name, task.text_options.subfolder)
     weights = sorted(p for p in folder.glob("*") if p.suffix in (".safetensors", ".bin"))
     weights = [path for path in weights if path.resolve() != out.resolve()]
-    watched = [(split or SplitOptions()).layer(pattern, side) for pattern in layers]
     return Plan(
-        task=ModelTask(model, paths, watched, text, options),
+        task=task,
         out=out,
-        settings=job_names.of_layers(options, watched),
-        data=fingerprint([*paths, *weights], model, job_names.of_text(text)),
-        shape=f"{sum(path.stat().st_size for path in paths):,} bytes of text",
-        rows=text.max_tokens,
+        settings=settings,
+        data=fingerprint([*task.paths, *weights], task.name, job_names.of_text(task.text_options)),
+        shape=f"{sum(path.stat().st_size for path in task.paths):,} bytes of text",
+        rows=rows,
         workers=max(torch.cuda.device_count(), 1),
     )
 

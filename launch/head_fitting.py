@@ -4,26 +4,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import Classes, Label
+from eigenstream.core.heads.targets import Classes, Label, class_weights, refuse_one_class
 from eigenstream.core.subspace.result import Subspace
-from eigenstream.launch import job_names
+from eigenstream.launch import fitting, job_names
 from eigenstream.launch.class_weights import class_weight_from
 from eigenstream.launch.cluster import Plan
-from eigenstream.launch.fitting import plan_over_rows
-from eigenstream.launch.options import HeadFlags, Launch, TargetFlags
-from eigenstream.launch.streams import stream_name
+from eigenstream.launch.options import HeadFlags, LabelFlags, Launch, ModelFlags, TargetFlags
+from eigenstream.launch.streams import heads_of, stream_name
 from eigenstream.launch.target_files import TargetFiles
 from eigenstream.store.atomic import check_not_among
+from eigenstream.store.corpus_labels import survey
 from eigenstream.store.dataset import Dataset, fingerprint
+from eigenstream.store.documents import Labelling, documents
 from eigenstream.store.results import ROWS_STREAM, Result, load
 from eigenstream.store.targets import read_targets
 from eigenstream.worker.tasks.head import HeadTask
+from eigenstream.worker.tasks.probes import ProbeTask
 
 
 def plan_head(
@@ -50,15 +51,60 @@ def plan_head(
             raise InputError("every row has the same flags, so there is nothing to tell apart")
     labels, outputs = (targets.labels, 0) if isinstance(targets, Classes) else ((), len(targets.T))
     settings = replace(
-        _settings(head, labels, outputs, launch, weighted=weights is not None),
+        _settings(head, labels, outputs, launch),
         width=len(subspace.components) if subspace else dataset.width,
         source=subspace.fingerprint if subspace else "",
     )
     weighing = [(len(files.weights), flags.weight_column)] if files.weights else []
     data = fingerprint(paths, column, flags.target_column, passes, *weighing)
     fit = HeadTask(dataset, targets, settings, subspace, passes, weights)
-    plan = plan_over_rows(fit, job_names.of_head(settings), data, out)
-    return replace(plan, finish=partial(_completed, {ROWS_STREAM: subspace} if subspace else {}))
+    plan = fitting.plan_over_rows(fit, job_names.of_head(settings), data, out)
+    subspaces = {ROWS_STREAM: subspace} if subspace else {}
+    return replace(plan, finish=partial(_completed, subspaces, ()))
+
+
+def plan_probes(
+    rows: Sequence[str] | None,
+    source: ModelFlags,
+    flags: LabelFlags,
+    head: HeadFlags,
+    launch: Launch,
+    out: Path,
+) -> Plan:
+    if head.loss == "cross-entropy":
+        raise InputError("cross-entropy takes many passes, and --model makes one; use row files")
+    model, paths = fitting.model_and_corpus(rows, source.model, source.text, source.layers, out)
+    labelling = Labelling(flags.label_field, flags.weight_field)
+    text = replace(fitting.text_options(source), labelling=labelling)
+    split = fitting.SplitOptions(source.parts, source.head_width)
+    layers = [split.layer(pattern, source.on) for pattern in source.layers or ()]
+    subspaces = _bases(head.basis, out)
+    corpus = (each for path in paths for each in documents(path, text.field, None, labelling))
+    labels = survey(corpus, head.task)
+    if labels.by_word and flags.pool:
+        raise InputError("--pool is for a label a document, and these records have one a word")
+    if labels.names and launch.expect > 1:
+        raise InputError("sites may not all see the same names, so give multi-label flags instead")
+    pool = None if labels.by_word else flags.pool or "mean"
+    settings = _settings(head, labels.classes, labels.outputs, launch)
+    every_label = launch.expect == 1 and not (
+        text.max_tokens or text.skip_first or text.skip_tokens
+    )
+    if settings.class_weight == "balanced" and every_label:  # as numbers, it needs one memory only
+        factors = class_weights("balanced", labels.classes, labels.counts).tolist()
+        settings = replace(settings, class_weight=tuple(zip(labels.classes, factors, strict=True)))
+    task = ProbeTask(model, paths, layers, text, labels, settings, pool, subspaces or None)
+    name = job_names.of_probes(settings, layers, pool, subspaces.values())
+    plan = fitting.plan_over_corpus(task, name, None, out)
+    return replace(plan, finish=partial(_completed, subspaces, labels.names))
+
+
+def _bases(path: Path | None, out: Path) -> dict[str, Subspace]:
+    if path is None:
+        return {}
+    check_not_among(out, [path])
+    result = load(path)
+    return {name: result.subspace(name) for name in result}
 
 
 def _basis(head: HeadFlags) -> Subspace | None:
@@ -69,18 +115,18 @@ def _basis(head: HeadFlags) -> Subspace | None:
 
 
 def _settings(
-    head: HeadFlags, classes: Sequence[Label], outputs: int, launch: Launch, *, weighted: bool
+    head: HeadFlags, classes: Sequence[Label], outputs: int, launch: Launch
 ) -> HeadSettings:
     """All but the features' width and source."""
     if outputs and head.class_weight:
         raise InputError("--class-weight needs one class label a row; see --task")
-    if weighted and head.memory == "selected":
-        raise InputError("the selected memory fits its samples exactly, so it takes no weights")
     alone = launch.expect == 1
     class_weight = class_weight_from(head.class_weight or (), classes, alone=alone)
     if alone and not outputs:
         given = {} if class_weight == "balanced" else dict(class_weight)
-        refuse_one_class([label for label in classes if given.get(label, 1)])
+        if not (counted := [label for label in classes if given.get(label, 1)]):
+            raise InputError("every class weight is zero")
+        refuse_one_class(counted)
     return HeadSettings(
         width=1,
         outputs=outputs,
@@ -93,13 +139,12 @@ def _settings(
     )
 
 
-def refuse_one_class(classes: Sequence[Label]) -> None:
-    if len(classes) < 2:
-        found = f"a single class, {classes[0]!r}" if classes else "no class"
-        raise InputError(f"the rows that count have {found}, and a classifier needs two")
-
-
-def _completed(subspaces: Mapping[str, Subspace], result: Result, **known: Any) -> Result:
-    """With what the server never saw of each head."""
-    heads = {n: replace(result.head(n), subspace=subspaces.get(n), **known) for n in result}
+def _completed(
+    subspaces: Mapping[str, Subspace], names: tuple[Label, ...], result: Result
+) -> Result:
+    """With what the server never saw: each head's subspace, and any names of its flags."""
+    heads = {
+        stream: replace(head, subspace=subspaces.get(stream), labels=names or head.labels)
+        for stream, head in heads_of(result).items()
+    }
     return Result(heads, result.layers, result.lacking, result.idle)

@@ -56,10 +56,10 @@ def _show_layers(console: Console, heads: Mapping[str, Head]) -> None:
         "width": (head.weight.shape[1] for head in each),
     }
     if alike:
-        console.print(line(f"{len(heads)} heads: {words.task(first)}"))
+        console.print(line(f"{len(heads)} heads: {words.task(first)}; {words.measure(first)}"))
     else:
         columns["task"] = map(words.task, each)
-    columns[words.measure(first) if alike else "held-out score"] = map(words.score, each)
+    columns["score"] = map(words.score, each)
     if any(head.labels for head in each):
         columns["majority"] = (words.share(head.majority_share) for head in each)
     columns[""] = ("best" if name == best else "" for name in heads)

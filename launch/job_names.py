@@ -4,9 +4,10 @@ A rerun finds its checkpoints by those hashes, so this text is part of the check
 follows no name in the code. A new flag may appear in it only when it is not at its default.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceOptions, SubspaceSettings
 from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.tasks.batches import TextOptions
@@ -37,12 +38,16 @@ def of_head(settings: HeadSettings) -> str:
 
 
 def of_layers(options: SubspaceOptions, layers: Sequence[Layer]) -> str:
-    """The layers differ only in their patterns."""
     rank, most = (options.share, options.rank) if options.share else (float(options.rank), 256)
     text = "(Wish(rank={1}, max_rank={2}, method={0.method!r}, center={0.center}, " + _RULE
-    patterns, first = [layer.pattern for layer in layers], layers[0]
-    later = _if_set(parts=first.parts, head_width=first.head_width, experts=first.experts)
-    return text.format(options, rank, most) + f", {patterns!r}, {first.on!r}{later})"
+    return f"{text.format(options, rank, most)}, {_watched(layers)})"
+
+
+def of_probes(
+    settings: HeadSettings, layers: Sequence[Layer], pool: str | None, bases: Iterable[Subspace]
+) -> str:
+    sources = [subspace.fingerprint for subspace in bases]
+    return f"({of_head(settings)}, {_watched(layers)}, pool={pool!r}, bases={sources!r})"
 
 
 def of_text(text: TextOptions) -> str:
@@ -51,11 +56,20 @@ def of_text(text: TextOptions) -> str:
         target_field=text.target_field,
         prompt=text.prompt,
         lower_case=text.lower_case,
+        label_field=text.labelling and text.labelling.label_field,
+        weight_field=text.labelling and text.labelling.weight_field,
     )
     return _Verbatim(
         f"Reading(dtype={text.dtype!r}, seq_len={text.seq_len or 512}, "
         f"max_tokens={text.max_tokens}, skip_first={text.skip_first}, field={text.field!r}{later})"
     )
+
+
+def _watched(layers: Sequence[Layer]) -> str:
+    """The layers differ only in their patterns."""
+    patterns, first = [layer.pattern for layer in layers], layers[0]
+    later = _if_set(parts=first.parts, head_width=first.head_width, experts=first.experts)
+    return f"{patterns!r}, {first.on!r}{later}"
 
 
 def _if_set(**flags: object) -> str:

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from eigenstream.core.errors import InputError
 from eigenstream.proto.access import Access
 
 
@@ -33,6 +34,7 @@ Rule = Literal["summary", "plain"]
 Loss = Literal["squared", "cross-entropy"]
 MemoryKind = Literal["condensed", "selected"]
 TaskKind = Literal["auto", "classify", "regress", "multi-label"]
+Pool = Literal["mean", "first", "last"]
 Side = Literal["output", "input"]
 ModelType = Literal["float32", "bfloat16", "float16"]
 OutputType = Literal["float64", "float32", "float16"]
@@ -128,6 +130,24 @@ class TargetFlags:
         list[str] | None, option("One weight a row: .npy, Parquet or .txt.")
     ] = None
     weight_column: Annotated[str | None, option("The Parquet column of the weights.")] = None
+
+
+@dataclass(frozen=True)
+class LabelFlags:
+    """The fields that give each record of a corpus its label and its weight."""
+
+    label_field: Annotated[str, option("The field or column of the labels.", MODEL)] = "label"
+    weight_field: Annotated[str | None, option("The field or column of the weights.", MODEL)] = None
+    pool: Annotated[
+        Pool | None, option("How a document's tokens make one row. By default, mean.", MODEL)
+    ] = None
+
+
+def refuse_given(cause: str, *groups: Any, **flags: object) -> None:
+    """Refuse a flag of these groups that is not at its default, or one of these that is set."""
+    changed = [f.name for g in groups for f in fields(g) if getattr(g, f.name) != f.default]
+    if given := [*changed, *(name for name, value in flags.items() if value is not None)]:
+        raise InputError(f"--{given[0].replace('_', '-')} {cause}")
 
 
 def _access(

@@ -1,7 +1,7 @@
-"""The documents in one file of a corpus: texts or conversations, with their targets."""
+"""The documents in one file of a corpus: texts, conversations or words, and what goes with them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,26 +20,44 @@ class Chat:
 
 
 @dataclass(frozen=True)
+class Labelling:
+    """The fields that hold each record's label and its weight."""
+
+    label_field: str
+    weight_field: str | None = None
+
+
+@dataclass(frozen=True)
 class Document:
     """What a model reads at once. `where` names its file and its place there."""
 
     where: str
-    content: str | Chat
+    content: str | Chat | list[str]  # only a labelled document may be a list of words
     target: str | None = None
+    label: Any = None  # as it was saved
+    weight: Any = 1.0
+
+    @property
+    def by_word(self) -> bool:
+        """Whether each of its words has a label."""
+        return isinstance(self.content, list) and isinstance(self.label, list)
 
 
-def documents(path: Path, field: str, target_field: str | None = None) -> Iterator[Document]:
+def documents(
+    path: Path, field: str, target_field: str | None = None, labelling: Labelling | None = None
+) -> Iterator[Document]:
     """A record whose text or target is null or blank is no document."""
     # Under the default field, a record with no text may be a conversation.
     fields = [field, "messages"] if field == "text" else [field]
+    others = [name for name in (target_field, *(astuple(labelling) if labelling else ())) if name]
     if path.suffix.lower() in TABLES:
         from eigenstream.store.tables import table_records
 
-        records = table_records(path, [*fields, target_field or field, "tools"])
+        records = table_records(path, [*fields, *others, "tools"])
     elif "json" in format_of(path):
         records = json_records(path)
-    elif target_field:
-        raise InputError(f"{path} is plain text, so it has no field {target_field!r}")
+    elif others:
+        raise InputError(f"{path} is plain text, so it has no field {others[0]!r}")
     else:
         records = ((str(path), text) for text in running_text(path))
     for where, value in records:
@@ -49,10 +67,11 @@ def documents(path: Path, field: str, target_field: str | None = None) -> Iterat
         if target_field and target_field not in record:
             raise InputError(f"{where} has no target under {target_field!r}")
         name = next((name for name in fields if record.get(name) is not None), field)
-        content = (_chat if isinstance(record.get(name), list) else _text)(where, record, name)
+        content = _content(where, record, name, words=labelling is not None)
         target = _text(where, record, target_field) if target_field else None
         if content and (target or not target_field):
-            yield Document(where, content, target)
+            labelled = _labelled(where, record, labelling) if labelling else {}
+            yield Document(where, content, target, **labelled)
 
 
 def check_text(where: str, text: str) -> None:
@@ -62,6 +81,27 @@ def check_text(where: str, text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"{where} holds half of a surrogate pair, which is no text") from error
+
+
+def _content(
+    where: str, record: dict[str, Any], name: str, *, words: bool
+) -> str | Chat | list[str] | None:
+    if not isinstance(items := record.get(name), list):
+        return _text(where, record, name)
+    if not words or any(isinstance(item, dict) for item in items):
+        return _chat(where, record, name)
+    if not all(isinstance(item, str) for item in items):
+        raise InputError(f"{where}: each word under {name!r} must be text")
+    return items
+
+
+def _labelled(where: str, record: dict[str, Any], labelling: Labelling) -> dict[str, Any]:
+    named = {"label": labelling.label_field, "weight": labelling.weight_field}
+    for noun, name in named.items():
+        if name is not None and record.get(name) is None:
+            hint = "" if name in record else f"; see --{noun}-field"
+            raise InputError(f"{where} has no {noun} under {name!r}{hint}")
+    return {noun: record[name] for noun, name in named.items() if name is not None}
 
 
 def _text(where: str, record: dict[str, Any], name: str) -> str | None:

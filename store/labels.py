@@ -19,7 +19,7 @@ def number_in(text: str) -> int | float | None:
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def is_ignored(label: Label) -> bool:
+def is_ignored(label: object) -> bool:
     """Whether it is −100, as a number or as text."""
     return (number_in(label) if isinstance(label, str) else label) == IGNORED_LABEL
 

@@ -1,4 +1,4 @@
-"""`fit-head` with weights and flags, `evaluate`, and `transform` and `show` for heads."""
+"""The commands that fit, score, use and describe heads, against scikit-learn."""
 
 import json
 import re
@@ -11,15 +11,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import transformers as hf
 from matplotlib.figure import Figure
 from scipy.special import expit, softmax
 from sklearn import metrics
+from sklearn.linear_model import Ridge, RidgeClassifier
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import eigenstream as es
 from eigenstream.core.heads.result import Head
 from eigenstream.launch import evaluation
+from eigenstream.worker.tasks import batches
+from eigenstream.worker.tasks.pretrained import Pretrained
 from tests import truth
-from tests.processes import call
+from tests.models import WORDS, gpt2, recorded, tokens
+from tests.processes import call, finish, start
+from tests.slow import place as place_and_push
 
 RANDOM = np.random.default_rng(0)
 FEATURES, LABELS = truth.blobs(1500, 12, classes=3, noise=3.0)
@@ -250,8 +257,88 @@ def test_show_gives_layers_in_the_models_order_and_draws_them():
     assert "best" not in show("--plot", "unlike.png")
 
 
-def fit(targets, *flags, runner=call):
-    return runner("fit-head", "rows.npy", "--targets", targets, "--out", "head", *flags)
+def fit(targets, *flags):
+    return call("fit-head", "rows.npy", "--targets", targets, "--out", "head", *flags)
+
+
+def assert_fitted(judge, stream="data", tolerance=1e-8):
+    """One-hot targets span half of `RidgeClassifier`'s −1 to 1, and so do their coefficients."""
+    head = es.load("head")[stream]
+    weight, bias = head.weight.numpy(), head.bias.numpy()
+    if head.task == "classify":
+        assert list(head.labels) == judge.classes_.tolist()
+        weight, bias = 2 * weight, 2 * bias - 1
+    np.testing.assert_allclose(weight, judge.coef_.reshape(weight.shape), 0, tolerance)
+    np.testing.assert_allclose(bias, judge.intercept_, 0, tolerance)
+    return head
+
+
+@pytest.mark.parametrize("workers", [[], ["--workers", 5]])
+def test_weights_give_scikit_learns_coefficients(workers):
+    weighted = "--ridge", 30, *workers, "--sample-weight"
+    fit("values.npy", *weighted, saved("w.txt", WEIGHTS)).succeeded()
+    assert_fitted(Ridge(30).fit(FEATURES, VALUES, WEIGHTS))
+    table = saved("all.parquet", {"name": NAMES[LABELS], "w": WEIGHTS})
+    by_class = dict(zip(NAMES[:2].tolist(), (3, 0.25), strict=True))
+    flags = [f"--class-weight={name}={weight}" for name, weight in by_class.items()]
+    fit(table, "--target-column", "name", *weighted, table, "--weight-column=w", *flags).succeeded()
+    assert_fitted(RidgeClassifier(30, class_weight=by_class).fit(FEATURES, NAMES[LABELS], WEIGHTS))
+
+
+@pytest.mark.parametrize(
+    ("labels", "flag", "by_class"),
+    [(LABELS, "2=5", {2: 5}), (np.array(list("abc"))[LABELS], "balanced", "balanced")],
+)
+def test_labels_of_minus_100_are_skipped_in_text(labels, flag, by_class):
+    skipped = SKIPPED | (np.arange(1500) < 400)
+    targets = saved("y.txt", np.where(skipped, "-100", labels.astype(str)))
+    fit(targets, "--ridge", 30, "--class-weight", flag).succeeded()
+    judge = RidgeClassifier(30, class_weight=by_class).fit(FEATURES[~skipped], labels[~skipped])
+    assert assert_fitted(judge).count == (~skipped).sum()
+
+
+def test_multi_label_flags():
+    said = fit("flags.npy", "--task", "multi-label", "--ridge", 30).succeeded().err
+    assert assert_fitted(RidgeClassifier(30).fit(FEATURES, FLAGS)).labels == (0, 1, 2)
+    assert "multi-label, 3 labels: held-out accuracy" in said
+
+
+def test_a_fit_says_its_score_and_whether_it_converged():
+    said, head = fit("labels.npy").succeeded().err, es.load("head")["data"]
+    scores = f"{head.validation_score:.2%} (majority {head.majority_share:.2%})"
+    assert f"classify, 3 classes: held-out accuracy {scores}" in said
+    assert "warning" not in said
+    said, head = fit("values.npy").succeeded().err, es.load("head")["data"]
+    assert f"regress, 3 targets: held-out R² {head.validation_score:.4f};" in said
+    with mock.patch("eigenstream.core.heads.result.CONVERGED", -1):
+        said = fit("labels.npy", "--loss", "cross-entropy", "--passes", 2).succeeded().err
+    assert "warning: the fit did not converge: its penalised loss is about" in said
+
+
+def test_other_weights_make_another_job(served):
+    flags = "labels.npy", "--ridge", 30, "--server", served[1]
+    fit(*flags).succeeded()
+    fit(*flags, "--class-weight", "1=4").succeeded()
+    assert_fitted(RidgeClassifier(30, class_weight={1: 4}).fit(FEATURES, LABELS))
+    table = saved("w.parquet", {"a": WEIGHTS, "b": WEIGHTS[::-1]})
+    for name, weights in (("a", WEIGHTS), ("b", WEIGHTS[::-1])):
+        fit(*flags, "--sample-weight", table, "--weight-column", name).succeeded()
+        head = assert_fitted(RidgeClassifier(30).fit(FEATURES, LABELS, weights))
+    assert head.validation_score > head.majority_share
+
+
+def test_a_site_may_have_one_class_and_weigh_another_sites(served):
+    def site(name, own):
+        rows, targets = saved(f"{name}.npy", FEATURES[own]), saved(f"{name}.txt", LABELS[own])
+        where = "--server", served[1], "--job", "both", "--expect", 2, "--site", name
+        flags = "--ridge", 30, "--class-weight", "2=4", "--wait", 60, *where
+        return "fit-head", rows, "--targets", targets, *flags
+
+    other = start(*site("north", LABELS > 0), "--out", "theirs")
+    said = call(*site("south", LABELS == 0), "--out", "head").succeeded().err
+    finish(other).succeeded()
+    assert_fitted(RidgeClassifier(30, class_weight={2: 4}).fit(FEATURES, LABELS))
+    assert "warning: at this site, --class-weight names 2" in said
 
 
 def with_one(value, values=WEIGHTS):
@@ -266,7 +353,7 @@ def with_one(value, values=WEIGHTS):
         ("w.npy", WEIGHTS[1:], "1,500 rows but 1,499 weights in w.npy"),
         ("w.npy", VALUES**2, "3 weights a row"),
         ("w.npy", 0 * WEIGHTS, "every sample weight is zero"),
-        ("w.npy", LABELS == 2, "a single class, 2"),
+        ("w.npy", LABELS == 2, "of one class, 2"),
         ("w.txt", ["weight", *WEIGHTS], "has 'weight', which is not a weight"),
         ("w.txt", ["0,5"] * 1500, "decimal comma"),
         ("w.parquet", {"a": WEIGHTS, "b": WEIGHTS}, "--weight-column with one of a, b"),
@@ -286,12 +373,14 @@ def test_bad_weights_are_refused(name, weights, message):
         (LABELS, "--class-weight 1=-2", "class 1 has a negative"),
         (LABELS, "--class-weight 1", "LABEL=WEIGHT"),
         (LABELS, "--class-weight balanced --class-weight 1=2", "not both"),
-        (LABELS, "--class-weight 0=0 --class-weight 1=0", "a single class, 2"),
+        (LABELS, "--class-weight 0=0 --class-weight 1=0", "of one class, 2"),
+        (FLAGS[:, 0], "--class-weight 0=0 --class-weight 1=0", "every class weight is zero"),
         (LABELS, "--weight-column w", "needs --sample-weight"),
+        (LABELS, "--weight-field w", "--weight-field goes with --model"),
         (LABELS, "--sample-weight weights.npy --memory selected", "takes no weights"),
         (LABELS, "--sample-weight weights.npy --out weights.npy", "both an input and the output"),
         (LABELS, "--task multi-label", "two or more flags a row"),
-        (np.where(SKIPPED, -100, 4), "", "a single class, 4"),
+        (np.where(SKIPPED, -100, 4), "", "of one class, 4"),
         (VALUES, "--class-weight balanced", "one class label a row"),
         (FLAGS, "", "--task regress or multi-label"),
         (with_one(2, FLAGS), "--task multi-label", "row 9 has 2, not a flag"),
@@ -300,3 +389,173 @@ def test_bad_weights_are_refused(name, weights, message):
 )
 def test_bad_targets_and_class_weights_are_refused(targets, flags, message):
     fit(saved("y.npy", targets), *flags.split()).refused(message)
+
+
+BOS, EOS = 1, 2
+TEXTS = [(3 + tokens(2 + seed % 20, seed=seed) % 47).tolist() for seed in range(90)]
+RECORDS = [
+    {"text": " ".join(WORDS[i] for i in ids), "label": "abc"[ids[0] % 3], "w": 1 + ids[1] % 4}
+    for ids in TEXTS
+]
+CLASSES, BY_RECORD = column(RECORDS, "label"), column(RECORDS, "w")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokenizer puts markers around a text, and makes two tokens of `w3w4`."""
+    gpt2().save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "w0"))
+    cuts = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Split("w", "merged_with_next")]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+    markers = [("w1", BOS), ("w2", EOS)]
+    tokenizer.post_processor = processors.TemplateProcessing("w1 $A w2", special_tokens=markers)
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+def probe(model, records, *flags):
+    if not isinstance(text := records, str):
+        Path(text := "text.jsonl").write_text("\n".join(map(json.dumps, records)))
+    source = "--model", model, "--text", text, "--layers", "h.*"
+    return call("fit-head", *source, "--ridge", 0.01, "--out", "head", *flags)
+
+
+def activations(sequences, layer=1):
+    """Of each sequence run alone, between its markers."""
+    body = gpt2().transformer
+    runs = (lambda ids=ids: body(torch.tensor([[BOS, *ids, EOS]])) for ids in sequences)
+    return [truth.wide(recorded(body.h[layer], run)) for run in runs]
+
+
+def means(sequences=TEXTS, layer=1):
+    return np.array([rows.mean(0) for rows in activations(sequences, layer)])
+
+
+def assert_probed(judge, stream="h.1"):
+    return assert_fitted(judge, stream, tolerance=1e-4)
+
+
+def relabelled(labels):
+    return [record | {"label": label} for record, label in zip(RECORDS, labels, strict=True)]
+
+
+def test_a_long_document_gives_one_row(model, caplog):
+    said = probe(model, RECORDS, "--seq-len", 16, "--weight-field", "w").succeeded().err
+    for layer in (0, 1):
+        rows = means([ids[:14] for ids in TEXTS], layer)
+        head = assert_probed(RidgeClassifier(0.01).fit(rows, CLASSES, BY_RECORD), f"h.{layer}")
+    assert head.count == 90
+    assert f"truncated {sum(len(ids) > 14 for ids in TEXTS)} of the documents" in caplog.text
+    assert "classify, 3 classes; 2 layers, best at h." in said
+    assert {path.name for path in Path().iterdir() if path.suffix != ".npy"} == {
+        "head",
+        "text.jsonl",
+    }
+
+
+def test_workers_pool_parquet_records_through_a_server(model, served):
+    labels = [len(ids) / 4 for ids in TEXTS]
+    pq.write_table(pa.Table.from_pylist(relabelled(labels)), "text.parquet")
+    probe(model, "text.parquet", "--pool=last", "--server", served[1]).succeeded()
+    head = assert_probed(Ridge(0.01).fit(last := [own[-1] for own in activations(TEXTS)], labels))
+    saved_first = es.MemoryRegressor(ridge=0.01).fit(np.array(last), labels).head_
+    assert head.validation_score == pytest.approx(saved_first.validation_score, abs=1e-3)
+    flags = "--pool=first", "--skip-first=1", "--server", served[1], "--workers", 2
+    probe(model, "text.parquet", *flags).succeeded()
+    assert_fitted(Ridge(0.01).fit([rows[1] for rows in activations(TEXTS)], labels), "h.1", 1e-3)
+
+
+def test_a_words_label_goes_to_its_first_token(model, caplog):
+    """Every third word has two tokens, and a long list goes on in a second sequence."""
+    records, rows, labels = [], [], []
+    for ids in TEXTS:
+        firsts = [place for place in range(len(ids)) if place % 4 != 3]
+        words = ["".join(WORDS[i] for i in word) for word in np.split(ids, firsts[1:])]
+        tags = [-100 if ids[place] % 5 == 0 else "OBI"[ids[place] % 3] for place in firsts]
+        records.append({"words": ["", *words], "tags": ["O", *tags]})
+        pieces = activations([[7, *ids[first : first + 11]] for first in range(0, len(ids), 11)])
+        own = np.concatenate([piece[2:-1] for piece in pieces])[firsts]
+        rows += [row for row, tag in zip(own, tags, strict=True) if tag != -100]
+        labels += [tag for tag in tags if tag != -100]
+    flags = "--field", "words", "--label-field", "tags", "--seq-len", 14, "--prompt", "w7 "
+    probe(model, records, *flags).succeeded()
+    assert assert_probed(RidgeClassifier(0.01).fit(rows, labels)).count == len(rows)
+    assert "left out 90 of the words" in caplog.text
+    probe(model, records, *flags, "--pool", "mean").refused("--pool is for a label a document")
+    records[4]["tags"].pop()
+    probe(model, records, *flags).refused("text.jsonl: line 5 has 6 words but 5 labels")
+
+
+def test_lists_of_names_are_flags(model):
+    flags = np.array([[ids[0] % 2, ids[0] % 3 == 0, ids[1] % 2] for ids in TEXTS])
+    judge = RidgeClassifier(0.01).fit(means(), flags)
+    names = [np.array(list("xyz"))[row > 0].tolist()[::-1] for row in flags]
+    for labels, expected in ((names, ("x", "y", "z")), (flags.tolist(), (0, 1, 2))):
+        probe(model, relabelled(labels), "--task", "multi-label").succeeded()
+        assert assert_probed(judge).labels == expected
+        probe(model, relabelled(labels)).refused("line 1 has .*list.* --task multi-label")
+
+
+@pytest.mark.parametrize("budget", [None, 400])
+def test_classes_are_balanced_over_the_documents_that_are_read(model, budget):
+    flags = ["--max-tokens", budget] if budget else []
+    probe(model, RECORDS, "--class-weight", "balanced", *flags).succeeded()
+    read = (np.cumsum([len(ids) + 2 for ids in TEXTS]) <= (budget or np.inf)).sum()
+    judge = RidgeClassifier(0.01, class_weight="balanced")
+    assert assert_probed(judge.fit(means(TEXTS[:read]), CLASSES[:read])).count == read
+
+
+def test_each_layer_goes_through_its_own_basis(model):
+    pq.write_table(pa.Table.from_pylist(RECORDS), "text.parquet")
+    source = "--model", model, "--text", "text.parquet", "--rank", 5, "--out", "basis"
+    call("fit", *source, "--layers", "h.*").succeeded()
+    probe(model, RECORDS, "--basis", "basis").succeeded()
+    codes = es.load("basis")["h.1"].transform(torch.tensor(rows := means()))
+    head = assert_probed(judge := RidgeClassifier(0.01).fit(codes, CLASSES))
+    np.testing.assert_array_equal(head.predict(rows), judge.predict(codes))
+    call("fit", *source, "--layers", "h.0").succeeded()
+    probe(model, RECORDS, "--basis", "basis").refused("--basis has 'h.0', but not 'h.1'")
+
+
+def test_an_interrupted_probe_resumes(model, monkeypatch):
+    monkeypatch.setattr(batches, "_BATCH_TOKENS", 200)
+    run, sizes = Pretrained.run, []
+
+    def failing_once(self, batch):
+        sizes.append(len(batch))
+        if len(sizes) == 5:
+            raise OSError("the power failed")
+        run(self, batch)
+
+    monkeypatch.setattr(Pretrained, "run", failing_once)
+    monkeypatch.setattr("eigenstream.worker.tasks.shards.Shard.place", place_and_push)
+    probe(model, RECORDS).refused("the power failed")
+    probe(model, "text.jsonl").succeeded()
+    assert assert_probed(RidgeClassifier(0.01).fit(means(), CLASSES)).count == 90
+    assert sum(sizes[1:4]) + sum(sizes[6:]) == 90  # each run begins with a trial
+
+
+@pytest.mark.parametrize(
+    ("label", "odd", "flags", "message"),
+    [
+        ("a", None, "", "text.jsonl: line 1 has no label under 'label'"),
+        ("a", " ", "", "line 1 has ' ', which cannot be a label"),
+        ("a", 3, "", "line 1 has a label that is an integer, but text.jsonl: line 2 has .* text"),
+        (1, 0.5, "", "line 1 has a label that is a float, .* pass --task"),
+        (1, 0.5, "--task classify", "line 1 has 0.5, which cannot be a label"),
+        (1.0, 0.0, "", "floats, yet all are whole; pass --task"),
+        ("a", "A ", "", "line 2 has 'a', and text.jsonl: line 1 has 'A '"),
+        (0.5, float("nan"), "", "line 1 has nan"),
+        ("a", -100, "", "of one class, 'a'"),
+        ([0, 1, 1], [1, 0], "--task multi-label", "line 1 has 2 flags, but"),
+        ([0, 1, 1], [1, 0, 2], "--task multi-label", "2 is no flag"),
+        ("a", "b", "--label-field y", "no label under 'y'; see --label-field"),
+        ("a", "b", "--weight-field text", "line 1 has a negative or unusable weight"),
+        ("a", "b", "--class-weight c=2", "names 'c', but the classes are 'a', 'b'"),
+        ("a", "b", "--max-tokens 5", "within --max-tokens has a single label"),
+        ("a", "b", "--loss cross-entropy", "--model makes one"),
+        ("a", "b", "--sample-weight weights.npy", "--sample-weight is for row files"),
+    ],
+)
+def test_bad_records_and_flags_are_refused(model, label, odd, flags, message):
+    probe(model, relabelled([odd, *[label] * 89]), *flags.split()).refused(message)

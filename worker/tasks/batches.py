@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eigenstream.core.errors import InputError, first_line
-from eigenstream.store.documents import Chat, Document, check_text, documents
+from eigenstream.store.documents import Chat, Document, Labelling, check_text, documents
 
 USUAL_LENGTH = 512
 # Checkpoints count a shard's position in batches, so these two cannot change without a new format.
 _BATCH_TOKENS = 2048
 _SORTED_TOGETHER = 256  # sequences; batching those of like length saves padding
 _TOKENISED_TOGETHER = 1 << 19  # characters; a tokenizer spreads one call's texts over the cores
+
+Span = tuple[int, int]  # a token's characters in its text
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class TextOptions:
     prompt: str | None = None
     lower_case: bool = False
     subfolder: str = ""  # of the model, that holds its transformer
+    labelling: Labelling | None = None
 
 
 class Sample(NamedTuple):
@@ -39,18 +42,24 @@ class Sample(NamedTuple):
 
     ids: list[int]
     target: Sequence[int] = ()
+    document: Document | None = None
+    words: Sequence[int] = ()  # of a list of words: the one that each token begins, or −1
 
 
 class Batches:
-    """A corpus in batches of about `_BATCH_TOKENS` tokens, in sequences of at most `length`."""
+    """A corpus in batches of about `_BATCH_TOKENS` tokens, in sequences of at most `length`.
+
+    A long document is cut into several, unless it has a target, or one label for all of it.
+    """
 
     def __init__(
         self, paths: Sequence[Path], tokenizer: Any, options: TextOptions, length: int
     ) -> None:
         self._paths, self._tokenizer, self._options = paths, tokenizer, options
         self._length, self._prompt = length, options.prompt or ""
+        self.truncated = self.lost_words = 0  # in the latest reading, so far
         check_text("the prompt", self._prompt)
-        (ids, special), (prompted, _) = self._encode(["a", self._cased(self._prompt)])
+        (ids, special, _), (prompted, *_) = self._encode(["a", self._cased(self._prompt)])
         self._opening = ids[: special.index(0)] if 0 in special else []  # such as BOS
         self._prompted = prompted if self._prompt else []
         if len(self._prompted) >= length:
@@ -74,16 +83,19 @@ class Batches:
     def samples(self) -> Iterator[Sample]:
         """In the corpus's order, so that the token budget does not depend on the workers."""
         left = self._options.max_tokens or math.inf
-        for ids, target in (sample for group in self._groups() for sample in self._cut(group)):
-            yield Sample(ids[: int(min(left, len(ids)))], target)
-            if (left := left - len(ids)) <= 0:
+        self.truncated = self.lost_words = 0
+        for sample in (sample for group in self._groups() for sample in self._cut(group)):
+            kept = int(min(left, len(sample.ids)))
+            if kept == len(sample.ids) or sample.words or not self._options.labelling:
+                yield sample._replace(ids=sample.ids[:kept], words=sample.words[:kept])
+            if (left := left - len(sample.ids)) <= 0:
                 return
 
     def _groups(self) -> Iterator[list[tuple[Document, str]]]:
         """Documents to tokenise in one call, each with its text as the model reads it."""
-        group, size = [], 0
+        group, size, options = [], 0, self._options
         for path in self._paths:
-            for document in documents(path, self._options.field, self._options.target_field):
+            for document in documents(path, options.field, options.target_field, options.labelling):
                 group.append((document, text := self._render(document)))
                 if (size := size + len(text) + len(document.target or "")) > _TOKENISED_TOGETHER:
                     yield group
@@ -92,6 +104,7 @@ class Batches:
 
     def _render(self, document: Document) -> str:
         content, where = document.content, document.where
+        content = " ".join(content) if isinstance(content, list) else content
         text = self._prompt + content if isinstance(content, str) else self._chat(where, content)
         check_text(where, text)
         check_text(where, document.target or "")
@@ -111,13 +124,14 @@ class Batches:
 
     def _cut(self, group: list[tuple[Document, str]]) -> Iterator[Sample]:
         """Each piece of a long document gets the model's own markers, and the prompt."""
-        texts = iter(self._encode([text for d, text in group if isinstance(d.content, str)]))
+        plain = [text for d, text in group if not isinstance(d.content, Chat)]
+        texts = iter(self._encode(plain, spans=any(d.by_word for d, _ in group)))
         # A template writes its own markers.
         chats = iter(self._encode([t for d, t in group if isinstance(d.content, Chat)], False))
         targets = iter(self._encode_targets([d.target for d, _ in group if d.target]))
         for document, _ in group:
             chat = isinstance(document.content, Chat)
-            ids, special = next(chats if chat else texts)
+            ids, special, spans = next(chats if chat else texts)
             target = next(targets) if document.target else []
             if 0 not in special or (document.target and not target):
                 continue
@@ -125,23 +139,50 @@ class Batches:
             stop = len(ids) - special[::-1].index(0)
             room = max(self._length - start - (len(ids) - stop), 1)
             firsts = range(start, stop, room)
-            for first in firsts[:1] if target else firsts:  # a target cannot be shared out
+            words = self._words(document, spans[start:stop]) if document.by_word else []
+            if target or (self._options.labelling and not words):  # neither can be shared out
+                self.truncated, firsts = self.truncated + (len(firsts) > 1), firsts[:1]
+            for first in firsts:
                 piece = ids[first : min(first + room, stop)]
-                yield Sample(ids[:start] + piece + ids[stop:], target)
+                own = words[first - start : first - start + room]
+                own = own and [*[-1] * start, *own, *[-1] * (len(ids) - stop)]
+                yield Sample(ids[:start] + piece + ids[stop:], target, document, own)
 
-    def _encode(self, texts: list[str], markers: bool = True) -> list[tuple[list[int], list[int]]]:
-        """Each text's ids, and which of them the tokenizer added."""
+    def _words(self, document: Document, spans: Sequence[Span]) -> list[int]:
+        """For each token, the word whose characters it is the first to cover, or −1."""
+        assert isinstance(document.content, list)
+        begun, token, start = [-1] * len(spans), 0, len(self._cased(self._prompt))
+        for number, word in enumerate(document.content):
+            stop = start + len(word := self._cased(word))
+            start = stop - len(word.lstrip() or word)
+            while token < len(spans) and spans[token][1] <= start:
+                token += 1
+            if word and token < len(spans) and spans[token][0] < stop:
+                begun[token], token = number, token + 1
+            else:
+                self.lost_words += 1
+            start = stop + 1
+        return begun
+
+    def _encode(
+        self, texts: list[str], markers: bool = True, *, spans: bool = False
+    ) -> list[tuple[list[int], list[int], Sequence[Span]]]:
+        """Each text's ids, which of them the tokenizer added and, if asked, where each lies."""
         if not texts:
             return []
+        if spans and not self._tokenizer.is_fast:
+            raise InputError("labels by word need a fast tokenizer, which this model lacks")
         encoded = self._tokenizer(
             texts,
             add_special_tokens=markers,
             return_special_tokens_mask=True,
             return_attention_mask=False,
             return_token_type_ids=False,
+            return_offsets_mapping=spans,
             verbose=False,
         )
-        return list(zip(encoded.input_ids, encoded.special_tokens_mask, strict=True))
+        places = encoded.offset_mapping if spans else [()] * len(texts)
+        return list(zip(encoded.input_ids, encoded.special_tokens_mask, places, strict=True))
 
     def _encode_targets(self, texts: list[str]) -> list[list[int]]:
         if not texts:

@@ -1,4 +1,4 @@
-"""Fitting subspaces to a Hugging Face model's layers, over a corpus."""
+"""Running a Hugging Face model over a corpus, and fitting subspaces to its layers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -16,49 +16,65 @@ from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.capture.selection import Selection
 from eigenstream.worker.capture.watcher import RowSink, Sites, Watcher
 from eigenstream.worker.client.feeds import Feeds
-from eigenstream.worker.tasks.batches import Batches, TextOptions
+from eigenstream.worker.tasks.batches import Batches, Sample, TextOptions
 from eigenstream.worker.tasks.pretrained import Pretrained
 from eigenstream.worker.tasks.shards import Shard
-from eigenstream.worker.tasks.trial import trial_run
+from eigenstream.worker.tasks.trial import Streams, trial_run
 
 
 @dataclass
-class ModelTask:
-    """Runs a shard's share of the text through the model, with hooks on the layers."""
+class CorpusTask:
+    """What the tasks that run a model over text have in common."""
 
     name: str
     paths: Sequence[Path]
     layers: Sequence[Layer]
     text_options: TextOptions
-    options: SubspaceOptions
 
-    def prepare(
-        self, device: torch.device, shards: int, sites: int
-    ) -> tuple[list[StreamSpec], bool]:
+    def _load(self, device: torch.device) -> Streams:
         """Load the model, and run it on a few tokens to learn its layers' widths."""
         text = self.text_options
         self._pretrained = model = Pretrained(self.name, text, device)
         self._selection = Selection(text.skip_first, model.token_ids(text.skip_tokens))
         self._batches = Batches(self.paths, model.tokenizer, text, model.length(text.seq_len))
         if (first := next(self._batches.samples(), None)) is None:
-            raise InputError(f"{self.paths[0]} holds no text")
+            within = " within --max-tokens" if text.max_tokens and text.labelling else ""
+            raise InputError(f"{self.paths[0]} holds no text{within}")
+        return trial_run(model, self.layers, self._selection, first)
+
+    def _unread(self, shard: Shard) -> Iterator[list[Sample]]:
+        """The shard's batches from its position on. Each counts as read when the next is taken."""
+        done = shard.uplink.progress.position
+        batches = islice(self._batches, shard.index + done * shard.count, None, shard.count)
+        for position, batch in enumerate(batches, done + 1):
+            yield batch
+            shard.place(position)
+
+
+@dataclass
+class ModelTask(CorpusTask):
+    """Runs a shard's share of the text through the model, with hooks on the layers."""
+
+    options: SubspaceOptions
+
+    def prepare(
+        self, device: torch.device, shards: int, sites: int
+    ) -> tuple[list[StreamSpec], bool]:
         specs = []
-        for name, (site, dtype) in trial_run(model, self.layers, self._selection, first).items():
+        for name, (site, dtype) in self._load(device).items():
             settings = self.options.resolve(site.stop - site.start, dtype)
             specs.append(StreamSpec(name, SummaryRule(settings), site.describe()))
         return specs, False
 
     def collect(self, shard: Shard) -> None:
-        done, feeds = shard.uplink.progress.position, Feeds()
+        feeds = Feeds()
 
         def sink(sites: Sites, *_: object) -> RowSink:
             return feeds.sink([shard.uplink.streams[name] for name in sites])
 
-        batches = islice(self._batches, shard.index + done * shard.count, None, shard.count)
         with closing(Watcher(self._pretrained.body, self.layers, sink, self._selection)):
-            for position, batch in enumerate(batches, done + 1):
+            for batch in self._unread(shard):
                 self._pretrained.run(batch)
-                shard.place(position)
         feeds.settle()
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:

@@ -19,6 +19,7 @@ from eigenstream.worker.tasks.batches import Sample
 from eigenstream.worker.tasks.pretrained import Pretrained, reporting
 
 _TOKENS = 8
+_NO_TARGET = ": a decoder needs --target-field, which only fit takes"
 
 Streams = dict[str, tuple[ActivationSite, torch.dtype]]
 
@@ -54,7 +55,7 @@ def trial_run(
     streams = {name: found for name, found in seen.items() if found[0].module in wanted}
     for idle in (name for name in wanted if name not in ran):
         if (sibling := speakers.get(_role(idle))) is None:
-            hint = ": a decoder needs --target-field" if pretrained.lacks_target else " on text"
+            hint = _NO_TARGET if pretrained.lacks_target else " on text"
             raise InputError(f"{idle!r} never ran{hint}")
         for name, (site, dtype) in seen.items():
             if site.module == sibling:
