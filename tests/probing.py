@@ -32,11 +32,9 @@ def assert_is_ridge(head, rows, targets, tolerance=2e-3):
         assert head.labels == tuple(np.unique(targets).tolist())
         targets = targets[:, None] == np.array(head.labels)
     targets = targets.reshape(len(rows), -1).astype(float)
+    targets = 2 * targets - 1 if head.multilabel else targets
     weight, bias = truth.ridge(rows, targets, RIDGE)
     assert head.count == len(rows)
-    if head.labels:  # a classifier's scores may run from 0 or from −1
-        weight = weight * np.linalg.norm(head.weight) / np.linalg.norm(weight)
-    else:
-        np.testing.assert_allclose(head.bias, bias, atol=tolerance * np.abs(weight).max())
+    np.testing.assert_allclose(head.bias, bias, atol=tolerance * np.abs(weight).max())
     np.testing.assert_allclose(head.mean, truth.wide(rows).mean(0), atol=1e-5)
     np.testing.assert_allclose(head.weight, weight, atol=tolerance * np.abs(weight).max())

@@ -46,6 +46,16 @@ def probes_pool_every_rank(**options):
     assert result["0"].count == len(HALVES[1])
 
 
+def probes_weigh_each_rank(half_life):
+    """Rank 1 has three times the rows, at twice the weight, and so six parts in seven."""
+    model, weights = nn.Sequential(nn.Identity()), [1.0 + RANK] * (count := 20 + 40 * RANK)
+    with es.probe(model, "0", ridge=RIDGE, half_life=half_life) as probes:
+        for _ in range(20):
+            with probes.targets(torch.randn(count), weights):
+                model(torch.full((count, 1), float(RANK)))
+    assert float(probes.result()["0"].mean) == pytest.approx(6 / 7, abs=0.01)
+
+
 def replicas_share_each_version(**options):
     layer = es.Projection.live(20, 3, "reconstruct", half_life=1e4, **options)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*mlp()[:2], layer, nn.Linear(20, 1)))
@@ -67,6 +77,8 @@ def main(server):
     pools_every_rank(mlp(), server=server, job="attach")
     probes_pool_every_rank()
     probes_pool_every_rank(server=server, job="probes")
+    probes_weigh_each_rank(None)
+    probes_weigh_each_rank(800)
     sharded = mlp()
     for module in (sharded[0], sharded[2], sharded):
         fully_shard(module, mesh=mesh)

@@ -1,11 +1,13 @@
 """Coordinators with no server: they take a step when they are asked for the model."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.method import Contribution, StreamState
+from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.method import Contribution, Contributions, StreamState
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.coordinator import Coordinator, Start
 from eigenstream.runtime.ranks import ALONE, RankGroup
@@ -115,12 +117,25 @@ class GroupCoordinator(LocalCoordinator):
         return super().result() if self._synced else self.ranks.agree(self._whole, self._solve)
 
     def _answer(self, state: StreamState) -> Any:
-        if state.method.iterative and not self._synced:
-            return replace(state, live=state.step()).solve()
-        return super()._answer(state)
+        if self._synced:
+            return super()._answer(state)
+        state = replace(state, contributions=_by_count(state))
+        return (replace(state, live=state.step()) if state.method.iterative else state).solve()
 
     def _since(self, stream: WorkerStream, sent: Stamps) -> Contribution | None:
-        new = stream.pending.since(sent) if self.ranks.place[1] > 1 else stream.pending.here(sent)
-        if new and new.weight and not self._synced:
-            return replace(new, age_weight=new.count / new.weight)
-        return new
+        return stream.pending.since(sent) if self.ranks.place[1] > 1 else stream.pending.here(sent)
+
+
+def _by_count(state: StreamState) -> Contributions:
+    """Each rank's contribution, weighed by its rows and not by what its own fading left of them."""
+    settings, parts = state.method.settings, state.contributions
+    if not (half_life := settings.half_life):
+        return parts
+    left, scale = {rank: part.weight for rank, part in parts.items() if part.weight}, 1.0
+    if left and isinstance(settings, HeadSettings):
+        # A head's weight includes its rows' own weights, and its size sets that of a fixed ridge.
+        span = half_life / math.log(2)
+        left = {rank: -span * math.expm1(-parts[rank].count / span) for rank in left}
+        scale = sum(left.values()) / sum(parts[rank].count for rank in left)
+    factors = {rank: scale * parts[rank].count / weight for rank, weight in left.items()}
+    return {rank: replace(part, age_weight=factors.get(rank, 1.0)) for rank, part in parts.items()}

@@ -9,7 +9,7 @@ from tests import truth
 from tests.probing import RIDGE, assert_is_ridge, pooled
 from tests.standin import counts
 
-BATCH, LENGTH, WIDTH, DEPTH, FORWARDS, WARM_UP = 12, 40, 8, 4, 5, 2
+BATCH, LENGTH, WIDTH, DEPTH, FORWARDS, WARM_UP = 600, 6, 8, 3, 4, 2  # enough rows to be summed
 
 
 class Stack(nn.Module):
@@ -48,18 +48,21 @@ def test_token_labels_take_one_wait_and_one_more_from_the_device(device):
     probes, waits = steady(rows, real, labels.to(device))
     assert waits <= 1 + (device == "cuda"), counts.by_line("wait")
     assert set(probes.dropped.values()) == {1}
-    assert_is_ridge(probes.result()["layers.3"], rows[real][1:], labels[real][1:])
+    assert_is_ridge(probes.result()["layers.2"], rows[real][1:], labels[real][1:])
 
 
 @pytest.mark.parametrize("pool", ["mean", "last"])
 def test_pooling_through_a_subspace_takes_one_wait(pool, tf32):
     rows, real = inputs()
-    basis, targets = es.PCA(3).fit(rows[real].float()).subspace_, torch.randn(len(rows), 2)
+    basis, targets = (
+        es.PCA(3).fit(rows[real].float()).subspace_,
+        torch.randn(len(rows), 2, dtype=torch.float64),
+    )
     bases = {f"layers.{n}": basis for n in range(DEPTH)}
     probes, waits = steady(rows, real, targets, pool=pool, subspace=bases)
     assert waits <= 1, counts.by_line("wait")
     features = pooled([own[flags].double() for own, flags in zip(rows, real, strict=True)], pool)
-    assert_is_ridge(probes.result()["layers.3"], basis.transform(features), targets)
+    assert_is_ridge(probes.result()["layers.2"], basis.transform(features), targets)
 
 
 def test_a_forward_on_another_stream_reaches_a_server(cuda_server):

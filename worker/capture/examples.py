@@ -39,7 +39,7 @@ from eigenstream.worker.capture.places import Sighting
 from eigenstream.worker.capture.pooling import POOLS
 from eigenstream.worker.capture.positions.call import Call
 from eigenstream.worker.capture.selection import Selection
-from eigenstream.worker.capture.targets import Entries, ForwardTargets
+from eigenstream.worker.capture.targets import LARGEST, Entries, ForwardTargets
 from eigenstream.worker.capture.watcher import BaseWatcher, Outlets, Sites, Watch
 
 
@@ -118,6 +118,9 @@ class ExampleWatcher(BaseWatcher[Sites]):
                 raise InputError("it runs more than once in a forward, so no one row is a sample's")
             entries = block.along(location.shape if per_position else location.shape[:1])
             rows, index, faults = paired(tensor, flags, location, per_position, self._pool)
+            if rows.dtype == torch.float64:
+                huge = rows.nan_to_num(0, 0, 0).abs() > LARGEST
+                faults[f"it has a value beyond {LARGEST}"] = (huge.any(1) & (index >= 0)).any()
             own = {
                 name: self._coder.features(name, rows[:, site.start : site.stop])
                 for name, site in sites.items()
@@ -208,7 +211,7 @@ class _Staged:
             if len(chosen) < len(rows):
                 with on_default_stream(rows.device):
                     rows = rows.index_select(0, to_device(chosen, rows.device))
-            targets, weights = self.entries.at(index[chosen])
+            targets, weights = self.entries.at(index[chosen], rows.dtype)
             yield Examples(name, site, rows, targets, weights, int(counted.sum()) - len(chosen))
 
 

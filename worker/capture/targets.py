@@ -18,6 +18,7 @@ from eigenstream.core.weights import checked_weights
 from eigenstream.store.targets import classes_of
 
 TASKS = ("auto", "classify", "regress", "multi-label")
+LARGEST = 1e100  # of a target or a feature, so that no memory overflows after another has its rows
 Shape = tuple[int, ...]
 
 
@@ -99,17 +100,25 @@ class Entries:
         counts = self.present if self.weights is None else self.present & (self.weights > 0)
         return (entries >= 0) & counts[entries.clamp_min(0)]
 
-    def at(self, entries: Tensor) -> tuple[Targets, Tensor | None]:
-        """Those of some rows. Only these are checked, and only their classes are classes."""
+    def at(self, entries: Tensor, dtype: torch.dtype) -> tuple[Targets, Tensor | None]:
+        """For some rows of this type. Only these are checked, and only their classes count."""
         targets = self.targets[entries]
         if isinstance(targets, Classes):
             used, index = targets.index.unique(return_inverse=True)
             targets = Classes(tuple(targets.labels[place] for place in used.tolist()), index)
         elif self.task == "multi-label" and not ((targets == 0) | (targets == 1)).all():
             raise InputError("multi-label targets are flags, each 0 or 1")
-        elif not targets.isfinite().all():
-            raise InputError("a target is NaN or infinite; −100 marks one to skip")
+        elif not (targets.abs() <= LARGEST).all():
+            raise InputError(f"a target is NaN, infinite or beyond {LARGEST}; −100 skips one")
+        elif dtype != torch.float64 and len(targets):
+            targets = _narrowed(targets)
         return targets, None if self.weights is None else self.weights[entries]
+
+
+def _narrowed(values: Tensor) -> Tensor:
+    """In float32, unless that would blur their spread. In float64 each layer's sums would wait."""
+    error, spread = (values.float() - values).abs().amax(0), values.amax(0) - values.amin(0)
+    return values.float() if (error <= 1e-6 * spread).all() else values
 
 
 def _on_host(*given: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import InputError
+from eigenstream.core.heads.targets import part_of
 from eigenstream.core.transfers import on_default_stream
 from eigenstream.worker.capture.examples import Examples
 from eigenstream.worker.client.stream import WorkerStream
@@ -21,25 +22,32 @@ class HeadFeeds:
     def feed(self, forward: Sequence[Examples]) -> None:
         """Add and publish one forward's. If any stream refuses, every one stays as it was."""
         with self._lock:
-            trials: dict[str, WorkerStream] = {}
+            self._check(forward)
             for examples in forward:
-                try:
-                    self._try(trials, examples)
-                except InputError as error:
-                    raise type(error)(f"{examples.name!r}: {error}") from None
-            for name, trial in trials.items():
-                self._streams[name].seconds = trial.seconds
-                self._streams[name].mirror(trial)
+                stream = self._streams[examples.name]
+                stream.accumulator.dropped += examples.dropped
+                with on_default_stream(examples.rows.device):
+                    stream.add(_batch(examples))
+                    stream.publish()
 
-    def _try(self, trials: dict[str, WorkerStream], examples: Examples) -> None:
-        """Accumulators only rebind, so a shallow copy can take the rows on trial."""
-        if (name := examples.name) not in self._streams:
-            self._streams[name] = self._stream_for(examples)
-        if name not in trials:
-            trials[name] = copy.copy(self._streams[name])
-            trials[name].accumulator = copy.copy(trials[name].accumulator)
-        trial, rows = trials[name], examples.rows
-        if len(rows):
-            with on_default_stream(rows.device):
-                trial.add(Batch(rows, examples.targets, weights=examples.weights, finite=True))
-        trial.accumulator.dropped += examples.dropped
+    def _check(self, forward: Sequence[Examples]) -> None:
+        """A shallow copy of each memory takes the batch's kind and labels, with none of its rows.
+
+        To undo the rows instead would mean holding every layer's memory twice.
+        """
+        trials = {}
+        for examples in forward:
+            try:
+                if (name := examples.name) not in self._streams:
+                    self._streams[name] = self._stream_for(examples)
+                if name not in trials:
+                    trials[name] = copy.copy(self._streams[name].accumulator)
+                with on_default_stream(examples.rows.device):
+                    trials[name].add(part_of(_batch(examples), slice(0)))
+            except InputError as error:
+                raise type(error)(f"{name!r}: {error}") from None
+
+
+def _batch(examples: Examples) -> Batch:
+    weights = examples.weights
+    return Batch(examples.rows, examples.targets, at_once=True, finite=True, weights=weights)
