@@ -213,6 +213,14 @@ def _next_tokens(classes: int, width: int) -> Pair:
     return _activations(width, following, np.isin(following, common))
 
 
+def _level_next_tokens(classes: int, width: int) -> Pair:
+    """The same, with 60 rows of each class."""
+    rows, labels = _next_tokens(classes, width)
+    draw = np.random.default_rng(0).permutation
+    kept = np.concatenate([draw(np.flatnonzero(labels == one))[:60] for one in np.unique(labels)])
+    return rows[kept], labels[kept]
+
+
 def _token_rarity(width: int) -> Pair:
     tokens = _gpt2_tokens()
     return _activations(width, -np.log(np.bincount(tokens)[tokens] / len(tokens)))
@@ -274,7 +282,8 @@ SETS = {
     "pixels": DataSet(_pixels, 10_000, logistic=False),
     "pixels-halves": DataSet(_lower_halves, 20_000),
     "token-kinds": DataSet(partial(_kinds_of_text, 64), 100_000, test=20_000),
-    "token-next-40": DataSet(partial(_next_tokens, 40, 64), 2500),
+    "token-next-40": DataSet(partial(_next_tokens, 40, 64), 2500, logistic=False),
+    "token-next-100": DataSet(partial(_level_next_tokens, 100, 256), 600),
     "token-next-200": DataSet(partial(_next_tokens, 200, 768), 10_000, logistic=False),
     "token-rarity": DataSet(partial(_token_rarity, 256), 100_000, test=20_000),
 }
