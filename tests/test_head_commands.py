@@ -310,9 +310,9 @@ def test_a_fit_says_its_score_and_whether_it_converged():
     assert "warning" not in said
     said, head = fit("values.npy").succeeded().err, es.load("head")["data"]
     assert f"regress, 3 targets: held-out R² {head.validation_score:.4f};" in said
-    with mock.patch("eigenstream.core.heads.result.CONVERGED", -1):
-        said = fit("labels.npy", "--loss", "cross-entropy", "--passes", 2).succeeded().err
-    assert "warning: the fit did not converge: its penalised loss is about" in said
+    said = fit("labels.npy", "--loss", "cross-entropy", "--passes", 2).succeeded().err
+    gap = re.match("warning: the fit did not converge: its penalised loss is about (.*)%", said)
+    assert float(gap[1]) == pytest.approx(100 * es.load("head")["data"].shortfall, rel=0.05)
 
 
 def test_other_weights_make_another_job(served):
