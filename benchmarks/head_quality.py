@@ -18,7 +18,7 @@ import numpy as np
 import sklearn
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegressionCV, RidgeClassifierCV, RidgeCV
-from sklearn.metrics import log_loss, r2_score
+from sklearn.metrics import accuracy_score, log_loss, r2_score
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -88,11 +88,11 @@ def heads_for(data_set: DataSet, split: Split) -> list[str]:
 
 
 def scores_of(model: Any, rows: np.ndarray, targets: np.ndarray) -> dict[str, list[float]]:
-    """With several labels to a row, accuracy and log-loss are means over the labels."""
+    """With several labels to a row, accuracy asks for them all, and log-loss is their mean."""
     predicted = model.predict(rows)
     if targets.dtype.kind == "f":
         return {"R²": r2_score(targets, predicted, multioutput="raw_values").tolist()}
-    scores = {"accuracy": [float(np.mean(predicted == targets))]}
+    scores = {"accuracy": [accuracy_score(targets, predicted)]}
     if hasattr(model, "predict_proba"):
         chances = np.asarray(model.predict_proba(rows), np.float64)
         if targets.ndim == 2:
