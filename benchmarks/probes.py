@@ -177,7 +177,7 @@ def compare(train, test):
 
 
 def growth(every, count):
-    # glibc then returns each large block at once. That is slower, but a peak is the same each run.
+    # glibc then returns each large block at once. That is slower, but a peak varies far less.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 17)
     own = apart(bare, 1, every)["peak"]
     peaks = {
