@@ -79,14 +79,14 @@ def read_trial(message: pb.Trial, head: Head) -> Trial:
 
 def write_regression(message: pb.Regression, regression: Regression) -> None:
     own = ("directions", "variances", "cross", "target_mean")
-    _write(message, regression.spectrum, ("weight", "standardised"), own)
+    _write(message, regression.spectrum, ("weight",), own)
     _write(message, regression, ("independent",), ("ridges", "class_weights"))
 
 
 def read_regression(message: pb.Regression, head: Head, settings: HeadSettings) -> Regression:
     (outputs, width), rank = head.weight.shape, next(iter(message.variances.shape), 0)
     shapes = {"directions": (rank, width), "variances": (rank,), "cross": (rank, outputs)}
-    own = _read(message, ("weight", "standardised"), target_mean=(outputs,), **shapes)
+    own = _read(message, ("weight",), target_mean=(outputs,), **shapes)
     rest = _read(message, ("independent",), ridges=(_OUTPUTS,), class_weights=(_OUTPUTS,))
     return Regression(Spectrum(mean=head.mean, intercept=settings.intercept, **own), **rest)
 

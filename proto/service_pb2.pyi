@@ -296,13 +296,12 @@ class Findings(_message.Message):
     def __init__(self, tally: _Optional[_Union[Tally, _Mapping]] = ..., passes: _Optional[int] = ..., report: _Optional[_Union[TrialReport, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
 
 class Regression(_message.Message):
-    __slots__ = ("directions", "variances", "cross", "target_mean", "weight", "standardised", "ridges", "class_weights", "independent")
+    __slots__ = ("directions", "variances", "cross", "target_mean", "weight", "ridges", "class_weights", "independent")
     DIRECTIONS_FIELD_NUMBER: _ClassVar[int]
     VARIANCES_FIELD_NUMBER: _ClassVar[int]
     CROSS_FIELD_NUMBER: _ClassVar[int]
     TARGET_MEAN_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
-    STANDARDISED_FIELD_NUMBER: _ClassVar[int]
     RIDGES_FIELD_NUMBER: _ClassVar[int]
     CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     INDEPENDENT_FIELD_NUMBER: _ClassVar[int]
@@ -311,11 +310,10 @@ class Regression(_message.Message):
     cross: Tensor
     target_mean: Tensor
     weight: float
-    standardised: bool
     ridges: Tensor
     class_weights: Tensor
     independent: float
-    def __init__(self, directions: _Optional[_Union[Tensor, _Mapping]] = ..., variances: _Optional[_Union[Tensor, _Mapping]] = ..., cross: _Optional[_Union[Tensor, _Mapping]] = ..., target_mean: _Optional[_Union[Tensor, _Mapping]] = ..., weight: _Optional[float] = ..., standardised: bool = ..., ridges: _Optional[_Union[Tensor, _Mapping]] = ..., class_weights: _Optional[_Union[Tensor, _Mapping]] = ..., independent: _Optional[float] = ...) -> None: ...
+    def __init__(self, directions: _Optional[_Union[Tensor, _Mapping]] = ..., variances: _Optional[_Union[Tensor, _Mapping]] = ..., cross: _Optional[_Union[Tensor, _Mapping]] = ..., target_mean: _Optional[_Union[Tensor, _Mapping]] = ..., weight: _Optional[float] = ..., ridges: _Optional[_Union[Tensor, _Mapping]] = ..., class_weights: _Optional[_Union[Tensor, _Mapping]] = ..., independent: _Optional[float] = ...) -> None: ...
 
 class Cache(_message.Message):
     __slots__ = ("stream", "summary", "labels", "samples", "validation", "by_class", "clock", "gradient", "codes", "custom", "findings")

@@ -51,13 +51,15 @@ def variances_along(components, rows):
     return (wide(rows) @ wide(components).T).var(0, ddof=1)
 
 
-def ridge(features, targets, penalty):
+def ridge(features, targets, penalty, weights=None):
     """Weights, as outputs × features, and the unpenalised intercept."""
     x, y = wide(features), wide(targets)
-    stacked = np.vstack([x - x.mean(0), penalty**0.5 * np.eye(x.shape[1])])
-    padded = np.vstack([y - y.mean(0), np.zeros((x.shape[1], y.shape[1]))])
+    roots = np.sqrt(np.ones(len(x)) if weights is None else weights)[:, None]
+    x_mean, y_mean = (np.average(each, 0, weights) for each in (x, y))
+    stacked = np.vstack([roots * (x - x_mean), penalty**0.5 * np.eye(x.shape[1])])
+    padded = np.vstack([roots * (y - y_mean), np.zeros((x.shape[1], y.shape[1]))])
     weight = np.linalg.lstsq(stacked, padded)[0].T
-    return weight, y.mean(0) - weight @ x.mean(0)
+    return weight, y_mean - weight @ x_mean
 
 
 def blobs(count, width, classes, seed=0, noise=1.0):

@@ -67,9 +67,9 @@ class LogisticFit:
             return (yield from self._converge(spectrum, start, guess.ridge, guess.score))
         spectra, deal = self._pooled.spectra, Deal.of(self._repeats)
         best = yield from self._walk(spectra.raw, deal, choose)
-        if choose and spectra.differ:
-            other = yield from self._walk(spectra.standardised, deal, choose)
-            best = other if other.loss < best.loss * (1 - _GAIN) else best
+        if choose and (margin := spectra.margin(self._repeats.independent)) < math.inf:
+            other = yield from self._walk(self._pooled.standardised, deal, choose)
+            best = other if other.loss < best.loss * math.exp(-margin) else best
         _, right, weight = best.point.report.held_out.sum(0).tolist()
         start, score = best.point.heads.mean(0, True), right / weight if weight else None
         return (yield from self._converge(best.spectrum, start, best.ridge, score))

@@ -10,11 +10,11 @@ import torch
 
 from eigenstream.core.heads.cross_entropy import CURVATURE, LOGIT_SCALE
 from eigenstream.core.heads.memory import Memory
-from eigenstream.core.heads.repeats import Repeats, find_repeats
+from eigenstream.core.heads.repeats import Repeats, find_repeats, spiky_columns
 from eigenstream.core.heads.ridge import Regression, cross_validated
 from eigenstream.core.heads.sample import merged
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.spectrum import Spectra
+from eigenstream.core.heads.spectrum import Spectra, Spectrum
 from eigenstream.core.heads.targets import Label, class_weights
 from eigenstream.core.heads.validation import Tally, validate
 from eigenstream.core.subspace.summary import pool
@@ -76,12 +76,18 @@ class Pooled:
         return replace(found, crowding=sum(m.crowding * m.count for m, _ in self._memories) / count)
 
     @cached_property
+    def standardised(self) -> Spectrum:
+        return self.spectra.standardised(spiky_columns(self.repeats, self._settings.width))
+
+    @cached_property
     def regression(self) -> Regression:
         """Under cross-entropy, that of the first guess."""
         settings, mean = self._settings, self.summary.mean
         factors = to_device(self._factors, mean.device)
         if settings.ridge is None:
-            return cross_validated(self.spectra, self.repeats, factors, settings)
+            return cross_validated(
+                self.spectra, lambda: self.standardised, self.repeats, factors, settings
+            )
         ridge = settings.ridge * (1 if settings.loss == "squared" else self.penalty / CURVATURE)
         return Regression(self.spectra.raw, mean.new_full((1,), ridge), factors)
 

@@ -18,6 +18,7 @@ from eigenstream.core.transfers import to_device
 _MOST_COPIES = 8
 _NEAR = 0.25  # the squared distance of near-copies, as a share of that of unrelated rows
 _SKETCH = 64  # the dimensions in which distances are measured
+_FEW = 16  # fewer large groups than this, with targets alike in each, are classes and not copies
 _PLENTY = 64  # distinct rows for each feature, among which a few near-copies mislead nobody
 
 
@@ -70,6 +71,16 @@ def find_repeats(sample: Sample, count: int, width: int, classes: int) -> Repeat
     return Repeats(sample, chances, groups, 1 - copied, distinct, crowding, whole)
 
 
+def spiky_columns(repeats: Repeats, width: int) -> Tensor | None:
+    """Those whose variance comes from a few rows. New rows may be far larger there."""
+    if not (repeats.sample.has_rows and repeats.whole):
+        return None
+    features = repeats.sample.rows[:, :width].double()
+    squares = (features - features.median(0).values).square_()
+    support = squares.sum(0).square() / squares.square_().sum(0)  # n/3 for a Gaussian
+    return support < min(len(features) / 8, 5)
+
+
 def _usual(counts: Tensor, spread: float) -> float:
     """The count that all have in common, as when a data set is given several times, or else 1.
 
@@ -87,10 +98,10 @@ def _leaders(sample: Sample, width: int) -> Tensor:
     sums = features.new_zeros(len(sizes), width).index_add(0, sample.classes, features)
     # Rows of a tight class are near each other, and yet no copies.
     points = _sketched(features.sub_((sums / sizes[:, None])[sample.classes]))
-    spreads = gram(points.T)
+    spreads, alone = gram(points.T), torch.arange(len(points), device=points.device)
     dimensions = float(spreads.trace().square() / spreads.square().sum())
     if not dimensions >= 0.5:  # every row is its class's mean
-        return torch.arange(len(points), device=points.device)
+        return alone
     # In few dimensions, rows lie near each other by chance.
     reach = min(_NEAR, (0.1 / len(points)) ** (2 / dimensions))
     squares = points.square().sum(1, keepdim=True) * (1 - reach) / 2
@@ -102,7 +113,8 @@ def _leaders(sample: Sample, width: int) -> Tensor:
     leaders = near.fill_diagonal_(True).byte().argmax(1)
     for _ in range(3):  # a row's leader may have one of its own
         leaders = leaders[leaders]
-    return leaders
+    clusters = targets.numel() and len(leaders.unique()) < min(_FEW, len(leaders) / 4)
+    return alone if clusters else leaders
 
 
 def _sketched(centred: Tensor) -> Tensor:

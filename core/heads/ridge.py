@@ -19,7 +19,7 @@ from eigenstream.core.transfers import to_device
 
 _PER_DECADE = 3
 _MOST_COLUMNS = 32  # of classes that share a ridge; more are mixed at random into so many
-_MARGIN = 0.01  # the share of the error that standardising must save
+_LEAST_GAIN = 0.02  # of the error, for which standardising is worth a second eigensolve
 _TIE_BREAK = 1e-3  # of the training error, so that the smallest of equally good ridges wins
 _EXACT = 1e-13  # an error below this share of a target's variance is rounding
 
@@ -43,7 +43,11 @@ class Regression:
 
 
 def cross_validated(
-    spectra: Spectra, repeats: Repeats, class_weights: Tensor, settings: HeadSettings
+    spectra: Spectra,
+    standardised: Callable[[], Spectrum],
+    repeats: Repeats,
+    class_weights: Tensor,
+    settings: HeadSettings,
 ) -> Regression:
     """With the ridge, for each target, whose error on unseen rows is estimated to be least.
 
@@ -60,10 +64,11 @@ def cross_validated(
 
     raw, errors = best_on(spectra.raw)
     least = _training_error(spectra.raw, variances, variances.new_zeros(1), settings) + floor
-    if not spectra.differ or (errors / least).log().mean() < 2 * _MARGIN:
+    margin = spectra.margin(repeats.independent)
+    if (errors / least).log().mean() < max(2 * margin, _LEAST_GAIN):
         return raw  # not even a perfect ridge could gain enough
-    standardised, other_errors = best_on(spectra.standardised)
-    return standardised if (errors / other_errors).log().mean() > _MARGIN else raw
+    other, other_errors = best_on(standardised())
+    return other if (errors / other_errors).log().mean() > margin else raw
 
 
 def _walk(

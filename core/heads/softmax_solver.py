@@ -42,8 +42,8 @@ class SoftmaxSolver(Solver):
         self._guess = guess = self.pooled.guess(tallies(given), scored=False)
         self._spectrum, self._ridge = guess.regression.spectrum, guess.ridge
         if earlier := next(_verdicts(given), None):
-            spectra, self._ridge = self.pooled.spectra, earlier.ridge
-            self._spectrum = spectra.standardised if earlier.standardised else spectra.raw
+            pooled, self._ridge = self.pooled, earlier.ridge
+            self._spectrum = pooled.standardised if earlier.standardised else pooled.spectra.raw
         # A step closes about 2 / classes of the gap. Until enough have, the guess is better.
         rounds = self.pooled.summary.count / batch_rows(settings.width)
         self._ripeness = 1.0 if earlier else -math.expm1(-2 * rounds / max(len(self.labels), 1))
@@ -69,7 +69,11 @@ class SoftmaxSolver(Solver):
 
     def stationary(self, head: Head, verdict: Verdict) -> HeadGradient:
         """The gradient of all the rows at a fit's optimum, where it balances the penalty's."""
-        scales = self.pooled.spectra.spreads.square() if head.standardised else 1
+        scales = (
+            own.square()
+            if head.standardised and (own := self.pooled.standardised.scales) is not None
+            else 1
+        )
         slope = (
             head.weight * scales * (-verdict.ridge * self.pooled.penalty / self._spectrum.weight)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -30,7 +31,11 @@ class Spectrum:
     target_mean: Tensor
     weight: float  # of all the rows
     intercept: bool
-    standardised: bool  # whether the directions are orthonormal for columns of unit variance
+    scales: Tensor | None = None  # the directions are orthonormal for columns divided by these
+
+    @property
+    def standardised(self) -> bool:
+        return self.scales is not None
 
     def codes(self, features: Tensor) -> Tensor:
         return (features - self.mean) @ self.directions.T
@@ -67,6 +72,7 @@ class Spectra:
         values, vectors = self._eigenvectors(self._features)
         found, spreads = to_host((values, self.spreads))
         varying = spreads[spreads > 0]
+        self._logs = varying.log()
         self._unlike = float(varying.max() / varying.min()) if len(varying) else 1.0
         if self._unlike > _GRADED:
             values, vectors = self._graded()
@@ -76,24 +82,42 @@ class Spectra:
         self.raw = self._spectrum(values[: len(found)], vectors[: len(found)])
         self.weakest = float(found[-1].sqrt()) if len(found) else 0.0  # the least spread
 
+    def margin(self, rows: float) -> float:
+        """By how much standardising must lower the log of the error that so many rows estimate.
+
+        Few rows estimate it badly, and then the columns' scales say more. Those of a table differ
+        by their units, which mean nothing. Those of pixels or activations are alike, and do.
+        """
+        if len(self._logs) < 2 or self._unlike < _ALIKE + 8 / math.sqrt(rows):
+            return math.inf
+        low, high = self._logs.quantile(self._logs.new_tensor([0.25, 0.75])).tolist()
+        return 0.005 + min(max(1.5 - (high - low), -0.15), 1) / math.sqrt(rows)
+
+    def standardised(self, spiky: Tensor | None = None) -> Spectrum:
+        """A `spiky` column's spread rests on a few rows, so it counts as no less than the usual."""
+        if spiky is None or not (spiky := spiky & (self.spreads < self._usual)).any():
+            return self._scaled
+        return self._scaled_by(self.spreads.where(~spiky, self._usual))
+
     @property
-    def differ(self) -> bool:
-        """Whether the standardised spectrum could give another head than the raw one."""
-        return self._unlike > _ALIKE
+    def _usual(self) -> float:
+        return float(self._logs.median().exp())
 
     @cached_property
-    def standardised(self) -> Spectrum:
-        scales = (1 / self.spreads).nan_to_num(posinf=0)
+    def _scaled(self) -> Spectrum:
+        return self._scaled_by(self.spreads)
+
+    def _scaled_by(self, spreads: Tensor) -> Spectrum:
+        scales = (1 / spreads).nan_to_num(posinf=0)
         scaled = self._features * scales
-        values, vectors = self._eigenvectors(
-            scaled * scales[:, None] if self._pooled.dense else scaled
-        )
+        scaled = scaled * scales[:, None] if self._pooled.dense else scaled
+        values, vectors = self._eigenvectors(scaled)
         rank = _rank(to_host(values))
-        return replace(self._spectrum(values[:rank], vectors[:rank] * scales), standardised=True)
+        return replace(self._spectrum(values[:rank], vectors[:rank] * scales), scales=spreads)
 
     def _graded(self) -> tuple[Tensor, Tensor]:
         """The raw spectrum from the standardised one, by an SVD that keeps small values' digits."""
-        scaled = self.standardised
+        scaled = self._scaled
         roots = scaled.variances.sqrt()[:, None]
         factor = scaled.directions * self.spreads.square() * roots  # its square is the covariance
         turn, values, vectors = graded_svd(factor, len(factor))
@@ -111,7 +135,7 @@ class Spectra:
     def _spectrum(self, variances: Tensor, directions: Tensor) -> Spectrum:
         pooled, cross = self._pooled, directions @ self._cross
         means = pooled.mean[: self._width], pooled.mean[self._width :]
-        return Spectrum(directions, variances, cross, *means, pooled.weight, self._intercept, False)
+        return Spectrum(directions, variances, cross, *means, pooled.weight, self._intercept)
 
 
 def _rank(variances: Tensor) -> int:

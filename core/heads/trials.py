@@ -20,6 +20,7 @@ from eigenstream.core.transfers import to_device
 FOLDS = 5
 _CENTRED = 30  # spreads from the origin, past which float32 logits need the mean taken off first
 _COUPLED = 48  # classes whose confusions are worth summing, as they halve the rounds
+_DOUBT = 0.5  # rows that are taken to be wrong, however many are right
 _LEAST_CHANCE = 1e-3  # of one row's share; a class that a fold's head never saw costs no more
 
 
@@ -178,7 +179,7 @@ class _Heads:
     def _held_out(self, logits: Tensor, logs: Tensor | None, owns: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's loss against a target that is a little unsure, and whether it was right."""
         rows = self._trial.rows
-        least, doubt = math.log(_LEAST_CHANCE / rows), 0.25 / (rows + 2)
+        least, doubt = math.log(_LEAST_CHANCE / rows), _DOUBT / (rows + 2)
         if logs is None:
             others, right = -logits.abs().sum(1) / 2, (owns > math.log(0.5)).all(1)
         else:
