@@ -56,7 +56,9 @@ class HeadWorker:
         self._update(publish=True)
         if self.settings.loss == "squared":
             return
-        blocks = parts_of(counted(self._aged(batch)), block_rows(batch.rows))
+        blocks = parts_of(
+            counted(self._aged(batch)), block_rows(batch.rows, len(stream.live.head.bias))
+        )
         examiner, findings = Examiner(lambda: blocks), Findings(passes=passes or MOST_PASSES)
         while not findings.verdict:
             stream.publish_parts(measurement=findings)

@@ -113,7 +113,7 @@ class Probes(Attachment):
         self._feeds = HeadFeeds(self._open)
 
     def _settle(self) -> None:
-        """A forward's rows are in their streams by its end."""
+        self._feeds.settle()
 
     def _restored(self, name: str, settings: object) -> HeadMethod:
         if not isinstance(settings, HeadSettings):

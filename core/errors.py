@@ -41,6 +41,10 @@ class IncompleteError(EigenstreamError):
     """A result would lack some of the job's rows."""
 
 
+class OneClassError(InputError, IncompleteError):
+    """A classifier's rows are all of one class, as an expert's few may be."""
+
+
 class AccessError(EigenstreamError):
     """The token is missing or wrong."""
 

@@ -22,7 +22,7 @@ from eigenstream.proto import tensors
 from eigenstream.proto.encoding import read_fields, write_fields
 
 _TALLY = ("weight", "right", "commonest")
-_VERDICT = ("ridge", "standardised", "loss", "shortfall", "score", "count")
+_VERDICT = ("standardised", "loss", "shortfall", "score", "count")
 _OUTPUTS = range(MAX_OUTPUTS + 1)
 
 
@@ -48,10 +48,14 @@ def read_findings(message: pb.Findings, settings: HeadSettings) -> Findings:
 
 def write_verdict(message: pb.Verdict, verdict: Verdict) -> None:
     _write(message, verdict, _VERDICT, ("affine",))
+    message.ridges.extend(verdict.ridges)
 
 
 def read_verdict(message: pb.Verdict, width: int) -> Verdict:
-    return Verdict(**_read(message, _VERDICT, affine=(_OUTPUTS, width + 1)))
+    if not (message.ridges and all(0 <= ridge < math.inf for ridge in message.ridges)):
+        raise InputError("a verdict needs ridges that are finite and at least 0")
+    fields = _read(message, _VERDICT, affine=(_OUTPUTS, width + 1))
+    return Verdict(ridges=tuple(message.ridges), **fields)
 
 
 def write_trial(message: pb.Trial, trial: Trial) -> None:
@@ -104,7 +108,11 @@ def _read_report(message: pb.TrialReport, width: int) -> Report:
         message.curvature, "the curvature", range(FOLDS + 1), _OUTPUTS, _OUTPUTS
     )
     heads, outputs, _ = curvature.shape
-    shapes = {"losses": (heads,), "gradient": (heads, outputs, width + 1), "held_out": (heads, 3)}
+    shapes = {
+        "losses": (heads,),
+        "gradient": (heads, outputs, width + 1),
+        "held_out": (heads, range(outputs + 3)),
+    }
     return Report(curvature=curvature.double(), **_read(message, ("trial",), **shapes))
 
 

@@ -179,7 +179,7 @@ def _read_memory(message: pb.Cache, settings: HeadSettings) -> Memory:
 
 def _write_sample(message: pb.Sample, memory: Memory) -> None:
     sample = memory.validation.withheld() if memory.withholds else memory.validation
-    if len(sample := sample[(sample.counts > 0).nonzero()[:, 0]]):
+    if len(sample := sample.filled()):
         message.ids.extend(sample.ids.tolist())
         message.classes.extend(sample.classes.tolist())
         amounts = torch.stack([sample.counts, sample.weights, sample.age_weights], 1)

@@ -266,22 +266,22 @@ class TrialReport(_message.Message):
     def __init__(self, trial: _Optional[int] = ..., losses: _Optional[_Union[Tensor, _Mapping]] = ..., gradient: _Optional[_Union[Tensor, _Mapping]] = ..., curvature: _Optional[_Union[Tensor, _Mapping]] = ..., held_out: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("affine", "ridge", "standardised", "loss", "shortfall", "score", "count")
+    __slots__ = ("affine", "ridges", "standardised", "loss", "shortfall", "score", "count")
     AFFINE_FIELD_NUMBER: _ClassVar[int]
-    RIDGE_FIELD_NUMBER: _ClassVar[int]
+    RIDGES_FIELD_NUMBER: _ClassVar[int]
     STANDARDISED_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     SHORTFALL_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     affine: Tensor
-    ridge: float
+    ridges: _containers.RepeatedScalarFieldContainer[float]
     standardised: bool
     loss: float
     shortfall: float
     score: float
     count: int
-    def __init__(self, affine: _Optional[_Union[Tensor, _Mapping]] = ..., ridge: _Optional[float] = ..., standardised: bool = ..., loss: _Optional[float] = ..., shortfall: _Optional[float] = ..., score: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
+    def __init__(self, affine: _Optional[_Union[Tensor, _Mapping]] = ..., ridges: _Optional[_Iterable[float]] = ..., standardised: bool = ..., loss: _Optional[float] = ..., shortfall: _Optional[float] = ..., score: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Findings(_message.Message):
     __slots__ = ("tally", "passes", "report", "verdict")

@@ -178,8 +178,15 @@ class CondensedMemory(HeadAccumulator):
             ripe = self._held_rows >= _HOLD
             self._held = (*self._held, _Held(piece if ripe else _copied(piece), times))
             if ripe:
-                self._memory, self._folded_at = self.glance(), self._clock
-                self._held, self._held_rows = (), 0
+                self.settle()
+
+    @property
+    def unsettled(self) -> bool:
+        return bool(self._held)
+
+    def settle(self) -> None:
+        self._memory, self._folded_at = self.glance(), self._clock
+        self._held, self._held_rows = (), 0
 
     def _faded(self) -> Memory:
         memory, factor = (

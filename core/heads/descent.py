@@ -5,7 +5,7 @@ It never sees a row. It yields heads and is sent their sums, from this process o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from eigenstream.core.heads.spectrum import Spectrum
 from eigenstream.core.heads.trials import Report, Trial
+from eigenstream.core.transfers import numbers
 
 _HISTORY = 12
 _NOISE = 1e-7  # in a loss that is summed from float32 logits, as a share of it
@@ -32,11 +33,13 @@ class Point:
 class Descent:
     """Keeps what it has learned of the curvature from one ridge to the next."""
 
-    def __init__(self, spectrum: Spectrum, pose: Callable[[Tensor, Tensor], Trial]) -> None:
+    def __init__(
+        self, spectrum: Spectrum, pose: Callable[[Tensor, Tensor], Trial], penalty: float
+    ) -> None:
         self._spectrum, self._pose, self.passes = spectrum, pose, 0
         self._pairs: list[tuple[Tensor, Tensor]] = []  # steps, and the gradient's changes over them
         ones = torch.ones_like(spectrum.variances)
-        self._penalised = torch.cat([ones, ones.new_zeros(1)])
+        self._penalised = torch.cat([ones * penalty / spectrum.weight, ones.new_zeros(1)])
         self._variances = torch.cat([spectrum.variances, ones.new_ones(1)])
         self.shortfall = 1.0  # the last loss's estimated excess over the least, as a share of it
 
@@ -48,10 +51,11 @@ class Descent:
         return Point(heads, torch.cat(parts, -1) / spectrum.weight, report)
 
     def minimise(
-        self, point: Point, ridge: float, tolerance: float, passes: int
+        self, point: Point, ridges: Sequence[float], tolerance: float, passes: int
     ) -> Generator[Trial, Report, Point]:
         """Until the shortfall is within the tolerance, or for at most so many more passes."""
-        penalty, last = self._penalised * ridge / self._spectrum.weight, self.passes + passes
+        penalty = numbers(ridges, point.heads.device)[:, None] * self._penalised
+        last = self.passes + passes
         # With no history, the mean curvature promises too much.
         lengths = torch.full_like(point.heads[:, :1, :1], 1.0 if self._pairs else 0.3)
         while True:

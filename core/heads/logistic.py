@@ -22,7 +22,8 @@ PASSES_TO_VALIDATE = 200  # a fit that is allowed fewer spends them all on its o
 _STEP = math.sqrt(10)  # between the ridges that are tried
 _MOST_STEPS = 16
 _ROUGH, _ROUGH_PASSES = 3e-4, 50  # the shortfall that a fold's head may have, and its most passes
-_GAIN = 2e-3  # the share of the held-out loss that a step, or standardising, must save
+_FINE = CONVERGED / 5
+_GAIN = 2e-3  # the share of a held-out loss that a step must save
 _CROWDED = 1.5
 
 
@@ -31,7 +32,7 @@ class Verdict:
     """The outcome of a fit."""
 
     affine: Tensor  # [weight | bias]
-    ridge: float
+    ridges: tuple[float, ...]  # one, or one for each flag
     standardised: bool
     loss: float
     shortfall: float
@@ -44,9 +45,20 @@ class _Stop:
     """The folds' heads at one ridge."""
 
     ridge: float
-    loss: float  # on the rows held out
+    losses: list[float]  # on the rows held out: one, or one for each flag
+    score: float | None
     point: Point
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """What the whole head is to be fitted with, and from where."""
+
     spectrum: Spectrum
+    ridges: tuple[float, ...]
+    head: Tensor
+    loss: float
+    score: float | None
 
 
 class LogisticFit:
@@ -64,60 +76,53 @@ class LogisticFit:
         if self._left + 1 < PASSES_TO_VALIDATE:
             slopes = spectrum.cross * spectrum.inverse(guess.regression.ridges)
             start = guess.logit_scale * torch.cat([slopes, spectrum.target_mean[None]]).T[None]
-            return (yield from self._converge(spectrum, start, guess.ridge, guess.score))
+            best = _Choice(spectrum, (guess.ridge,), start, guess.loss, guess.score)
+            return (yield from self._converge(best))
         spectra, deal = self._pooled.spectra, Deal.of(self._repeats)
         best = yield from self._walk(spectra.raw, deal, choose)
         if choose and (margin := spectra.margin(self._repeats.independent)) < math.inf:
             other = yield from self._walk(self._pooled.standardised, deal, choose)
             best = other if other.loss < best.loss * math.exp(-margin) else best
-        _, right, weight = best.point.report.held_out.sum(0).tolist()
-        start, score = best.point.heads.mean(0, True), right / weight if weight else None
-        return (yield from self._converge(best.spectrum, start, best.ridge, score))
+        return (yield from self._converge(best))
 
-    def _converge(
-        self, spectrum: Spectrum, start: Tensor, ridge: float, score: float | None
-    ) -> Generator[Trial, Report, Verdict]:
-        descent, loss = Descent(spectrum, partial(self._pose, None)), 0.0
+    def _converge(self, choice: _Choice) -> Generator[Trial, Report, Verdict]:
+        spectrum, head, loss = choice.spectrum, choice.head, choice.loss
+        descent = Descent(spectrum, partial(self._pose, None), self._pooled.penalty)
         if self._left > 0:
-            point = yield from descent.measure(start)
-            point = yield from descent.minimise(
-                point, ridge * self._pooled.penalty, CONVERGED / 5, self._left - 1
-            )
-            start, loss = point.heads, float(point.report.losses[0]) / spectrum.weight
-        weight, bias = spectrum.affine(start[0, :, :-1].T, start[0, :, -1])
+            point = yield from descent.measure(head)
+            point = yield from descent.minimise(point, choice.ridges, _FINE, self._left - 1)
+            head, loss = point.heads, float(point.report.losses[0]) / spectrum.weight
+        weight, bias = spectrum.affine(head[0, :, :-1].T, head[0, :, -1])
+        figures = loss, descent.shortfall, choice.score, self._pooled.summary.count
         affine = torch.cat([weight, bias[:, None]], 1)
-        figures = loss, descent.shortfall, score, self._pooled.summary.count
-        return Verdict(affine, ridge, spectrum.standardised, *figures)
+        return Verdict(affine, choice.ridges, spectrum.standardised, *figures)
 
     def _walk(
         self, spectrum: Spectrum, deal: Deal, choose: bool
-    ) -> Generator[Trial, Report, _Stop]:
-        """From ridge to ridge while the held-out loss falls, and then between the best three.
+    ) -> Generator[Trial, Report, _Choice]:
+        """Down from ridge to ridge while some held-out loss falls, and then up in the same way.
 
         The heads start from nothing, since any other start has seen the rows that they lack.
         """
-        descent, rows = Descent(spectrum, partial(self._pose, deal)), self._repeats.independent
-        folds, (codes, outputs) = min(math.ceil(FOLDS * SIZE / rows), FOLDS), spectrum.cross.shape
-        budget = self._left // 3
+        descent = Descent(spectrum, partial(self._pose, deal), self._pooled.penalty)
+        folds = min(math.ceil(FOLDS * SIZE / self._repeats.independent), FOLDS)
+        (codes, outputs), budget = spectrum.cross.shape, self._left // 3
         origin = yield from descent.measure(spectrum.cross.new_zeros(folds, outputs, codes + 1))
 
         def stop_at(ridge: float, start: Point) -> Generator[Trial, Report, _Stop]:
             passes = min(_ROUGH_PASSES * (1 if choose else 3), budget - descent.passes)
-            point = yield from descent.minimise(start, ridge * self._pooled.penalty, _ROUGH, passes)
-            return _Stop(ridge, float(point.report.held_out[:, 0].sum()), point, spectrum)
+            point = yield from descent.minimise(start, (ridge,), _ROUGH, passes)
+            right, weight, *losses = point.report.held_out.sum(0).tolist()
+            return _Stop(ridge, losses, right / weight if weight else None, point)
 
         first, least = self._first_ridge(spectrum) if choose else (self._guess.ridge, 0)
         stops = [(yield from stop_at(first, origin))]
         for factor in (1 / _STEP, _STEP) if choose else ():
-            best = min(stops, key=lambda stop: stop.loss)
-            while best is stops[-1] and len(stops) < _MOST_STEPS and best.ridge * factor >= least:
-                stops.append((yield from stop_at(best.ridge * factor, best.point)))
-                if not stops[-1].loss < best.loss * (1 - _GAIN):
-                    break
-                best = stops[-1]
+            while _still_falls(stops) and (ridge := stops[-1].ridge * factor) >= least:
+                stops.append((yield from stop_at(ridge, stops[-1].point)))
             stops.reverse()
         self._left -= descent.passes
-        return _least(stops)
+        return _chosen(spectrum, stops)
 
     def _first_ridge(self, spectrum: Spectrum) -> tuple[float, float]:
         """Where to begin, and the least ridge that the folds can vouch for."""
@@ -133,14 +138,25 @@ class LogisticFit:
         return replace(self._blank, weights=weights, at_mean=at_mean, deal=deal)
 
 
-def _least(stops: list[_Stop]) -> _Stop:
-    """The best stop, with its ridge moved to the least of the parabola through its neighbours."""
-    stops = sorted(stops, key=lambda stop: stop.ridge)
-    place, best = min(enumerate(stops), key=lambda pair: pair[1].loss)
-    if not 0 < place < len(stops) - 1:
-        return best
-    below, above = stops[place - 1].loss - best.loss, stops[place + 1].loss - best.loss
-    shift = (below - above) / (below + above) / 2 if below + above else 0.0
-    return replace(
-        best, ridge=best.ridge * _STEP**shift, loss=best.loss - (below - above) * shift / 4
+def _still_falls(stops: list[_Stop]) -> bool:
+    *earlier, last = stops
+    lowest = (min(losses) for losses in zip(*(stop.losses for stop in earlier), strict=True))
+    gains = (own < other * (1 - _GAIN) for own, other in zip(last.losses, lowest, strict=True))
+    return len(stops) < _MOST_STEPS and (not earlier or any(gains))
+
+
+def _chosen(spectrum: Spectrum, stops: list[_Stop]) -> _Choice:
+    """For each loss, the least of the parabola through its best stop and that one's neighbours."""
+    stops, ridges, total = sorted(stops, key=lambda stop: stop.ridge), [], 0.0
+    overall = min(stops, key=lambda stop: sum(stop.losses))
+    for losses in zip(*(stop.losses for stop in stops), strict=True):
+        place, shift, below, above = losses.index(min(losses)), 0.0, 0.0, 0.0
+        if 0 < place < len(stops) - 1:
+            below, above = losses[place - 1] - losses[place], losses[place + 1] - losses[place]
+            shift = (below - above) / (below + above) / 2
+        ridges.append(stops[place].ridge * _STEP**shift)
+        total += losses[place] - (below - above) * shift / 4
+    head = overall.point.heads.mean(0, True)
+    return _Choice(
+        spectrum, tuple(ridges) if len(stops) > 1 else (overall.ridge,), head, total, overall.score
     )

@@ -28,6 +28,7 @@ class Guess:
     regression: Regression
     logit_scale: float
     ridge: float  # for cross-entropy: the given one, or else one that suits this guess
+    loss: float
     score: float | None
 
 
@@ -110,7 +111,10 @@ class Pooled:
             given = (
                 CURVATURE * float(regression.ridges.median()) / max(scale, rarity) / self.penalty
             )
-        return Guess(regression, scale, given, tally.score if tally else None)
+        figures = (
+            (float(tally.log_losses.min()) / tally.weight, tally.score) if tally else (0, None)
+        )
+        return Guess(regression, scale, given, *figures)
 
     def majority_share(self) -> float | None:
         """Of the sample weights, whatever the class weights."""

@@ -16,10 +16,11 @@ from eigenstream.core.transfers import to_device
 # A row that is given up to this many times as often as others is taken to have been copied. One
 # that is given far more often, such as a common word or a category, will come up in new rows too.
 _MOST_COPIES = 8
-_NEAR = 0.25  # the squared distance of near-copies, as a share of that of unrelated rows
+# The squared distance of near-copies, as a share of that of unrelated rows.
+_NEAR, _FAIRLY_NEAR, _NEARLY_ALL = 0.08, 0.3, 0.85
 _SKETCH = 64  # the dimensions in which distances are measured
 _FEW = 16  # fewer large groups than this, with targets alike in each, are classes and not copies
-_PLENTY = 64  # distinct rows for each feature, among which a few near-copies mislead nobody
+PLENTY = 64  # distinct rows for each feature, among which the choice of ridge is hard to mislead
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,14 @@ class Repeats:
 
 def find_repeats(sample: Sample, count: int, width: int, classes: int) -> Repeats:
     """`count` is of all the rows, with their copies."""
-    sample = sample[(sample.counts > 0).nonzero()[:, 0]]
+    sample = sample.filled()
     # A memory from an older release has rows that were never offered to its sample.
     offered = float(sample.counts.sum()) / count if len(sample) < SIZE else 1.0
     chances = sample.chances(classes) * offered
     groups, types = torch.arange(len(sample), device=chances.device), float((1 / chances).sum())
     if not len(sample):
         return Repeats(sample, chances, groups, chances, count, 1.0, whole=False)
-    if sample.has_rows and 2 < types < _PLENTY * width:
+    if sample.has_rows and 2 < types < PLENTY * width:
         groups = _leaders(sample, width)
 
     def in_group(values: Tensor) -> Tensor:
@@ -102,18 +103,24 @@ def _leaders(sample: Sample, width: int) -> Tensor:
     dimensions = float(spreads.trace().square() / spreads.square().sum())
     if not dimensions >= 0.5:  # every row is its class's mean
         return alone
-    # In few dimensions, rows lie near each other by chance.
-    reach = min(_NEAR, (0.1 / len(points)) ** (2 / dimensions))
-    squares = points.square().sum(1, keepdim=True) * (1 - reach) / 2
-    near = matmul(points, points.T).sub_(squares).sub_(squares.T) > 0
-    near &= sample.classes[:, None] == sample.classes
+    chance = (0.1 / len(points)) ** (2 / dimensions)  # in few dimensions, rows lie near by it
+    alike = sample.classes[:, None] == sample.classes
     if targets.numel():
         aims = _sketched(targets - targets.mean(0))
-        near &= torch.cdist(aims, aims) <= math.sqrt(2 * _NEAR * float(aims.square().sum(1).mean()))
-    leaders = near.fill_diagonal_(True).byte().argmax(1)
-    for _ in range(3):  # a row's leader may have one of its own
-        leaders = leaders[leaders]
-    clusters = targets.numel() and len(leaders.unique()) < min(_FEW, len(leaders) / 4)
+        alike &= torch.cdist(aims, aims) <= math.sqrt(
+            2 * _NEAR * float(aims.square().sum(1).mean())
+        )
+    products, squares = gram(points), points.square().sum(1, keepdim=True) / 2
+    # Some rows are fairly near others in any real data. If nearly all are, they were made so.
+    for reach, least in ((min(_FAIRLY_NEAR, chance), _NEARLY_ALL), (min(_NEAR, chance), 0)):
+        near = (products > (1 - reach) * (squares + squares.T)) & alike
+        leaders = near.fill_diagonal_(True).byte().argmax(1)
+        for _ in range(3):  # a row's leader may have one of its own
+            leaders = leaders[leaders]
+        sizes = leaders.bincount()
+        if (sizes[leaders] > 1).double().mean() >= least or sizes.max() == 1:
+            break
+    clusters = targets.numel() and sizes.count_nonzero() < min(_FEW, len(leaders) / 4)
     return alone if clusters else leaders
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.heads.held_out import HeldOut
-from eigenstream.core.heads.repeats import Repeats
+from eigenstream.core.heads.repeats import PLENTY, Repeats
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.spectrum import Spectra, Spectrum
 from eigenstream.core.heads.targets import target_columns
@@ -76,7 +76,13 @@ def _walk(
 ) -> tuple[Tensor, Tensor]:
     """The best ridges and their errors. It stops once the training error alone is worse."""
     spectrum, ridges = start.spectrum, _candidates(start.spectrum)
-    estimate = (_by_sample if repeats.sample.has_rows else _by_freedom)(start, repeats, settings)
+    sample = repeats.sample
+    weights = sample.weights * start.class_weights[sample.classes]
+    effective = spectrum.weight**2 / float((weights.square() / repeats.chances).sum() or math.inf)
+    plenty = min(effective, repeats.independent) > PLENTY * len(spectrum.mean)
+    estimate = (_by_sample if sample.has_rows and not plenty else _by_freedom)(
+        start, repeats, settings
+    )
     best = ridges[-1].expand(settings.outputs or 1)
     least = torch.full_like(best, math.inf)
     for ridge in ridges[:, None]:
@@ -136,7 +142,7 @@ def _by_sample(start: Regression, repeats: Repeats, settings: HeadSettings) -> E
 
 
 def _by_freedom(start: Regression, repeats: Repeats, settings: HeadSettings) -> Estimate:
-    """With no rows at hand: generalised cross-validation (Golub, Heath and Wahba, 1979).
+    """Generalised cross-validation (Golub, Heath and Wahba, 1979), which needs no rows.
 
     Copies count once. With under one degree of freedom left, its score says nothing.
     """

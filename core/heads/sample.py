@@ -51,6 +51,11 @@ class Sample:
     def has_rows(self) -> bool:
         return bool(self.rows.numel())
 
+    def filled(self) -> Sample:
+        """Without its empty places. It waits for the device."""
+        places = self.counts.nonzero()[:, 0]
+        return self if len(places) == len(self) else self[places]
+
     def withheld(self) -> Sample:
         return replace(self, rows=self.rows.new_zeros(len(self), 0))
 

@@ -25,11 +25,11 @@ from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.logistic import LogisticFit, Verdict
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.solver import Solver, finite_step, identity, tallies
+from eigenstream.core.heads.solver import Solver, finite_step, identity, one_or_all, tallies
 from eigenstream.core.heads.trials import Report, Trial
 from eigenstream.core.method import Contributions
 from eigenstream.core.subspace.summary import Summary
-from eigenstream.core.transfers import to_device
+from eigenstream.core.transfers import numbers, to_device
 
 _FITTED = 256  # the iterates that a fit's head counts as, in the average of a stream after it
 
@@ -40,9 +40,10 @@ class SoftmaxSolver(Solver):
     def __init__(self, settings: HeadSettings, given: Contributions, live: LiveHead) -> None:
         super().__init__(settings, given, live)
         self._guess = guess = self.pooled.guess(tallies(given), scored=False)
-        self._spectrum, self._ridge = guess.regression.spectrum, guess.ridge
+        self._spectrum = guess.regression.spectrum
+        self._ridges: tuple[float, ...] = (guess.ridge,)
         if earlier := next(_verdicts(given), None):
-            pooled, self._ridge = self.pooled, earlier.ridge
+            pooled, self._ridges = self.pooled, earlier.ridges
             self._spectrum = pooled.standardised if earlier.standardised else pooled.spectra.raw
         # A step closes about 2 / classes of the gap. Until enough have, the guess is better.
         rounds = self.pooled.summary.count / batch_rows(settings.width)
@@ -69,19 +70,17 @@ class SoftmaxSolver(Solver):
 
     def stationary(self, head: Head, verdict: Verdict) -> HeadGradient:
         """The gradient of all the rows at a fit's optimum, where it balances the penalty's."""
-        scales = (
-            own.square()
-            if head.standardised and (own := self.pooled.standardised.scales) is not None
-            else 1
-        )
-        slope = (
-            head.weight * scales * (-verdict.ridge * self.pooled.penalty / self._spectrum.weight)
-        )
+        scales = self.pooled.standardised.scales if head.standardised else None
+        slope = head.weight * -self._penalties(verdict.ridges)[:, None] / self._spectrum.weight
+        slope = slope if scales is None else slope * scales.square()
         matrix, loss = torch.nn.functional.pad(slope, (0, 1)), slope.new_full((), head.loss)
         return HeadGradient(head.labels, head.affine(), matrix, head.count, loss)
 
+    def _penalties(self, ridges: tuple[float, ...]) -> Tensor:
+        return numbers(ridges, self._spectrum.mean.device) * self.pooled.penalty
+
     def _figures(self) -> dict[str, Any]:
-        chosen = {"ridge": self._ridge, "standardised": self._spectrum.standardised}
+        chosen = {"ridge": one_or_all(self._ridges), "standardised": self._spectrum.standardised}
         return super()._figures() | chosen
 
     def _next_round(
@@ -113,7 +112,7 @@ class SoftmaxSolver(Solver):
             return live
         weight, bias = to_device(verdict.affine, live.head.mean.device).tensor_split([-1], 1)
         head = replace(live.head, weight=weight, bias=bias[:, 0], loss=verdict.loss)
-        head = replace(head, ridge=verdict.ridge, standardised=verdict.standardised)
+        head = replace(head, ridge=one_or_all(verdict.ridges), standardised=verdict.standardised)
         unread = bias.new_full((), verdict.loss), bias.isfinite().all()
         live = replace(live, version=live.version + 1, head=head, iterate=head, unread=unread)
         return replace(live, trial=None, verdict=verdict, averaged=_FITTED)
@@ -122,9 +121,7 @@ class SoftmaxSolver(Solver):
         """Move the iterate to the least of the workers' models or, with none, to the guess."""
         spectrum, scale, head = self._spectrum, self._guess.logit_scale, live.head
         extra, trust, loss = self._refinement(contributions)
-        inverse = spectrum.inverse(
-            spectrum.mean.new_full((1,), self._ridge * self.pooled.penalty / CURVATURE)
-        )
+        inverse = spectrum.inverse(self._penalties(self._ridges) / CURVATURE)
         slopes = (trust * scale * spectrum.cross).addmm_(spectrum.directions, extra[:, :-1].T)
         weight, bias = spectrum.affine(slopes * inverse, extra[:, -1] * spectrum.intercept)
         guessed = self._guess.regression.affine()[0] * (scale * (1 - trust))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -113,7 +114,7 @@ class RidgeSolver(Solver):
     def _figures(self) -> dict[str, Any]:
         regression, ridge = self.pooled.regression, self.settings.ridge
         ridges = regression.ridges.tolist() if ridge is None else [ridge]
-        chosen = {"ridge": tuple(ridges) if len(ridges) > 1 else ridges[0]}
+        chosen = {"ridge": one_or_all(ridges)}
         return super()._figures() | chosen | {"standardised": regression.spectrum.standardised}
 
 
@@ -157,6 +158,10 @@ class ExactSolver(Solver):
 def tallies(contributions: Contributions) -> list[Tally]:
     found = (part.measurement for part in contributions.values() if part.weight)
     return [each.tally for each in found if each and each.tally]
+
+
+def one_or_all(ridges: Sequence[float]) -> float | tuple[float, ...]:
+    return tuple(ridges) if len(ridges) > 1 else ridges[0]
 
 
 def finite_step(old: Head, weight: Tensor, bias: Tensor) -> tuple[Head, Tensor]:

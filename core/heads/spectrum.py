@@ -9,7 +9,7 @@ from functools import cached_property
 from torch import Tensor
 
 from eigenstream.core.linalg.decompose import descending_eigh
-from eigenstream.core.linalg.graded import graded_svd
+from eigenstream.core.linalg.graded import BLURRED, graded_svd
 from eigenstream.core.linalg.gram_schmidt import EPSILON
 from eigenstream.core.linalg.products import gram
 from eigenstream.core.subspace.summary import Summary
@@ -74,7 +74,8 @@ class Spectra:
         varying = spreads[spreads > 0]
         self._logs = varying.log()
         self._unlike = float(varying.max() / varying.min()) if len(varying) else 1.0
-        if self._unlike > _GRADED:
+        clear = int((found > BLURRED * found[:1]).sum())
+        if self._unlike > _GRADED and clear < min(len(varying), pooled.count - intercept):
             values, vectors = self._graded()
             found = to_host(values)
         else:

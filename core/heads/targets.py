@@ -13,7 +13,7 @@ from torch import Tensor
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.checks import at_most
 from eigenstream.core.devices import CPU
-from eigenstream.core.errors import InputError, NonFiniteRowError
+from eigenstream.core.errors import InputError, NonFiniteRowError, OneClassError
 from eigenstream.core.heads.settings import MAX_OUTPUTS, ClassWeight, HeadSettings
 from eigenstream.core.heads.settings import Label as Label
 from eigenstream.core.linalg.precision import finite_rows, working_type
@@ -155,7 +155,7 @@ def resolved(
 
 def refuse_one_class(labels: Sequence[Label]) -> None:
     if len(labels) == 1:
-        raise InputError(f"every row is of one class, {labels[0]!r}; a classifier needs two")
+        raise OneClassError(f"every row is of one class, {labels[0]!r}; a classifier needs two")
 
 
 def surely_finite(rows: Tensor) -> Tensor:

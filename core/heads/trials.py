@@ -20,7 +20,7 @@ from eigenstream.core.transfers import to_device
 FOLDS = 5
 _CENTRED = 30  # spreads from the origin, past which float32 logits need the mean taken off first
 _COUPLED = 48  # classes whose confusions are worth summing, as they halve the rounds
-_DOUBT = 0.5  # rows that are taken to be wrong, however many are right
+_DOUBT = 0.3  # rows that are taken to be wrong, however many are right
 _LEAST_CHANCE = 1e-3  # of one row's share; a class that a fold's head never saw costs no more
 
 
@@ -77,7 +77,8 @@ class Report:
     losses: Tensor
     gradient: Tensor  # heads×outputs×(d + 1), about the mean, with the intercept's last
     curvature: Tensor  # in the logits: heads×outputs×outputs, or ×1 for its diagonal alone
-    # For the rows that a head lacks: their loss, the weight that was right, and all their weight.
+    # For the rows that a head lacks: the weight that was right, all their weight, and their loss
+    # or each flag's.
     held_out: Tensor
     trial: int = 0
 
@@ -88,9 +89,9 @@ class Report:
         return cls(*sums, reports[0].trial)  # type: ignore[call-arg, arg-type]
 
 
-def block_rows(rows: Tensor) -> int:
-    """For an `Examiner`'s batches: so many that a CPU's cache holds them between two products."""
-    return max(1024, (1 << 21 if rows.is_cpu else 1 << 27) // rows.shape[1])
+def block_rows(rows: Tensor, outputs: int) -> int:
+    """For an `Examiner`'s batches: so many that a CPU's cache holds them with their logits."""
+    return max(256, (1 << 21 if rows.is_cpu else 1 << 27) // (rows.shape[1] + 8 * outputs))
 
 
 def is_far(mean: Tensor, spreads: Tensor) -> bool:
@@ -160,12 +161,12 @@ class _Heads:
             owns = torch.nn.functional.logsigmoid(logits * (2 * flags - 1))
             emphasised, chances, own = weights, logits.sigmoid(), owns.sum(1)
             errors, logs = chances - flags, None
-        trained, held = emphasised.expand(heads, -1), own.new_zeros(heads, 3)
+        trained, held = emphasised.expand(heads, -1), own.new_zeros(heads, 2 + owns.shape[1])
         if held_out is not None:
-            trained, held_out = trained * (1 - held_out[:heads]), held_out[:heads]
+            trained, held_out = trained * (1 - held_out[:heads]), held_out[:heads, None]
             losses, right = self._held_out(logits, logs, owns)
-            parts = emphasised * losses, weights * right, weights.expand(heads, -1)
-            held = torch.stack([(held_out * part).sum(1) for part in parts], 1)
+            parts = weights * right, weights.expand_as(right), emphasised * losses
+            held = (torch.cat(parts, 1) * held_out).sum(2)
         errors *= trained[:, None]
         slopes = matmul(errors.flatten(0, 1), rows)
         if logs is not None and outputs <= _COUPLED:
@@ -181,10 +182,10 @@ class _Heads:
         rows = self._trial.rows
         least, doubt = math.log(_LEAST_CHANCE / rows), _DOUBT / (rows + 2)
         if logs is None:
-            others, right = -logits.abs().sum(1) / 2, (owns > math.log(0.5)).all(1)
+            others, right = -logits.abs() / 2, (owns > math.log(0.5)).all(1, True)
         else:
-            others, right = logs.clamp_min(4 * least).mean(1), owns[:, 0] >= logs.amax(1)
-        return -owns.clamp_min(least).sum(1).lerp(others, doubt), right
+            others, right = logs.clamp_min(4 * least).mean(1, True), owns >= logs.amax(1, True)
+        return -owns.clamp_min(least).lerp(others, doubt), right
 
 
 def _same(first: Deal, second: Deal) -> bool:

@@ -30,6 +30,12 @@ class HeadFeeds:
                     stream.add(_batch(examples))
                     stream.publish()
 
+    def settle(self) -> None:
+        """Sum the rows that are held, so that a result needs no second copy of each memory."""
+        with self._lock:
+            for stream in self._streams.values():
+                stream.settle()
+
     def _check(self, forward: Sequence[Examples]) -> None:
         """A shallow copy of each memory takes the batch's kind and labels, with none of its rows.
 

@@ -16,7 +16,7 @@ from eigenstream.core.heads.findings import Findings
 from eigenstream.core.heads.logistic import MOST_PASSES
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import Targets, parts_of, resolved
+from eigenstream.core.heads.targets import Classes, Targets, parts_of, resolved
 from eigenstream.core.heads.trials import Examiner, block_rows
 from eigenstream.core.heads.worker_side import next_findings
 from eigenstream.core.subspace.result import Subspace
@@ -91,12 +91,15 @@ class HeadTask:
     def _examiner(self, shard: Shard) -> Iterator[Examiner]:
         """Parquet rows that are too many to keep go to a temporary file first."""
         dataset, size = self.dataset, self._piece_rows()
+        outputs = (
+            len(self.targets.labels) if isinstance(self.targets, Classes) else self.settings.outputs
+        )
         start, stop = dataset.span(shard.index, shard.count)
 
         def blocks(pieces: Iterator[Piece], first: int) -> Iterator[Batch]:
             for piece in pieces:
                 yield from parts_of(
-                    batch := self._batch(piece, first, shard), block_rows(batch.rows)
+                    batch := self._batch(piece, first, shard), block_rows(batch.rows, outputs)
                 )
 
         own = partial(dataset.pieces, size, shard.index, shard.count)
