@@ -47,7 +47,7 @@ MEASURE := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m
 
 bench: .venv/.ready
 	pip install -q -r benchmarks/requirements.txt
-	for part in pca accuracy interfaces models lora heads head_quality transport; do $(MEASURE) benchmarks.$$part || exit; done
+	for part in pca accuracy interfaces models lora heads head_quality probes transport; do $(MEASURE) benchmarks.$$part || exit; done
 
 experiments: .venv/.ready
 	for part in bottleneck bottleneck_time stragglers memory; do $(MEASURE) benchmarks.$$part || exit; done

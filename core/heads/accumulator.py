@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.checks import at_most
-from eigenstream.core.devices import mapped
+from eigenstream.core.devices import mapped, moved
 from eigenstream.core.heads.cross_entropy import batch_rows, head_gradient, representative
 from eigenstream.core.heads.memory import Memory, exact_summary, exciting
 from eigenstream.core.heads.repeats import find_repeats
@@ -85,6 +86,18 @@ class HeadAccumulator(Accumulator[Memory]):
     def restore(self, statistics: Memory) -> None:
         sample = statistics.validation.widened(self.settings.width + self.settings.outputs)
         self._memory, self.count = replace(statistics, validation=sample), statistics.count
+
+    @isolated()
+    def resample(self, batches: Iterable[Batch]) -> bool:
+        """Given all its rows again, regain any sampled ones that a restored memory had withheld."""
+        self.settle()
+        memory, sample = self._memory, Sample.empty()
+        if self.settings.memory == "selected" or memory.validation.rows[:, :1].isfinite().all():
+            return False
+        for batch in map(counted, batches):
+            sample = self._sampled(sample, batch) if len(batch.rows) else sample
+        self._memory = replace(memory, validation=moved(sample, memory.summary.mean.device))
+        return True
 
     def _add(self, batch: Batch, live: LiveHead | None) -> None:
         check_batch(batch, self.settings)

@@ -1,5 +1,6 @@
 """Fitting a head to row files and their targets."""
 
+import copy
 import tempfile
 import time
 from collections.abc import Iterator
@@ -7,11 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
+from eigenstream.core.heads.accumulator import HeadAccumulator
 from eigenstream.core.heads.findings import Findings
 from eigenstream.core.heads.logistic import MOST_PASSES
 from eigenstream.core.heads.method import HeadMethod
@@ -63,7 +66,11 @@ class HeadTask:
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
         """Under cross-entropy, measure each trial that the server sets, until the job is done."""
         stream = shard.stream
-        if self.settings.loss == "squared" or not stream.accumulator.glance().weight:
+        pieces = self.dataset.pieces(self._piece_rows(), shard.index, shard.count)
+        memory = cast(HeadAccumulator, stream.accumulator)
+        if memory.resample(self._batch(piece, 0, shard) for piece in pieces):
+            stream.publish_parts(statistics=copy.copy(memory))
+        if self.settings.loss == "squared" or not memory.glance().weight:
             yield from score_heads(shard, draft_id)
             return
         publish_scores([stream], shard.exchange)
@@ -113,10 +120,10 @@ class HeadTask:
                 for piece in own():
                     file.write(piece.rows.numpy().data)
                 file.flush()
-                copy = Dataset(
+                plain = Dataset(
                     [RawFile(Path(file.name), stop - start, dataset.width, dataset.dtype, 0)]
                 )
-                yield Examiner(lambda: blocks(copy.pieces(size), start))
+                yield Examiner(lambda: blocks(plain.pieces(size), start))
 
     def _batch(self, piece: Piece, first: int, shard: Shard) -> Batch:
         """`first` is the place in the whole dataset that the piece's own places count from."""
