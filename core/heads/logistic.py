@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -146,17 +146,22 @@ def _still_falls(stops: list[_Stop]) -> bool:
 
 
 def _chosen(spectrum: Spectrum, stops: list[_Stop]) -> _Choice:
-    """For each loss, the least of the parabola through its best stop and that one's neighbours."""
-    stops, ridges, total = sorted(stops, key=lambda stop: stop.ridge), [], 0.0
-    overall = min(stops, key=lambda stop: sum(stop.losses))
-    for losses in zip(*(stop.losses for stop in stops), strict=True):
-        place, shift, below, above = losses.index(min(losses)), 0.0, 0.0, 0.0
-        if 0 < place < len(stops) - 1:
-            below, above = losses[place - 1] - losses[place], losses[place + 1] - losses[place]
+    """The score is that of the stop which is best over all."""
+    stops = sorted(stops, key=lambda stop: stop.ridge)
+    places, losses = zip(*map(_least, zip(*(s.losses for s in stops), strict=True)), strict=True)
+    ridges = tuple(stops[0].ridge * _STEP**place for place in places)
+    best = min(stops, key=lambda stop: sum(stop.losses))
+    head = best.point.heads.mean(0, True)
+    return _Choice(spectrum, ridges if stops[1:] else (best.ridge,), head, sum(losses), best.score)
+
+
+def _least(losses: Sequence[float]) -> tuple[float, float]:
+    """Where the parabola through the best three is least, if that is between them, and its value."""
+    best = losses.index(min(losses))
+    if len(losses) >= 3:
+        middle = min(max(best, 1), len(losses) - 2)
+        below, above = (losses[middle + side] - losses[middle] for side in (-1, 1))
+        if abs(below - above) < 2 * (below + above):
             shift = (below - above) / (below + above) / 2
-        ridges.append(stops[place].ridge * _STEP**shift)
-        total += losses[place] - (below - above) * shift / 4
-    head = overall.point.heads.mean(0, True)
-    return _Choice(
-        spectrum, tuple(ridges) if len(stops) > 1 else (overall.ridge,), head, total, overall.score
-    )
+            return middle + shift, losses[middle] - (below - above) * shift / 4
+    return best, losses[best]
