@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.devices import mapped
 from eigenstream.core.errors import IncompleteError, InputError
-from eigenstream.core.heads.accumulator import SelectedMemory
+from eigenstream.core.heads.accumulators.selected import SelectedMemory
 from eigenstream.core.heads.adapter import Adapter, best_adapter, corrected_layer
+from eigenstream.core.heads.batches import check_batch, surely_finite
 from eigenstream.core.heads.excitation import Excitation
 from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, check_batch, surely_finite
+from eigenstream.core.heads.targets import IGNORED_LABEL, Classes
 from eigenstream.core.linalg.gram_schmidt import correct
 from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.transfers import to_device, to_host

@@ -26,16 +26,11 @@ from eigenstream.arrays import (
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.checks import positive
 from eigenstream.core.errors import InputError
+from eigenstream.core.heads.batches import check_batch
+from eigenstream.core.heads.class_weights import resolved
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.settings import HeadSettings, class_weight_of
-from eigenstream.core.heads.targets import (
-    IGNORED_LABEL,
-    Classes,
-    check_batch,
-    refuse_one_class,
-    resolved,
-    united,
-)
+from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, refuse_one_class, united
 from eigenstream.core.linalg.precision import refuse_non_finite
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.weights import refuse_weightless

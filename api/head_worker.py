@@ -6,16 +6,16 @@ from typing import cast
 import torch
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.accumulator import HeadAccumulator
-from eigenstream.core.heads.cross_entropy import batch_rows
+from eigenstream.core.heads.accumulators.base import HeadAccumulator
+from eigenstream.core.heads.batches import check_batch, counted, parts_of
 from eigenstream.core.heads.findings import Findings
 from eigenstream.core.heads.live import LiveHead
-from eigenstream.core.heads.logistic import MOST_PASSES
 from eigenstream.core.heads.method import InProcessHeadMethod
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import check_batch, counted, parts_of
-from eigenstream.core.heads.trials import Examiner, block_rows
+from eigenstream.core.heads.softmax.fit import MOST_PASSES
+from eigenstream.core.heads.softmax.gradient import batch_rows
+from eigenstream.core.heads.softmax.trials import Examiner, block_rows
 from eigenstream.core.heads.worker_side import next_findings
 from eigenstream.core.linalg.precision import isolated
 from eigenstream.proto.streams import StreamSpec

@@ -8,8 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
+from eigenstream.core.heads.class_weights import class_weights
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import Classes, Label, class_weights, refuse_one_class
+from eigenstream.core.heads.targets import Classes, Label, refuse_one_class
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch import fitting, job_names
 from eigenstream.launch.class_weights import class_weight_from

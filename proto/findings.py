@@ -9,14 +9,14 @@ from google.protobuf.message import Message
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.findings import Findings
-from eigenstream.core.heads.logistic import Verdict
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.ridge import Regression
-from eigenstream.core.heads.sample import SIZE
 from eigenstream.core.heads.settings import MAX_OUTPUTS, HeadSettings
+from eigenstream.core.heads.softmax.fit import Verdict
+from eigenstream.core.heads.softmax.trials import FOLDS, Deal, Report, Trial
 from eigenstream.core.heads.spectrum import Spectrum
-from eigenstream.core.heads.trials import FOLDS, Deal, Report, Trial
-from eigenstream.core.heads.validation import LOGIT_SCALES, Tally
+from eigenstream.core.heads.validation.sample import SIZE
+from eigenstream.core.heads.validation.score import LOGIT_SCALES, Tally
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto import tensors
 from eigenstream.proto.encoding import read_fields, write_fields

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from eigenstream.core.checks import at_most
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.cross_entropy import HeadGradient
 from eigenstream.core.heads.excitation import Excitation
 from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.result import Head
-from eigenstream.core.heads.sample import SIZE, Sample
 from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.softmax.gradient import HeadGradient
 from eigenstream.core.heads.targets import Label, united
+from eigenstream.core.heads.validation.sample import SIZE, Sample
 from eigenstream.core.method import Contribution
 from eigenstream.core.transfers import to_host
 from eigenstream.proto import findings, tensors

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.memory import Memory
-from eigenstream.core.heads.sample import Sample
 from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.validation.sample import Sample
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.store import migrations

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import balanced_accuracy_score, log_loss, r2_score
 
 import eigenstream as es
-from eigenstream.core.heads.sample import SIZE
+from eigenstream.core.heads.validation.sample import SIZE
 from tests import truth
 
 

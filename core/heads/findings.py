@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from eigenstream.core.heads.logistic import Verdict
-from eigenstream.core.heads.trials import Report
-from eigenstream.core.heads.validation import Tally
+from eigenstream.core.heads.softmax.fit import Verdict
+from eigenstream.core.heads.softmax.trials import Report
+from eigenstream.core.heads.validation.score import Tally
 
 
 @dataclass(frozen=True)

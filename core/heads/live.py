@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.heads.excitation import Excitation
-from eigenstream.core.heads.logistic import Verdict
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.ridge import Regression
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.trials import Trial
+from eigenstream.core.heads.softmax.fit import Verdict
+from eigenstream.core.heads.softmax.trials import Trial
 from eigenstream.core.transfers import to_host
 
 if TYPE_CHECKING:

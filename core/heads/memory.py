@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.sample import Sample
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import Label, relabelled
+from eigenstream.core.heads.validation.sample import Sample
 from eigenstream.core.linalg.gram_schmidt import orthogonalise
 from eigenstream.core.linalg.moments import moment_sums
 from eigenstream.core.subspace.covariance import dense_summary

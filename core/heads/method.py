@@ -2,20 +2,18 @@
 
 from typing import ClassVar
 
-from eigenstream.core.heads.accumulator import (
-    CondensedMemory,
-    GradientMemory,
-    HeadAccumulator,
-    SelectedMemory,
-)
+from eigenstream.core.heads.accumulators.base import HeadAccumulator
+from eigenstream.core.heads.accumulators.condensed import CondensedMemory
+from eigenstream.core.heads.accumulators.gradient import GradientMemory
+from eigenstream.core.heads.accumulators.selected import SelectedMemory
 from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.result import Head
-from eigenstream.core.heads.sample import SIZE
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.softmax_solver import SoftmaxSolver
+from eigenstream.core.heads.softmax.solver import SoftmaxSolver
 from eigenstream.core.heads.solver import ExactSolver, RidgeSolver
 from eigenstream.core.heads.targets import Label, refuse_one_class, united
+from eigenstream.core.heads.validation.sample import SIZE
 from eigenstream.core.method import Contributions, Method
 
 

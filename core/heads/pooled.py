@@ -8,15 +8,16 @@ from functools import cached_property
 
 import torch
 
-from eigenstream.core.heads.cross_entropy import CURVATURE, LOGIT_SCALE
+from eigenstream.core.heads.class_weights import class_weights
 from eigenstream.core.heads.memory import Memory
-from eigenstream.core.heads.repeats import Repeats, find_repeats, spiky_columns
 from eigenstream.core.heads.ridge import Regression, cross_validated
-from eigenstream.core.heads.sample import merged
 from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.softmax.gradient import CURVATURE, LOGIT_SCALE
 from eigenstream.core.heads.spectrum import Spectra, Spectrum
-from eigenstream.core.heads.targets import Label, class_weights
-from eigenstream.core.heads.validation import Tally, validate
+from eigenstream.core.heads.targets import Label
+from eigenstream.core.heads.validation.repeats import Repeats, find_repeats, spiky_columns
+from eigenstream.core.heads.validation.sample import merged
+from eigenstream.core.heads.validation.score import Tally, validate
 from eigenstream.core.subspace.summary import pool
 from eigenstream.core.transfers import to_device
 

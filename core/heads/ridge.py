@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.held_out import HeldOut
-from eigenstream.core.heads.repeats import PLENTY, Repeats
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.spectrum import Spectra, Spectrum
 from eigenstream.core.heads.targets import target_columns
+from eigenstream.core.heads.validation.held_out import HeldOut
+from eigenstream.core.heads.validation.repeats import PLENTY, Repeats
 from eigenstream.core.linalg.draws import noise
 from eigenstream.core.transfers import to_device
 

@@ -19,7 +19,7 @@ from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.ridge import Regression
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import relabelled, united
-from eigenstream.core.heads.validation import Tally, validate_exact
+from eigenstream.core.heads.validation.score import Tally, validate_exact
 from eigenstream.core.linalg.gram_schmidt import correct
 from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.method import Contributions

@@ -7,10 +7,10 @@ from eigenstream.core.devices import mapped
 from eigenstream.core.heads.findings import Findings
 from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.memory import Memory
-from eigenstream.core.heads.repeats import find_repeats
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.trials import Examiner
-from eigenstream.core.heads.validation import Tally, validate, validate_exact
+from eigenstream.core.heads.softmax.trials import Examiner
+from eigenstream.core.heads.validation.repeats import find_repeats
+from eigenstream.core.heads.validation.score import Tally, validate, validate_exact
 from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.transfers import to_device
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import eigenstream as es
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.cross_entropy import head_gradient
 from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.softmax.gradient import head_gradient
 from eigenstream.core.heads.targets import Classes
 from eigenstream.core.linalg.gram_schmidt import orthogonalise
 from eigenstream.core.method import Contribution

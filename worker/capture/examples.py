@@ -29,7 +29,8 @@ from torch import Tensor, nn
 
 from eigenstream.core.checks import one_of
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.targets import Targets, surely_finite
+from eigenstream.core.heads.batches import surely_finite
+from eigenstream.core.heads.targets import Targets
 from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.transfers import on_default_stream, to_device, to_host
 from eigenstream.worker.capture.codes import Coder, Subspaces

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.targets import part_of
+from eigenstream.core.heads.batches import part_of
 from eigenstream.core.transfers import on_default_stream
 from eigenstream.worker.capture.examples import Examples
 from eigenstream.worker.client.stream import WorkerStream

@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.accumulator import HeadAccumulator
+from eigenstream.core.heads.accumulators.base import HeadAccumulator
+from eigenstream.core.heads.batches import parts_of
+from eigenstream.core.heads.class_weights import resolved
 from eigenstream.core.heads.findings import Findings
-from eigenstream.core.heads.logistic import MOST_PASSES
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import Classes, Targets, parts_of, resolved
-from eigenstream.core.heads.trials import Examiner, block_rows
+from eigenstream.core.heads.softmax.fit import MOST_PASSES
+from eigenstream.core.heads.softmax.trials import Examiner, block_rows
+from eigenstream.core.heads.targets import Classes, Targets
 from eigenstream.core.heads.worker_side import next_findings
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.transfers import to_device

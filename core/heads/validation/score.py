@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.repeats import Repeats
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.ridge import Regression
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import target_columns
+from eigenstream.core.heads.validation.repeats import Repeats
 from eigenstream.core.transfers import to_device
 
 LOGIT_SCALES = tuple(2 ** (step / 2) for step in range(-2, 26))  # those that are tried

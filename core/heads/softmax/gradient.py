@@ -8,8 +8,8 @@ from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.heads.result import Head
+from eigenstream.core.heads.softmax.trials import Examiner, Trial
 from eigenstream.core.heads.targets import Classes, Label
-from eigenstream.core.heads.trials import Examiner, Trial
 from eigenstream.core.transfers import to_device
 
 CURVATURE = 0.5  # Böhning's bound on the softmax loss's, so no model promises more than its loss

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eigenstream.core.heads.softmax.trials import Report, Trial
 from eigenstream.core.heads.spectrum import Spectrum
-from eigenstream.core.heads.trials import Report, Trial
 from eigenstream.core.transfers import numbers
 
 _HISTORY = 12

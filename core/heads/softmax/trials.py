@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.repeats import Repeats
-from eigenstream.core.heads.sample import row_ids
-from eigenstream.core.heads.targets import Classes, Label, counted
+from eigenstream.core.heads.batches import counted
+from eigenstream.core.heads.targets import Classes, Label
+from eigenstream.core.heads.validation.repeats import Repeats
+from eigenstream.core.heads.validation.sample import row_ids
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.linalg.products import matmul
 from eigenstream.core.transfers import to_device

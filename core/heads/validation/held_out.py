@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.repeats import Repeats
 from eigenstream.core.heads.spectrum import Spectrum
+from eigenstream.core.heads.validation.repeats import Repeats
 
 _LEAST_ROOM = 1e-7  # between a leverage and 1, below which their difference is rounding
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.sample import SIZE, Sample
+from eigenstream.core.heads.validation.sample import SIZE, Sample
 from eigenstream.core.linalg.draws import noise
 from eigenstream.core.linalg.products import gram, matmul
 from eigenstream.core.transfers import to_device

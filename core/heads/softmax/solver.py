@@ -19,14 +19,14 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.devices import mapped
-from eigenstream.core.heads.cross_entropy import CURVATURE, HeadGradient, batch_rows
 from eigenstream.core.heads.findings import Findings
 from eigenstream.core.heads.live import LiveHead
-from eigenstream.core.heads.logistic import LogisticFit, Verdict
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.softmax.fit import LogisticFit, Verdict
+from eigenstream.core.heads.softmax.gradient import CURVATURE, HeadGradient, batch_rows
+from eigenstream.core.heads.softmax.trials import Report, Trial
 from eigenstream.core.heads.solver import Solver, finite_step, identity, one_or_all, tallies
-from eigenstream.core.heads.trials import Report, Trial
 from eigenstream.core.method import Contributions
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.core.transfers import numbers, to_device

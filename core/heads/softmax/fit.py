@@ -10,12 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.descent import Descent, Point
 from eigenstream.core.heads.pooled import Guess, Pooled
 from eigenstream.core.heads.result import CONVERGED
-from eigenstream.core.heads.sample import SIZE
+from eigenstream.core.heads.softmax.descent import Descent, Point
+from eigenstream.core.heads.softmax.trials import FOLDS, Deal, Report, Trial, is_far
 from eigenstream.core.heads.spectrum import Spectrum
-from eigenstream.core.heads.trials import FOLDS, Deal, Report, Trial, is_far
+from eigenstream.core.heads.validation.sample import SIZE
 
 MOST_PASSES = 2000
 PASSES_TO_VALIDATE = 200  # a fit that is allowed fewer spends them all on its own head
@@ -156,7 +156,7 @@ def _chosen(spectrum: Spectrum, stops: list[_Stop]) -> _Choice:
 
 
 def _least(losses: Sequence[float]) -> tuple[float, float]:
-    """Where the parabola through the best three is least, if that is between them, and its value."""
+    """The place and value of the least of the parabola through the best three, if it has one."""
     best = losses.index(min(losses))
     if len(losses) >= 3:
         middle = min(max(best, 1), len(losses) - 2)

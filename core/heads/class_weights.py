@@ -1,0 +1,42 @@
+"""From `class_weight` to a factor for each class."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from eigenstream.core.errors import InputError
+from eigenstream.core.heads.settings import ClassWeight, HeadSettings, Label
+from eigenstream.core.heads.targets import Classes, Targets
+
+
+def class_weights(given: ClassWeight, labels: Sequence[Label], totals: Sequence[float]) -> Tensor:
+    """Each class's factor, on the CPU. Only "balanced" needs the classes' `totals`."""
+    if given == "balanced":
+        mean = sum(totals) / max(sum(total > 0 for total in totals), 1)
+        factors = [mean / total if total else 0.0 for total in totals]
+    else:
+        table = dict(given)
+        factors = [table.get(label, 1.0) for label in labels]
+    return torch.tensor(factors or [1.0], dtype=torch.float64, device="cpu")
+
+
+def resolved(settings: HeadSettings, targets: Targets, weights: Tensor | None) -> HeadSettings:
+    """For a fit whose labels are all at hand: "balanced" as numbers, which need one memory only."""
+    if not isinstance(targets, Classes) or not settings.class_weight:
+        return settings
+    labels, labelled = targets.labels, targets.index >= 0
+    if settings.class_weight != "balanced":
+        strangers = [label for label, _ in settings.class_weight if label not in labels]
+        if strangers and len(strangers) + len(labels) > len(settings.class_weight):
+            raise InputError(f"class_weight names {strangers[0]!r}, which is none of the labels")
+        return settings
+    if settings.half_life:
+        return settings
+    weights = weights[labelled] if weights is not None and settings.balances_weight else None
+    totals = targets.index[labelled].bincount(weights, len(labels)).tolist()
+    factors = class_weights("balanced", labels, totals).tolist()
+    return replace(settings, class_weight=tuple(zip(labels, factors, strict=False)))

@@ -1,0 +1,1 @@
+"""Holding rows out, to choose a ridge and to score a head."""
