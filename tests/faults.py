@@ -20,6 +20,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import torch
 
 import eigenstream as es
 from eigenstream.launch import cli
@@ -34,6 +35,7 @@ JOBS = {
     "exact": ["fit", "--rank", "3", "--method", "exact"],
     "sketch": ["fit", "--rank", "3", "--method", "sketch"],
     "head": ["fit-head", "--ridge", "1"],
+    "softmax": ["fit-head", "--ridge", "1", "--loss", "cross-entropy"],
 }
 FAULTS = (
     "drop the request",
@@ -48,7 +50,8 @@ FAULTS = (
     "kill the server after",
     "lose the disk",
 )
-PHASES = ("claim", "collect", "collect", "collect", "final", "measure", "export")
+PHASES = ("claim", "collect", "collect", "collect", "final", "round", "round", "measure", "export")
+ABSENT = {"exact": ("round", "measure"), "sketch": ("round",), "head": ("round",), "softmax": ()}
 
 context = multiprocessing.get_context("forkserver")
 
@@ -94,6 +97,8 @@ class Supervised:
 def phase_of(method, raw):
     if method == "Push":
         push = pb.PushRequest.FromString(raw)
+        if not push.durable and any(cache.findings.report.trial for cache in push.caches):
+            return "round"
         if not push.durable:
             return "collect" if push.caches else None
         return "measure" if push.progress.refined else "final"
@@ -118,7 +123,7 @@ class Scenario:
                 np.save(labels := self.folder / f"{site}-labels.npy", LABELS[own])
                 command = [*JOBS[self.job], rows, "--out", self.folder / site, "--job", "job"]
                 command += ["--server", proxies[site][1], "--site", site, "--expect", 2]
-                command += ["--targets", labels] * (self.job == "head")
+                command += ["--targets", labels] * (command[0] == "fit-head")
                 self.workers[site] = Supervised(command, self.folder / f"{site}.log")
             until(lambda: all([worker.ended() for worker in self.workers.values()]), 120)  # noqa: C419
         finally:
@@ -197,6 +202,13 @@ def check(job, found):
     if job == "head":
         weight, bias = truth.ridge(ROWS, np.eye(4)[LABELS], 1)
         np.testing.assert_allclose(found.affine(), np.c_[weight, bias], atol=1e-6, rtol=0)
+        assert abs(found.validation_score - (found.predict(ROWS) == LABELS).mean()) < 0.01
+    elif job == "softmax":
+        from sklearn.linear_model import LogisticRegression  # which every child would load
+
+        peer = LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(truth.wide(ROWS), LABELS)
+        chances = found.probabilities(found.scores(torch.from_numpy(ROWS)))
+        np.testing.assert_allclose(chances, peer.predict_proba(ROWS), atol=0.01)
     elif job == "exact":
         assert truth.distance(found.components, truth.pca(ROWS, 3)[1]) < 1e-6
         np.testing.assert_allclose(found.explained_variance, truth.pca(ROWS, 3)[0], rtol=1e-6)
@@ -212,12 +224,12 @@ def inflict(total, seed=0):
     chance, fired, deck = random.Random(seed), Counter(), []
     for job in list(JOBS) * total:
         plan = []
-        for phase in [p for p in PHASES if p != "measure" or job == "sketch"][
-            : total - fired.total()
-        ]:
+        for phase in [p for p in PHASES if p not in ABSENT[job]][: total - fired.total()]:
             deck = deck or chance.sample(FAULTS, len(FAULTS))
             # Once a site has left with its result, nothing could refill a lost disk.
-            safe = [f for f in deck if f != "lose the disk" or phase in ("claim", "collect")]
+            safe = [
+                f for f in deck if f != "lose the disk" or phase in ("claim", "collect", "round")
+            ]
             plan.append(
                 (phase, deck.pop(deck.index(safe[0])) if safe else chance.choice(FAULTS[:-1]))
             )

@@ -3,7 +3,8 @@
 The files in `fixtures/format-2` hold `ROWS[:1000]`, under "auto" and at rank 3. They have a sketch
 of height 17 and a covariance, each at a width where no release's tuning would choose it. Those in
 `format-3` hold a sketch of the first half of `NOISY`, at rank 3, whose lost rows matter. Those in
-`format-4` hold 8 of its channels, less the first row of each hundred.
+`format-4` hold 8 of its channels, less the first row of each hundred. Those in `format-5` hold
+probes of its first 600 rows' first 4 channels, with balanced `CLASSES` and a ridge of 2.
 """
 
 import json
@@ -17,6 +18,7 @@ import numpy as np
 import pytest
 import safetensors
 import torch
+from sklearn.linear_model import RidgeClassifier
 from torch import nn
 
 import eigenstream as es
@@ -37,6 +39,7 @@ from tests.test_stored_states import ROWS, assert_is_pca
 FIXTURES = Path(__file__).parent / "fixtures"
 WIDTHS = {"sketch": 40, "covariance": 130}
 NOISY = torch.from_numpy(np.random.RandomState(0).randint(-99, 100, (4000, 160)) / 64).float()
+CLASSES = np.array(["a", "b", "c"])[(NOISY[:, :3] * torch.tensor([1, 1, 0.1])).argmax(1)]
 
 
 def test_a_result_has_only_its_listed_fields_whatever_its_class_gains(tmp_path, monkeypatch):
@@ -127,6 +130,27 @@ def test_a_result_of_format_2_and_a_state_of_format_4():
         tap.load_state_dict(state)
         with pytest.raises(ValueError, match="other settings"):
             model(rows[20:, :, :8])
+
+
+def assert_is_balanced_ridge(head, count):
+    peer = RidgeClassifier(2, class_weight="balanced").fit(
+        NOISY[:count, :4].double(), CLASSES[:count]
+    )
+    np.testing.assert_allclose(2 * head.weight, peer.coef_, atol=1e-10)
+    score = peer.score(NOISY[:count, :4].double(), CLASSES[:count])
+    assert head.validation_score == pytest.approx(score, abs=0.02)
+
+
+def test_a_result_of_format_3_a_checkpoint_of_format_4_and_a_state_of_format_5(tmp_path):
+    assert_is_balanced_ridge(es.load(FIXTURES / "format-5" / "result.safetensors")["layer"], 600)
+    state = shutil.copytree(FIXTURES / "format-5" / "state", tmp_path / "state")
+    with closing(Checkpoints(state)) as checkpoints:
+        assert_is_balanced_ridge(exported(Hub(checkpoints))["layer"], 600)
+    with es.probe(model := Masked(), "layer", ridge=2, class_weight="balanced") as probes:
+        probes.load_state_dict(torch.load(FIXTURES / "format-5" / "probes.pt", weights_only=True))
+        with probes.targets(CLASSES[600:900]):
+            model(NOISY[600:900, :4])
+    assert_is_balanced_ridge(probes.result()["layer"], 900)
 
 
 def test_an_older_state_takes_the_new_taps_choice_of_rows():
