@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from scipy.special import expit, softmax
 from sklearn import metrics
 from sklearn.linear_model import Ridge, RidgeClassifier
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import eigenstream as es
 from eigenstream.core.heads.result import Head
@@ -451,6 +451,19 @@ def test_a_long_document_gives_one_row(model, caplog):
         "head",
         "text.jsonl",
     }
+
+
+def test_documents_with_no_token_that_counts_are_reported(model, tmp_path, caplog):
+    """This tokenizer erases a zero-width space, as BERT's does."""
+    gpt2().save_pretrained(erasing := tmp_path / "erasing")
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.Replace("\u200b", "")
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(erasing)
+    records = [*RECORDS, {"text": "\u200b", "label": "a"}, {"text": "w0", "label": "b"}]
+    probe(erasing, records, *(f"--skip-token=w{i}" for i in range(3))).succeeded()
+    rows = [own[1:-1].mean(0) for own in activations(TEXTS)]
+    assert assert_probed(RidgeClassifier(0.01).fit(rows, CLASSES)).count == 90
+    assert "left out 2 of the documents" in caplog.text
 
 
 def test_workers_pool_parquet_records_through_a_server(model, served):

@@ -53,11 +53,17 @@ class Batches:
     """
 
     def __init__(
-        self, paths: Sequence[Path], tokenizer: Any, options: TextOptions, length: int
+        self,
+        paths: Sequence[Path],
+        tokenizer: Any,
+        options: TextOptions,
+        length: int,
+        skipped: Sequence[int] = (),
     ) -> None:
         self._paths, self._tokenizer, self._options = paths, tokenizer, options
+        self._skipped = frozenset(skipped)
         self._length, self._prompt = length, options.prompt or ""
-        self.truncated = self.lost_words = 0  # in the latest reading, so far
+        self.truncated = self.tokenless = self.lost_words = 0  # in the latest reading, so far
         check_text("the prompt", self._prompt)
         (ids, special, _), (prompted, *_) = self._encode(["a", self._cased(self._prompt)])
         self._opening = ids[: special.index(0)] if 0 in special else []  # such as BOS
@@ -83,7 +89,7 @@ class Batches:
     def samples(self) -> Iterator[Sample]:
         """In the corpus's order, so that the token budget does not depend on the workers."""
         left = self._options.max_tokens or math.inf
-        self.truncated = self.lost_words = 0
+        self.truncated = self.tokenless = self.lost_words = 0
         for sample in (sample for group in self._groups() for sample in self._cut(group)):
             kept = int(min(left, len(sample.ids)))
             if kept == len(sample.ids) or sample.words or not self._options.labelling:
@@ -134,6 +140,7 @@ class Batches:
             ids, special, spans = next(chats if chat else texts)
             target = next(targets) if document.target else []
             if 0 not in special or (document.target and not target):
+                self.tokenless += 1
                 continue
             start = max(special.index(0), _shared(ids, self._opening if chat else self._prompted))
             stop = len(ids) - special[::-1].index(0)
@@ -146,7 +153,10 @@ class Batches:
                 piece = ids[first : min(first + room, stop)]
                 own = words[first - start : first - start + room]
                 own = own and [*[-1] * start, *own, *[-1] * (len(ids) - stop)]
-                yield Sample(ids[:start] + piece + ids[stop:], target, document, own)
+                whole = ids[:start] + piece + ids[stop:]
+                if self._options.labelling and not words:
+                    self.tokenless += self._skipped.issuperset(whole[self._options.skip_first :])
+                yield Sample(whole, target, document, own)
 
     def _words(self, document: Document, spans: Sequence[Span]) -> list[int]:
         """For each token, the word whose characters it is the first to cover, or −1."""

@@ -36,7 +36,8 @@ class CorpusTask:
         text = self.text_options
         self._pretrained = model = Pretrained(self.name, text, device)
         self._selection = Selection(text.skip_first, model.token_ids(text.skip_tokens))
-        self._batches = Batches(self.paths, model.tokenizer, text, model.length(text.seq_len))
+        length, skipped = model.length(text.seq_len), self._selection.skip_tokens
+        self._batches = Batches(self.paths, model.tokenizer, text, length, skipped)
         if (first := next(self._batches.samples(), None)) is None:
             within = " within --max-tokens" if text.max_tokens and text.labelling else ""
             raise InputError(f"{self.paths[0]} holds no text{within}")

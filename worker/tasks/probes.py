@@ -106,5 +106,9 @@ class ProbeTask(CorpusTask):
         if count := self._batches.truncated:
             length = self._pretrained.length(self.text_options.seq_len)
             log.warning("truncated %s of the documents to %d tokens", f"{count:,}", length)
+        if count := self._batches.tokenless:
+            log.warning(
+                "left out %s of the documents, which have no token that counts", f"{count:,}"
+            )
         if count := self._batches.lost_words:
             log.warning("left out %s of the words, which begin no token", f"{count:,}")
