@@ -88,7 +88,7 @@ class Attachment(ABC):
         unrun = self._watcher.check_all_ran(ActivationSite.of(layer) for layer in layers if layer)
         unfed = (name for name in self._watcher.names if name not in result)
         result.idle = tuple(dict.fromkeys([*result.idle, *unfed, *unrun]))
-        if (notice := result.notice) not in ("", self._notice):
+        if (notice := self._notice_of(result)) not in ("", self._notice):
             self._notice = notice
             log.warning("%s", notice)
         return result
@@ -130,6 +130,10 @@ class Attachment(ABC):
     def _begin(self, coordinator: Coordinator) -> None:
         """Start with no rows."""
         self._coordinator, self._streams = coordinator, coordinator.streams
+
+    def _notice_of(self, result: Result) -> str:
+        """What to warn of, if anything."""
+        return result.notice
 
     @abstractmethod
     def _settle(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from eigenstream.attachment import Attachment, Layers, layers_of
-from eigenstream.core.checks import one_of
+from eigenstream.core.checks import listed, one_of
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings, class_weight_of
@@ -111,6 +111,16 @@ class Probes(Attachment):
     def _begin(self, coordinator: Coordinator) -> None:
         super()._begin(coordinator)
         self._feeds = HeadFeeds(self._open)
+
+    def _notice_of(self, result: Result) -> str:
+        """A weight's class may yet appear, so its absence is no error."""
+        given = self._settings.class_weight
+        labels = {label for name in result for label in result.head(name).labels}
+        unused: list[Any] = [
+            key for key, _ in (() if given == "balanced" else given) if key not in labels
+        ]
+        own = f"class_weight names {listed(unused)}, which no row has had" if unused else ""
+        return "; ".join(filter(None, [result.notice, own]))
 
     def _settle(self) -> None:
         self._feeds.settle()

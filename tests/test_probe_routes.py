@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import rnn
 
 import eigenstream as es
 from tests import architectures as given
@@ -13,6 +14,7 @@ from tests.probing import LENGTHS, RIDGE, alone, assert_is_ridge, pooled, texts
 pytestmark = pytest.mark.usefixtures("no_gradients")
 REAL = torch.arange(6) < torch.tensor(LENGTHS)[:, None]
 ROWS, TARGETS = (torch.randn(6, 6, n, generator=torch.Generator().manual_seed(n)) for n in (4, 2))
+IDS = torch.randint(40, (6, 6), generator=torch.Generator().manual_seed(0))
 
 
 def probed(model, layer, batch, labels, pool=None, times=1, sequence=None, **options):
@@ -215,3 +217,123 @@ def test_what_is_not_one_whole_forward_is_refused():
     assert probes.counts == {}
     with pytest.raises(ValueError, match="runs more than once"):
         probed(tiny("albert"), "encoder.albert_layer_groups.0", batch, TARGETS[0], "mean")
+
+
+class Packing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.before = nn.Embedding(40, 4), nn.Identity()
+        self.lstm, self.after = nn.LSTM(4, 3, batch_first=True), nn.Identity()
+        self.final = nn.Identity()
+
+    def forward(self, x, lengths):
+        x = self.before(x if x.is_floating_point() else self.embed(x))
+        steps, (state, _) = self.lstm(rnn.pack_padded_sequence(x, lengths, True, False))
+        return self.after(rnn.pad_packed_sequence(steps, True)[0]), self.final(x[:, 0] * 2), state
+
+
+def unpadded(model, layer, x):
+    samples = [{"x": own[None, :n], "lengths": [n]} for own, n in zip(x, LENGTHS, strict=True)]
+    return alone(model, layer, samples)
+
+
+@pytest.mark.parametrize("x", [IDS, ROWS], ids=["ids", "floats"])
+@pytest.mark.parametrize("layer", ["before", "after"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_padding_that_only_packing_shows_is_refused(mode, layer, x):
+    model = Packing()
+    with mode(), es.probe(model, layer, "mean", ridge=RIDGE) as probes:
+        for _ in range(3):  # after which a call might go untraced
+            with probes.targets(TARGETS[0]):
+                model(x, [6] * 6)
+        probes.clear()
+        for lengths in [LENGTHS, [4] * 6][: 1 + (layer == "before")]:
+            with pytest.raises(ValueError, match="packs sequences"), probes.targets(TARGETS[0]):
+                model(x, lengths)
+        with probes.targets(TARGETS[0]), probes.masked(REAL):
+            model(x, LENGTHS)
+    assert_is_ridge(probes.result()[layer], pooled(unpadded(model, layer, x), "mean"), TARGETS[0])
+
+
+def test_what_packing_leaves_free_of_padding_needs_no_mask():
+    model, batch = Packing(), {"x": IDS, "lengths": LENGTHS}
+    rows, skipping = unpadded(model, "after", IDS), TARGETS.where(REAL[..., None], -100)
+    head = probed(model, "lstm", batch, TARGETS[0], "last")
+    assert_is_ridge(head, pooled(rows, "last"), TARGETS[0])
+    assert_is_ridge(probed(model, "after", batch, skipping), torch.cat(rows), TARGETS[REAL])
+    whole = model.embed(IDS)
+    assert_is_ridge(probed(model, "final", batch, TARGETS[0], "mean"), whole[:, 0] * 2, TARGETS[0])
+    head = probed(model, "before", batch, TARGETS[0], "mean", mask=None)
+    assert_is_ridge(head, whole.mean(1), TARGETS[0])
+    with pytest.raises(ValueError, match="packs sequences"):
+        probed(model, "after", batch, TARGETS)
+
+
+class Encoding(nn.Module):
+    def __init__(self, move, nested):
+        super().__init__()
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.move, self.encoder = move, nn.TransformerEncoder(layer, 2, None, nested)
+        self.eval()
+
+    def forward(self, rows, attention_mask):
+        rows, real = self.move(rows, attention_mask)
+        return self.encoder(rows, src_key_padding_mask=~real)
+
+
+def with_class_token(rows, real):
+    token = torch.arange(4.0).expand(len(rows), 1, 4)
+    return torch.cat([token, rows], 1), nn.functional.pad(real, (1, 0), value=True)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("nested", [True, False], ids=["nested", "dense"])
+@pytest.mark.parametrize(
+    ("move", "added"),
+    [(with_class_token, 1), (lambda rows, real: (rows.flip(0), real.flip(0)), 0)],
+    ids=["class token", "reordered"],
+)
+def test_an_encoders_input_may_be_rearranged(move, added, nested):
+    model, name = Encoding(move, nested), "encoder.layers.1"
+    samples = [
+        {"rows": rows[None, real], "attention_mask": real[None, real]}
+        for rows, real in zip(ROWS, REAL, strict=True)
+    ]
+    batch, rows = (
+        {"rows": ROWS, "attention_mask": REAL},
+        alone(Encoding(move, False), name, samples),
+    )
+    for pool in ("first", "mean", "last"):
+        head = probed(model, name, batch, TARGETS[0], pool, 3)
+        assert_is_ridge(head, pooled(rows, pool), TARGETS[0])
+    tokens = torch.cat([own[added:] for own in rows])
+    assert_is_ridge(probed(model, name, batch, TARGETS, times=3), tokens, TARGETS[REAL])
+
+
+class BatchFirst(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, attention_mask):
+        return self.model(x.transpose(0, 1))
+
+
+@pytest.mark.parametrize("x", [IDS, ROWS], ids=["ids", "floats"])
+def test_a_time_first_lstm_is_pooled_through_a_wrapper(x):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Identity() if x is ROWS else nn.Embedding(40, 4), nn.LSTM(4, 3))
+    with pytest.raises(ValueError, match="takes the batch first and transposes it"):
+        probed(model, "1", {"input": x[:, :5].transpose(0, 1)}, TARGETS[0], "last")
+    for own in (x, x[:, :5]):
+        batch = {"x": own, "attention_mask": torch.ones(own.shape[:2])}
+        head = probed(BatchFirst(model), "model.1", batch, TARGETS[0], "last")
+        assert_is_ridge(head, model(own.transpose(0, 1))[0][-1], TARGETS[0])
+
+
+def test_an_image_pooler_has_no_first_token_to_skip():
+    batch = padded([given.image() for _ in range(3)])
+    with pytest.raises(ValueError, match=r"'pooler'.*without skip_first"):
+        probed(tiny("vit"), "pooler", batch, [0, 1, 0], skip_first=1)

@@ -350,3 +350,53 @@ def test_autocast_and_inference_mode_leave_the_sums_precise():
         head, seen = probed(model, "0", rows, SEVERAL[:20], pool="mean"), model[0](rows)
     assert seen.dtype == torch.bfloat16
     assert_is_ridge(head, seen.double().mean(1), SEVERAL[:20])
+
+
+def test_a_class_weight_that_no_row_has_had_is_named(caplog):
+    model = mlp()
+    with es.probe(model, "1", ridge=RIDGE, class_weight={0: 0, 1: 2, 3: 5}) as probes:
+        for labels, warned in [(LABELS, True), (LABELS + 1, False)]:
+            caplog.clear()
+            with probes.targets(labels):
+                model(ROWS)
+            probes.result()
+            assert caplog.messages == ["class_weight names 3, which no row has had"] * warned
+    probed(model, "1", ROWS, LABELS, class_weight={"1": 5})
+    assert "class_weight names '1'" in caplog.text
+
+
+@pytest.mark.parametrize("task", ["regress", "multi-label"])
+def test_outputs_are_skipped_together_or_refused(task):
+    targets = (ROWS[:, :2] > 0).double()
+    targets[0, 1] = -100
+    with pytest.raises(ValueError, match="only some of a target's outputs"):
+        probed(mlp(), "1", ROWS, targets, task=task)
+    targets[0] = -100
+    head = probed(mlp(), "1", ROWS, targets, task=task)
+    assert_is_ridge(head, mlp()[:2](ROWS)[1:], targets[1:])
+
+
+@pytest.mark.parametrize("blank", [[-100] * 60, [-100.0] * 60, [[-100] * 2] * 60])
+@pytest.mark.parametrize("labels", [LABELS, ROWS[:, 0], ROWS[:, :2], list("abc" * 20)])
+def test_a_batch_with_no_targets_has_no_say_in_the_task(labels, blank):
+    model = mlp()
+    with es.probe(model, "1", ridge=RIDGE) as probes:
+        for targets in (blank, labels, blank):
+            with probes.targets(targets):
+                model(ROWS)
+    assert_is_ridge(probes.result()["1"], model[:2](ROWS), labels)
+
+
+@pytest.mark.parametrize("junk", [float("nan"), -100, float("inf")])
+def test_weights_that_no_row_takes_are_not_read(junk):
+    model, rows, labels = mlp(), ROWS.view(20, 3, 5), LABELS.view(20, 3).clone()
+    real, labels[0, 0] = torch.arange(3) <= torch.arange(20)[:, None] % 3, -100
+    kept = real & (labels != -100)
+    weights = (torch.rand(20, 3) + 0.1).where(kept, junk)
+    with es.probe(model, "1", ridge=RIDGE) as probes:
+        with pytest.raises(ValueError, match="weight of row 1 is"), probes.targets(labels, weights):
+            model(rows)
+        with probes.targets(labels, weights), probes.masked(real):
+            model(rows)
+    peer = RidgeClassifier(RIDGE).fit(model[:2](rows)[kept].double(), labels[kept], weights[kept])
+    np.testing.assert_allclose(2 * probes.result()["1"].weight, peer.coef_, atol=1e-3)

@@ -12,8 +12,7 @@
 `HeadFeeds` is in `client/head_feeds.py`, and `ForwardTargets` in `targets.py`. The sink is called
 once for each forward that succeeds, as it ends, with an `Examples` for each stream that ran. So the
 streams have published by the time the model returns, and a refused forward reaches none of them.
-To learn the streams' names, sites and widths beforehand, run a short forward with a sink that only
-notes them. Labels of −100 serve for that.
+Nor does one whose targets are all −100, since those show neither the task nor its outputs.
 """
 
 from __future__ import annotations
@@ -35,6 +34,7 @@ from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.transfers import on_default_stream, to_device, to_host
 from eigenstream.worker.capture.codes import Coder, Subspaces
 from eigenstream.worker.capture.layers import ActivationSite, Layer
+from eigenstream.worker.capture.packing import Unmasked
 from eigenstream.worker.capture.pairing import by_position, paired
 from eigenstream.worker.capture.places import Sighting
 from eigenstream.worker.capture.pooling import POOLS
@@ -128,7 +128,10 @@ class ExampleWatcher(BaseWatcher[Sites]):
             }
             finite = tuple(map(surely_finite, own.values()))
             figures = index, finite, tuple(faults.values())
-            staged.append(_Staged(watch, seen.expert, sites, own, entries, list(faults), figures))
+            unmasked = Unmasked.of(call, location, tensor.shape[:-1], per_position)
+            staged.append(
+                _Staged(watch, seen.expert, sites, own, entries, list(faults), figures, unmasked)
+            )
 
     def _context(self, watch: Watch[Sites]) -> tuple[Call, _Block]:
         if self.positions.generating:
@@ -158,8 +161,9 @@ class ExampleWatcher(BaseWatcher[Sites]):
             forward: list[Examples] = []
             for each in staged:
                 with _naming(each.watch.name):
-                    forward += each.examples(readings[id(each)])
-            self._sink(forward)
+                    forward += each.examples(call, readings[id(each)])
+            if any(each.entries.present.any() for each in staged):
+                self._sink(forward)
         block.served |= {id(each.watch) for each in staged}
 
 
@@ -196,17 +200,20 @@ class _Staged:
     entries: Entries
     faults: list[str]
     figures: Figures
+    unmasked: Unmasked | None
 
     @property
     def device(self) -> torch.device:
         return self.figures[0].device
 
-    def examples(self, figures: Figures) -> Iterator[Examples]:
+    def examples(self, call: Call, figures: Figures) -> Iterator[Examples]:
         """Given its figures on the host."""
         index, finite, faults = figures
+        counted = self.entries.counted(index)
+        if self.unmasked:
+            self.unmasked.check(call, index[counted])
         if found := [fault for fault, holds in zip(self.faults, faults, strict=True) if holds]:
             raise InputError(found[0])
-        counted = self.entries.counted(index)
         for (name, site), usable in zip(self.sites.items(), finite, strict=True):
             rows, chosen = self.rows.pop(name), (counted & usable).nonzero()[:, 0]
             if len(chosen) < len(rows):

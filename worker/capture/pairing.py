@@ -19,6 +19,10 @@ _ASTRAY = "some of its rows could not be matched with the input, so their target
 _CACHED = "the forward goes on from a cache, so pooling would miss the earlier positions"
 _PACKED = "a row of the batch packs several documents, which pooling would mix; give each a row"
 _TIED = "several of its rows are a sample's {}, as in a map or with heads; use pool='mean'"
+_TIME_FIRST = (
+    "; if the input begins with time, call the model through a module that takes the batch first "
+    "and transposes it"
+)
 _UNPOOLED = (
     "it has several rows for each sample, and there is one target for each; pass pool='mean', "
     "'first' or 'last', or give a target for each position"
@@ -43,10 +47,12 @@ def by_position(call: Call, targets: ForwardTargets, location: Location, pool: s
         return False
     wanted = f"one for each of its {batch} samples"
     wanted += f" or of its {shape} positions" if shape[1:] and pool is None else ""
-    hint = ""
+    hint, inputs = "", location.lineage[-1].given.inputs[:1]
     if targets.shape[0] == batch and len(targets.shape) == 2 and targets.task == "classify":
         hint = "; several for each sample need task='multi-label' or 'regress'"
         hint += ", and one for each position needs pool=None" if pool else ""
+    elif targets.shape[0] != batch and any(x.shape[1:2] == targets.shape[:1] for x, _ in inputs):
+        hint = _TIME_FIRST
     raise InputError(
         f"targets of shape {targets.shape} do not fit the batch, which needs {wanted}{hint}"
     )

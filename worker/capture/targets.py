@@ -42,7 +42,9 @@ class ForwardTargets:
         given, weights = _on_host(given, weights)
         values = _array(given)
         kind = values.dtype.kind
-        task = ("regress" if kind == "f" else "classify") if task == "auto" else task
+        if task == "auto":  # nothing but −100 may stand for several outputs too
+            blank = kind == "i" and (values == IGNORED_LABEL).all()
+            task = "regress" if kind == "f" or blank else "classify"
         if kind not in "fiubU" or (kind == "U" and task != "classify"):
             raise InputError(f"the targets hold {values.dtype} values, which {task!r} cannot take")
         if not values.ndim or not values.size:
@@ -97,22 +99,30 @@ class Entries:
 
     def counted(self, entries: Tensor) -> Tensor:
         """Which of these give a row. A negative one is none."""
-        counts = self.present if self.weights is None else self.present & (self.weights > 0)
+        counts = self.present if self.weights is None else self.present & (self.weights != 0)
         return (entries >= 0) & counts[entries.clamp_min(0)]
 
     def at(self, entries: Tensor, dtype: torch.dtype) -> tuple[Targets, Tensor | None]:
         """For some rows of this type. Only these are checked, and only their classes count."""
         targets = self.targets[entries]
         if isinstance(targets, Classes):
-            used, index = targets.index.unique(return_inverse=True)
-            targets = Classes(tuple(targets.labels[place] for place in used.tolist()), index)
+            seen, index = targets.index.unique(return_inverse=True)
+            targets = Classes(tuple(targets.labels[place] for place in seen.tolist()), index)
+        elif (targets == IGNORED_LABEL).any():
+            raise InputError(
+                "only some of a target's outputs are −100; a head's outputs share their rows, so "
+                "make them all −100 to skip it, or probe each output on its own"
+            )
         elif self.task == "multi-label" and not ((targets == 0) | (targets == 1)).all():
             raise InputError("multi-label targets are flags, each 0 or 1")
         elif not (targets.abs() <= LARGEST).all():
             raise InputError(f"a target is NaN, infinite or beyond {LARGEST}; −100 skips one")
         elif dtype != torch.float64 and len(targets):
             targets = _narrowed(targets)
-        return targets, None if self.weights is None else self.weights[entries]
+        if self.weights is None:
+            return targets, None
+        used = torch.zeros_like(self.weights).index_put_((entries,), self.weights[entries])
+        return targets, checked_weights(used, len(used))[entries]
 
 
 def _narrowed(values: Tensor) -> Tensor:
@@ -154,7 +164,6 @@ def _weights(given: Any) -> Tensor | None:
     if given is None:
         return None
     try:
-        weights = torch.from_numpy(np.array(given, np.float64))
+        return torch.from_numpy(np.array(given, np.float64))
     except (TypeError, ValueError):
         raise InputError("sample_weight takes a number for each sample or each target") from None
-    return checked_weights(weights.flatten(), weights.numel()).view(weights.shape)

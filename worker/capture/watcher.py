@@ -99,6 +99,7 @@ class BaseWatcher(ABC, Generic[Sink]):
         That is an error, unless they may be experts: by name, or as others of their glob ran.
         """
         ran = {(site.module, site.on) for site in sites}
+        ran |= {(watch.name, watch.layer.on) for watch in self._watches if watch.outlets}
         idle = [watch for watch in self._watches if (watch.name, watch.layer.on) not in ran]
         busy = {id(watch.layer) for watch in self._watches if (watch.name, watch.layer.on) in ran}
         missing = [

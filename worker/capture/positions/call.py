@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.positions.arguments import Arguments
@@ -20,7 +20,7 @@ from eigenstream.worker.capture.positions.labels import Grid, Label, Unlabelled
 from eigenstream.worker.capture.positions.routes import Plain, Plan, Route, route_of
 from eigenstream.worker.capture.positions.scopes import Scope, is_pretrained
 from eigenstream.worker.capture.positions.sequences import Parents, Sequence
-from eigenstream.worker.capture.positions.tracer import Tracer
+from eigenstream.worker.capture.positions.tracer import Packing, Tracer
 from eigenstream.worker.capture.selection import USUAL_MASK, Selection
 
 
@@ -138,7 +138,7 @@ class Call:
             if (target := self._target(given, route, decodes and not place)) is not None:
                 given.role = "target"
                 self._add(given, ((target, Plain(target.grid.number, ("b", "t"))),))
-            elif self._knows_more(given, route, parents, is_pretrained(scope.module)):
+            elif self._knows_more(given, route, parents, scope.module):
                 self._refuse_late(self._add(given, parents), parents)
         if is_pretrained(scope.module):
             self.obscure = self.obscure or arguments.obscure
@@ -170,6 +170,14 @@ class Call:
         route = route_of(self.tracer.origin(tensor), tensor.shape, axes)
         self.plan.note(key, route)
         return route
+
+    def packings(self) -> list[Packing]:
+        """Those so far. Only a traced call shows them, so later calls of its kind are traced."""
+        call = self.twin or self
+        found = call.tracer.packings if call.tracer else []
+        if found and call.plan:
+            call.plan.distrust()
+        return found
 
     def by_shape(self, positions: Iterable[int]) -> Sequence | None:
         """The one sequence at hand that these positions begin with the shape of."""
@@ -210,12 +218,17 @@ class Call:
         as_source = all(parent.role == "source" for parent, _ in self._parents(route))
         return targets[0] if decodes and as_source and targets else None
 
-    def _knows_more(self, given: Given, route: Route, parents: Parents, pretrained: bool) -> bool:
-        if pretrained:
+    def _knows_more(self, given: Given, route: Route, parents: Parents, module: nn.Module) -> bool:
+        if is_pretrained(module):
             unknown = route is not Unlabelled.FREE and any(x.masked for x in self.sequences)
             return bool(given.mask or parents) or (given.text and not unknown)
         if given.mask is None or not given.inputs:
             return given.ids is not None and route is Unlabelled.FREE
+        if self.has_targets and isinstance(module, nn.TransformerEncoder):
+            # Its nested tensors carry no labels, and lie as its own input does.
+            whole = (x == Plain(x.number, ("b", "t")) for _, x in parents if isinstance(x, Plain))
+            if sum(whole) < len(parents):
+                return True
         return not any(parent.masked for parent, _ in parents)
 
     def _refuse_late(self, new: Sequence, parents: Parents) -> None:

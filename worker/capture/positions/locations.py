@@ -101,7 +101,7 @@ def locate(call: Call, name: str, route: Route, shape: Shape) -> Location:
 def locate_nested(call: Call, lengths: list[int]) -> Location:
     """A nested tensor holds each sample's first positions, and they are taken end to end."""
     found = [each for each in call.nearest() if each.grid.batch == len(lengths)]
-    if len(found) != 1:
+    if len(found) != 1 or max(lengths) > found[0].grid.length:
         return locate(call, "", Unlabelled.LOST, (len(lengths),))
     grid = found[0].grid
     real = torch.arange(grid.length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]

@@ -134,7 +134,10 @@ def _of_no_sequence(call: Call, name: str, shape: Shape) -> Flags:
                 "skip_tokens and loss_only need token ids, and the model was given none"
             )
         if selection.skip_first and len(shape) != 2:
-            raise InputError(f"its positions are {shape}, so it has no first tokens to skip")
+            raise InputError(
+                f"its positions are {shape}, so it has no first tokens to skip; watch it on its "
+                "own, without skip_first"
+            )
     if len(shape) == 2 and shape[1] > 1 and not any(each.is_text for each in call.nearest()):
         found.append(_after_first(call, shape))
     if own and not any(each.takes_own_mask for each in call.sequences):

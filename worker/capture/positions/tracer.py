@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,16 @@ from eigenstream.worker.capture.positions.labels import Origin, Unlabelled, Untr
 from eigenstream.worker.capture.positions.rules import Operation, picking, rule_for
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_PACK = torch.ops.aten._pack_padded_sequence.default
 _UNWRITTEN = ("empty", "new_empty")  # a kernel that is no operator may fill these
 _PICKING = ("index.", "index_select", "gather", "flip", "roll", "sort")
+
+
+class Packing(NamedTuple):
+    """A batch that went through `pack_padded_sequence`."""
+
+    lengths: list[int]  # the longest first
+    steps: int  # that it was padded to
 
 
 class Tracer(TorchDispatchMode):
@@ -33,6 +41,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.packings: list[Packing] = []
         # By each tensor's id: the tensor, its origin, and the tensor that it is a view of.
         self._known: dict[int, tuple[weakref.ref[Tensor], Origin, weakref.ref[Tensor] | None]] = {}
 
@@ -75,6 +84,8 @@ class Tracer(TorchDispatchMode):
                 self.stop()
         shape = inputs[0].shape if inputs else ()
         result = operator(*args, **kwargs)
+        if operator is _PACK:  # its lengths are always on the host
+            self.packings.append(Packing(args[1].tolist(), shape[int(args[2])]))
         outputs = _tensors([result])
         if outputs and not any(tensor.is_nested for tensor in outputs):
             self._follow(Operation(operator, args, kwargs, inputs, shape, outputs, self.origin))
