@@ -1,5 +1,6 @@
 """Feeding a head's stream, for the estimators and for `MemoryCorrection`."""
 
+import copy
 from dataclasses import replace
 from typing import cast
 
@@ -76,6 +77,7 @@ class HeadWorker:
         """
         published = self.stream.pending.count
         if fresh:
+            self._choose_afresh(self.memory.count > published)
             self.stream.publish()
             self._coordinator.catch_up()
         self._update(publish=not published or self.memory.outgrown(published))
@@ -92,6 +94,12 @@ class HeadWorker:
         if not self._answer or self._answer[0] is not live:
             self._answer = live, live.solver.answer({}, live)
         return self._answer[1]
+
+    def _choose_afresh(self, grown: bool) -> None:
+        """Keep the next solver from borrowing a ridge, and replace one that has."""
+        if (live := self.stream.live) and live.solver and (grown or live.solver.pooled.borrowed):
+            self.stream.live = replace(live, solver=None)
+            self.stream.publish_parts(statistics=copy.copy(self.memory))
 
     def _aged(self, batch: Batch) -> Batch:
         """With the weights that its rows have in the memory."""

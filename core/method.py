@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from eigenstream.core.accumulator import Accumulator
 from eigenstream.core.errors import IncompleteError
@@ -117,6 +117,10 @@ class Method(ABC, Generic[S, Live, Answer]):
     def settled(self, live: Live) -> bool:
         """Whether another step on the same contributions would be wasted."""
         return True
+
+    def adopt(self, fixed: Self) -> Self:
+        """What a fit's worker runs, if it asked for this method and its job has `fixed`."""
+        return fixed
 
     def reconcile(self, shared: Any, statistics: Any) -> Any:
         """What all workers have to agree on, with one more's statistics. It may refuse them."""

@@ -96,6 +96,8 @@ def read_regression(message: pb.Regression, head: Head, settings: HeadSettings) 
 
 
 def _read_tally(message: pb.Tally, settings: HeadSettings) -> Tally:
+    if max(message.right, message.commonest) > message.weight * (1 + 1e-6):
+        raise InputError("a tally has more rows right than it has rows")
     targets = 0 if settings.multilabel else settings.outputs
     scales = 0 if targets else len(LOGIT_SCALES)
     return Tally(

@@ -174,6 +174,8 @@ def _read_memory(message: pb.Cache, settings: HeadSettings) -> Memory:
         raise InputError("only balanced classes are kept apart, and then all of them")
     parts = (read_summary(part, settings.width, None, weighted=True) for part in message.by_class)
     sample, crowding = _read_sample(message.validation, settings, len(labels))
+    if max(float(sample.counts.sum()), crowding) > max(summary.count, 1):
+        raise InputError("a sample stands for more rows than its summary has")
     return Memory(summary, labels, samples, sample, tuple(parts), crowding=crowding)
 
 

@@ -237,6 +237,9 @@ class Hub:
             if error and error != stream.health.error:
                 log.error("stream %r of job %r failed to update: %s", state.name, job.name, error)
             with self._lock:
+                again = error and error == stream.health.error
+                if again and isinstance(job, FitJob) and job.phase == pb.PHASE_REFINE:
+                    job.fail(error)  # its workers would wait for this step for ever
                 if not job.over:
                     stream.live, stream.figures = live, figures
                     stream.owed = max(stream.owed, 0 if settled else owed - 1)

@@ -12,12 +12,14 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import ClassWeight, HeadSettings, Label
 from eigenstream.core.heads.targets import Classes, Targets
 
+_FADED = 1e-15  # the share of the weight below which a class is taken to have gone
+
 
 def class_weights(given: ClassWeight, labels: Sequence[Label], totals: Sequence[float]) -> Tensor:
     """Each class's factor, on the CPU. Only "balanced" needs the classes' `totals`."""
     if given == "balanced":
         mean = sum(totals) / max(sum(total > 0 for total in totals), 1)
-        factors = [mean / total if total else 0.0 for total in totals]
+        factors = [mean / total if total > _FADED * mean else 0.0 for total in totals]
     else:
         table = dict(given)
         factors = [table.get(label, 1.0) for label in labels]
@@ -33,6 +35,13 @@ def resolved(settings: HeadSettings, targets: Targets, weights: Tensor | None) -
         strangers = [label for label, _ in settings.class_weight if label not in labels]
         if strangers and len(strangers) + len(labels) > len(settings.class_weight):
             raise InputError(f"class_weight names {strangers[0]!r}, which is none of the labels")
+        factors = class_weights(settings.class_weight, labels, ()).tolist()
+        if len(weighed := [x for x, factor in zip(labels, factors, strict=False) if factor]) < min(
+            len(labels), 2
+        ):
+            raise InputError(
+                f"class_weight leaves weight to {len(weighed)} class; a classifier needs two"
+            )
         return settings
     if settings.half_life:
         return settings

@@ -1,6 +1,7 @@
 """The method that learns a linear head."""
 
-from typing import ClassVar
+from dataclasses import replace
+from typing import ClassVar, Self
 
 from eigenstream.core.heads.accumulators.base import HeadAccumulator
 from eigenstream.core.heads.accumulators.condensed import CondensedMemory
@@ -22,7 +23,7 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
 
     kind = "head"
     iterative = True
-    checks_every_step: ClassVar[bool] = True
+    hurried: ClassVar[bool] = False
 
     def accumulator(self) -> HeadAccumulator:
         if self.settings.memory == "selected":
@@ -34,10 +35,10 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
         live = live or LiveHead.start(self.settings)
         if live.solver and live.solver.stands_for(contributions):
             live = live.solver.step(contributions, live)
-            return live.checked() if self.checks_every_step else live
+            return live if self.hurried else live.checked()
         condensed = RidgeSolver if self.settings.loss == "squared" else SoftmaxSolver
         kind = ExactSolver if self.settings.memory == "selected" else condensed
-        solver = kind(self.settings, contributions, live)
+        solver = kind(self.settings, contributions, live, hurried=self.hurried)
         return solver.step(contributions, solver.adopt(live)).checked()
 
     def solve(self, contributions: Contributions, live: LiveHead) -> Head:
@@ -61,6 +62,11 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
     def _sample_bytes(self) -> int:
         return SIZE * (40 + (0 if self.settings.private else 4 * self._columns))
 
+    def adopt(self, fixed: Self) -> Self:
+        """No server can talk a worker into sending its rows."""
+        private = self.settings.private or fixed.settings.private
+        return replace(fixed, settings=replace(fixed.settings, private=private))
+
     def reconcile(self, shared: tuple[Label, ...] | None, statistics: Memory) -> tuple[Label, ...]:
         """The workers' labels must be of one type, and within the limit together."""
         return united(shared or (), statistics.labels)
@@ -74,7 +80,8 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
 class InProcessHeadMethod(HeadMethod):
     """For a worker that takes its own steps. One on an unchanged memory makes no wait.
 
-    Whoever needs the loss, or to hear of an overflow, calls `LiveHead.checked`.
+    Whoever needs the loss, or to hear of an overflow, calls `LiveHead.checked`. A new solver may
+    keep the last one's ridge: whoever needs it chosen afresh takes that one from the live head.
     """
 
-    checks_every_step = False
+    hurried = True

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
+from eigenstream.core.devices import moved
 from eigenstream.core.heads.class_weights import class_weights
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.ridge import Regression, cross_validated
@@ -33,10 +35,21 @@ class Guess:
     score: float | None
 
 
+@dataclass(frozen=True)
+class Choice:
+    """What cross-validation chose for `count` rows."""
+
+    count: int
+    ridges: Tensor
+    standardised: bool
+    spiky: Tensor | None
+    logit_scale: float
+
+
 class Pooled:
     """The memories have the same labels, and come with their age weights.
 
-    Each part is worked out when it is first needed.
+    Each part is worked out when it is first needed. An `earlier` choice is kept while it is recent.
     """
 
     def __init__(
@@ -44,6 +57,7 @@ class Pooled:
         settings: HeadSettings,
         memories: Mapping[str, tuple[Memory, float]],
         labels: tuple[Label, ...],
+        earlier: Choice | None,
     ) -> None:
         self._settings, self._memories, self.labels = settings, list(memories.values()), labels
         apart = [(memory.by_class, age) for memory, age in self._memories if memory.by_class]
@@ -58,6 +72,16 @@ class Pooled:
         self.summary = summary = pool(list(self.parts.values()))
         if summary.height >= settings.width:
             self.summary = replace(summary, matrix=summary.covariance(), dense=True)
+        self.borrowed = earlier if earlier and self._is_recent(earlier) else None
+
+    @property
+    def choice(self) -> Choice | None:
+        if self.borrowed or self._settings.ridge is not None or self._settings.memory == "selected":
+            return self.borrowed
+        ridges, spectrum = self.regression.ridges, self.regression.spectrum
+        spiky = self._spiky if spectrum.standardised else None
+        scale = self.guess((), scored=False).logit_scale if self._settings.loss != "squared" else 1
+        return Choice(self.summary.count, ridges, spectrum.standardised, spiky, scale)
 
     @property
     def penalty(self) -> int:
@@ -72,6 +96,7 @@ class Pooled:
     def repeats(self) -> Repeats:
         count, classes = self.summary.count, len(self.labels)
         sample = merged([m.validation.faded(age) for m, age in self._memories], classes)
+        sample = sample if len(sample) else moved(sample, self.summary.mean.device)
         found = find_repeats(sample.known(), count, self._settings.width, classes)
         if sample.has_rows:
             return found
@@ -79,17 +104,19 @@ class Pooled:
 
     @cached_property
     def standardised(self) -> Spectrum:
-        return self.spectra.standardised(spiky_columns(self.repeats, self._settings.width))
+        return self.spectra.standardised(self._spiky)
 
     @cached_property
     def regression(self) -> Regression:
         """Under cross-entropy, that of the first guess."""
         settings, mean = self._settings, self.summary.mean
         factors = to_device(self._factors, mean.device)
+        if kept := self.borrowed:
+            spectrum = self.standardised if kept.standardised else self.spectra.raw
+            return Regression(spectrum, kept.ridges, factors)
         if settings.ridge is None:
-            return cross_validated(
-                self.spectra, lambda: self.standardised, self.repeats, factors, settings
-            )
+            spectra = self.spectra, lambda: self.standardised
+            return cross_validated(*spectra, self.repeats, factors, settings)
         ridge = settings.ridge * (1 if settings.loss == "squared" else self.penalty / CURVATURE)
         return Regression(self.spectra.raw, mean.new_full((1,), ridge), factors)
 
@@ -104,29 +131,46 @@ class Pooled:
     def guess(self, workers: Sequence[Tally], *, scored: bool) -> Guess:
         """With a given ridge, it is validated only if it must be `scored`."""
         regression, given = self.regression, self._settings.ridge
-        tally = self.tally(workers) if scored or given is None else None
-        scale = (tally and tally.logit_scale) or LOGIT_SCALE
+        wanted = scored or (given is None and not self.borrowed)
+        tally = self.tally(workers) if wanted else None
+        scale = self.borrowed.logit_scale if self.borrowed else LOGIT_SCALE
+        scale = (tally and tally.logit_scale) or scale
         if given is None:
             # A logit's weights are larger than a score's by about one over the class's variance.
             rarity = 1 / float(self.spectra.target_variances.mean().clamp_min(1e-12))
-            given = (
-                CURVATURE * float(regression.ridges.median()) / max(scale, rarity) / self.penalty
-            )
-        figures = (
-            (float(tally.log_losses.min()) / tally.weight, tally.score) if tally else (0, None)
-        )
-        return Guess(regression, scale, given, *figures)
+            squared = float(regression.ridges.median())
+            given = CURVATURE * squared / max(scale, rarity) / self.penalty
+        if tally is None:
+            return Guess(regression, scale, given, 0.0, None)
+        loss = float(tally.log_losses.min()) / tally.weight
+        return Guess(regression, scale, given, loss, tally.score)
 
     def majority_share(self) -> float | None:
-        """Of the sample weights, whatever the class weights."""
+        """Of the sample weights, whatever the class weights, if the summary shows it."""
         shares = self.summary.mean[self._settings.width :].cpu()
-        if not self.labels or self._settings.memory == "selected":
+        if not self.labels or self._settings.memory == "selected" or not self._factors.all():
             return None
         if self._apart:
             shares = torch.tensor([weight for weight, _ in self._apart], device="cpu")
         else:
             shares = (shares / self._factors).nan_to_num(posinf=0)
         return float(shares.max() / shares.sum())
+
+    def _is_recent(self, choice: Choice) -> bool:
+        """With about as many rows as features, the best ridge changes fast."""
+        span = min(choice.count, 4 * (self._settings.half_life or choice.count))
+        here = choice.ridges.device == self.summary.mean.device
+        return (
+            here
+            and choice.count > 3 * self._settings.width
+            and self.summary.count - choice.count < span
+        )
+
+    @cached_property
+    def _spiky(self) -> Tensor | None:
+        if self.borrowed:
+            return self.borrowed.spiky
+        return spiky_columns(self.repeats, self._settings.width)
 
     @cached_property
     def _own_tally(self) -> Tally | None:

@@ -28,22 +28,29 @@ from eigenstream.core.transfers import to_device
 
 
 class Solver(ABC):
-    """Pools the memories under one list of labels."""
+    """Pools the memories under one list of labels.
 
-    def __init__(self, settings: HeadSettings, given: Contributions, live: LiveHead) -> None:
+    A `hurried` one may keep the last solver's choice of ridge.
+    """
+
+    def __init__(
+        self, settings: HeadSettings, given: Contributions, live: LiveHead, *, hurried: bool
+    ) -> None:
         self.settings = settings
-        self._memories = {name: part.statistics for name, part in given.items() if part.weight}
-        self.labels = united(live.head.labels, *(m.labels for m in self._memories.values()))
+        memories = {name: part.statistics for name, part in given.items() if part.statistics}
+        self.labels = united(live.head.labels, *(memory.labels for memory in memories.values()))
         self._aligned = {
             name: (memory.relabelled(self.labels), given[name].age_weight)
-            for name, memory in self._memories.items()
+            for name, memory in memories.items()
+            if given[name].weight
         }
-        self.pooled = Pooled(settings, self._aligned, self.labels)
+        self._held, self._memories = _identities(given), memories  # kept, so that no id is reused
+        earlier = live.solver.pooled.choice if hurried and live.solver else None
+        self.pooled: Pooled = Pooled(settings, self._aligned, self.labels, earlier)
 
     def stands_for(self, contributions: Contributions) -> bool:
         """Whether these hold the very memories that it was built from."""
-        held = {name: id(part.statistics) for name, part in contributions.items() if part.weight}
-        return held == {name: id(memory) for name, memory in self._memories.items()}
+        return _identities(contributions) == self._held
 
     def adopt(self, live: LiveHead) -> LiveHead:
         """The same heads, with this solver's labels, device and figures."""
@@ -121,8 +128,10 @@ class RidgeSolver(Solver):
 class ExactSolver(Solver):
     """For the selected memory: Gram-Schmidt on the samples, and the correction."""
 
-    def __init__(self, settings: HeadSettings, given: Contributions, live: LiveHead) -> None:
-        super().__init__(settings, given, live)
+    def __init__(
+        self, settings: HeadSettings, given: Contributions, live: LiveHead, *, hurried: bool
+    ) -> None:
+        super().__init__(settings, given, live, hurried=hurried)
         samples: Tensor = torch.cat([memory.samples for memory, _ in self._aligned.values()])
         old, self._samples = live.solver, samples
         known = isinstance(old, ExactSolver) and old._samples.device == samples.device
@@ -153,6 +162,11 @@ class ExactSolver(Solver):
     def _tally(self, contributions: Contributions, live: LiveHead) -> Tally | None:
         own = validate_exact(live.head, self.pooled.repeats, self.settings)
         return own or Tally.total(tallies(contributions))
+
+
+def _identities(contributions: Contributions) -> dict[str, tuple[int, bool]]:
+    parts = ((name, part) for name, part in contributions.items() if part.statistics)
+    return {name: (id(part.statistics), part.weight > 0) for name, part in parts}
 
 
 def tallies(contributions: Contributions) -> list[Tally]:

@@ -18,7 +18,8 @@ from eigenstream.core.transfers import to_device
 @isolated()
 def own_tally(memory: Memory, live: LiveHead, settings: HeadSettings) -> Tally | None:
     """The head's score on this worker's sampled rows, all of which that head must have heard of."""
-    labels = live.head.labels
+    if not set(memory.labels) <= set(labels := live.head.labels):
+        return None
     sample = memory.validation.known().relabelled(memory.labels, labels)
     repeats = find_repeats(sample, memory.count, settings.width, len(memory.labels))
     if live.sent_regression is None:

@@ -4,6 +4,7 @@ import warnings
 from functools import partial, wraps
 
 import torch
+from torch.utils._device import _device_constructors
 
 from tests.standin import devices, graphs, streams, tensor
 
@@ -45,6 +46,7 @@ def into_torch():
     with warnings.catch_warnings(action="ignore"):  # a CUDA build has kernels for these already
         for factory in _FACTORIES:
             _library.impl(factory, partial(tensor.run, factory), "CUDA")
+    _device_constructors()  # cached, so that `with torch.device(…)` knows the real two as well
     torch.tensor, torch.as_tensor = map(_by_way_of_the_host, (torch.tensor, torch.as_tensor))
     torch.__future__.set_swap_module_params_on_conversion(True)  # `.cuda()` changes their class
     torch.autograd.set_multithreading_enabled(False)

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -123,6 +123,8 @@ def work(
     opening.ClearField("streams")
     opening.shards = fixed.shards
     opening.second_pass = fixed.second_pass if fixed.HasField("second_pass") else second_pass
+    given = zip(specs, map(StreamSpec.from_message, fixed.streams), strict=True)
+    adopted = [replace(theirs, method=own.method.adopt(theirs.method)) for own, theirs in given]
     with ExitStack() as stack:
         shards = []
         for index in range(rank, fixed.shards, world):
@@ -130,7 +132,7 @@ def work(
             uplink = Uplink(client, STEADY, config.patience)
             stack.callback(uplink.join)
             stack.callback(uplink.close)
-            _resume(uplink, fixed.streams)
+            _resume(uplink, adopted)
             shards.append(Shard(index, fixed.shards, uplink, device))
         for shard in shards:
             if not shard.uplink.progress.collected:
@@ -140,9 +142,9 @@ def work(
             _see_through(task, shards, config)
 
 
-def _resume(uplink: Uplink, streams: Sequence[pb.Stream]) -> None:
-    for message in streams:
-        uplink.add(WorkerStream(StreamSpec.from_message(message)))
+def _resume(uplink: Uplink, specs: Sequence[StreamSpec]) -> None:
+    for spec in specs:
+        uplink.add(WorkerStream(spec))
     held = uplink.claim()
     for cache in held.caches:
         stream = uplink.streams[cache.stream]

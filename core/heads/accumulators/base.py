@@ -28,6 +28,7 @@ from eigenstream.core.transfers import to_device
 if TYPE_CHECKING:
     from eigenstream.core.heads.live import LiveHead
 
+HOLD = 1024  # rows to gather before summing them, as each sum costs some passes over the memory
 PIECE_ROWS = 8192  # at a time, since rows are copied to be joined with their targets
 _MOST_BY_CLASS = 1 << 28  # values in all the classes' covariances: 2 GB
 
@@ -68,7 +69,7 @@ class HeadAccumulator(Accumulator[Memory]):
             return memory
         sample, classes = memory.validation.known(), len(memory.labels)
         crowding = find_repeats(sample, memory.count, settings.width, classes).crowding
-        return replace(memory, withholds=True, crowding=crowding)
+        return replace(memory, withholds=True, crowding=min(crowding, max(memory.count, 1)))
 
     def restore(self, statistics: Memory) -> None:
         sample = statistics.validation.widened(self.settings.width + self.settings.outputs)

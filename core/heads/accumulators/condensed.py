@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.accumulators.base import PIECE_ROWS, HeadAccumulator
+from eigenstream.core.heads.accumulators.base import HOLD, PIECE_ROWS, HeadAccumulator
 from eigenstream.core.heads.batches import concatenated, copied, parts_of
 from eigenstream.core.heads.class_weights import class_weights
 from eigenstream.core.heads.memory import Memory, exact_summary
@@ -22,7 +22,6 @@ from eigenstream.core.subspace.weighted import selected
 if TYPE_CHECKING:
     from eigenstream.core.heads.live import LiveHead
 
-_HOLD = 1024  # rows to gather before summing them, as each sum costs some passes over the memory
 _PIECE_VALUES = 1 << 24  # that narrow rows may have in a piece: 64 MB
 
 
@@ -66,7 +65,7 @@ class CondensedMemory(HeadAccumulator):
             if batch.at_once:
                 times, self._clock = torch.full_like(times, end), end
             self._held_rows += len(piece.rows)
-            ripe = self._held_rows >= _HOLD
+            ripe = self._held_rows >= HOLD
             self._held = (*self._held, _Held(piece if ripe else copied(piece), times))
             if ripe:
                 self.settle()

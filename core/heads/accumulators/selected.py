@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.accumulators.base import PIECE_ROWS, HeadAccumulator
-from eigenstream.core.heads.batches import counted, parts_of
-from eigenstream.core.heads.memory import exciting
+from eigenstream.core.heads.accumulators.base import HOLD, PIECE_ROWS, HeadAccumulator
+from eigenstream.core.heads.batches import concatenated, copied, counted, parts_of
+from eigenstream.core.heads.memory import Memory, exciting
 from eigenstream.core.heads.validation.sample import Sample
+from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.method import age_weight
 from eigenstream.core.transfers import to_device
 
@@ -25,6 +27,15 @@ class SelectedMemory(HeadAccumulator):
 
     picked: Tensor  # the samples' places in [those kept before | the latest batch], on the CPU
 
+    _unselected: Sequence[Batch] = ()  # rows to be sampled. As a list, they stay where they are.
+
+    def glance(self) -> Memory:
+        if not self._unselected:
+            return self._memory
+        with isolated():
+            rows = concatenated(self._unselected, self.labels, self.device)
+            return replace(self._memory, validation=self._sampled(self._memory.validation, rows))
+
     def fade(self, rows: int) -> None:
         """Samples are replaced, and not weighed."""
 
@@ -33,10 +44,11 @@ class SelectedMemory(HeadAccumulator):
         if (samples := self._memory.samples) is not None:
             samples = torch.cat([features.to(samples), samples[:, self.settings.width :]], 1)
             self._memory = replace(self._memory, samples=samples, validation=Sample.empty())
+            self._unselected = []
 
     def _take(self, batch: Batch, live: LiveHead | None) -> None:
         settings, memory = self.settings, self._memory
-        kept, sample, count = memory.samples, memory.validation, len(batch.rows)
+        kept, count = memory.samples, len(batch.rows)
         start = 0 if kept is None else len(kept)
         self.picked = torch.arange(start)
         for piece in parts_of(batch, PIECE_ROWS):
@@ -50,8 +62,13 @@ class SelectedMemory(HeadAccumulator):
                 kept, self.picked = samples[to_device(chosen, samples.device)], places[chosen]
                 rest[chosen[chosen >= old] - old] = 0
             if rest.any() and not settings.half_life:  # these rows will never train the head
-                sample = self._sampled(sample, counted(replace(piece, weights=rest)))
+                self._set_aside(counted(replace(piece, weights=rest)))
             start += len(piece.rows)
         weight = memory.weight * age_weight(count, settings.half_life) + count
         summary = replace(memory.summary, count=memory.count + count, weight=weight)
-        self._memory = replace(memory, summary=summary, samples=kept, validation=sample)
+        self._memory = replace(self._memory, summary=summary, samples=kept)
+
+    def _set_aside(self, batch: Batch) -> None:
+        self._unselected = [*self._unselected, copied(batch)]
+        if sum(len(each.rows) for each in self._unselected) >= HOLD:
+            self._memory, self._unselected = self.glance(), []

@@ -5,6 +5,7 @@ It never sees a row. It yields heads and is sent their sums, from this process o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,8 @@ from eigenstream.core.transfers import numbers
 
 _HISTORY = 12
 _NOISE = 1e-7  # in a loss that is summed from float32 logits, as a share of it
+_SMALL_LOSS = 1e-4  # below which a shortfall is a share of this, as separable rows have no least
+_PATIENCE = 10  # passes in which the loss does not fall
 _FLAT = 1e-12  # a floor on a curvature, which is zero for a class with no rows
 
 
@@ -55,15 +58,19 @@ class Descent:
     ) -> Generator[Trial, Report, Point]:
         """Until the shortfall is within the tolerance, or for at most so many more passes."""
         penalty = numbers(ridges, point.heads.device)[:, None] * self._penalised
-        last = self.passes + passes
+        last, lowest, idle = self.passes + passes, math.inf, 0
         # With no history, the mean curvature promises too much.
         lengths = torch.full_like(point.heads[:, :1, :1], 1.0 if self._pairs else 0.3)
         while True:
             loss, gradient = self._loss(point, penalty), point.gradient + penalty * point.heads
             direction = -self._newton(gradient, point.report.curvature, penalty)
             slope = _dot(gradient, direction)
-            self.shortfall = float((-slope / 2 / (loss + _FLAT)).max())
-            if self.shortfall <= tolerance or self.passes >= last:
+            figures = (-slope / 2 / (loss + _SMALL_LOSS)).max(), loss.sum()
+            self.shortfall, total = torch.stack(figures).tolist()
+            lowest, idle = (total, 0) if total < lowest else (lowest, idle + 1)
+            # However little a head at zero can gain, its first steps decide its predictions.
+            near = self.shortfall <= (tolerance if len(self._pairs) > 1 else 0)
+            if near or self.passes >= last or idle > _PATIENCE:
                 return point
             new = yield from self.measure(point.heads + lengths * direction)
             rise, promised = self._loss(new, penalty) - loss, lengths * slope

@@ -37,12 +37,14 @@ _FITTED = 256  # the iterates that a fit's head counts as, in the average of a s
 class SoftmaxSolver(Solver):
     """A stream that goes on after a fit keeps the fit's ridge."""
 
-    def __init__(self, settings: HeadSettings, given: Contributions, live: LiveHead) -> None:
-        super().__init__(settings, given, live)
+    def __init__(
+        self, settings: HeadSettings, given: Contributions, live: LiveHead, *, hurried: bool
+    ) -> None:
+        super().__init__(settings, given, live, hurried=hurried)
         self._guess = guess = self.pooled.guess(tallies(given), scored=False)
         self._spectrum = guess.regression.spectrum
         self._ridges: tuple[float, ...] = (guess.ridge,)
-        if earlier := next(_verdicts(given), None):
+        if earlier := next(self._verdicts(given), None):
             pooled, self._ridges = self.pooled, earlier.ridges
             self._spectrum = pooled.standardised if earlier.standardised else pooled.spectra.raw
         # A step closes about 2 / classes of the gap. Until enough have, the guess is better.
@@ -55,7 +57,12 @@ class SoftmaxSolver(Solver):
         """Only a fit's rounds wait for the device."""
         findings = [part.measurement for part in contributions.values() if part.weight]
         count = self.pooled.summary.count
-        stored = (verdict for verdict in _verdicts(contributions) if verdict.count == count)
+        shape = count, len(self._spectrum.target_mean)
+        stored = (
+            each
+            for each in self._verdicts(contributions)
+            if (each.count, len(each.affine)) == shape
+        )
         if verdict := live.verdict or next(stored, None):
             return self._settled(live, verdict)
         if all(each and each.passes for each in findings):
@@ -75,6 +82,11 @@ class SoftmaxSolver(Solver):
         slope = slope if scales is None else slope * scales.square()
         matrix, loss = torch.nn.functional.pad(slope, (0, 1)), slope.new_full((), head.loss)
         return HeadGradient(head.labels, head.affine(), matrix, head.count, loss)
+
+    def _verdicts(self, contributions: Contributions) -> Iterator[Verdict]:
+        found = (part.measurement for part in contributions.values() if part.weight)
+        verdicts = (each.verdict for each in found if each and each.verdict)
+        return (each for each in verdicts if len(each.ridges) in (1, self.settings.outputs))
 
     def _penalties(self, ridges: tuple[float, ...]) -> Tensor:
         return numbers(ridges, self._spectrum.mean.device) * self.pooled.penalty
@@ -170,8 +182,3 @@ class SoftmaxSolver(Solver):
         cross.addr_(at_mean, part.mean[:width] - centre)
         cross -= gradient[:, :width].addr(gradient[:, width], centre, alpha=-1)
         return torch.cat([cross, (at_mean - gradient[:, width])[:, None]], 1)
-
-
-def _verdicts(contributions: Contributions) -> Iterator[Verdict]:
-    found = (part.measurement for part in contributions.values())
-    return (each.verdict for each in found if each and each.verdict)

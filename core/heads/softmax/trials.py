@@ -139,7 +139,7 @@ class _Heads:
         )
         self._centre = mean.to(dtype) if trial.far else None
         self.offset = mean if self._centre is None else mean - self._centre
-        self._weights, self._emphasis = weights.flatten(0, 1).to(dtype), emphasis.to(dtype)
+        self._weights, self._emphasis = weights.flatten(0, 1).to(dtype), emphasis
         self._bias = (at_mean - weights @ self.offset).to(dtype)[..., None]
 
     def sums(self, batch: Batch, held_out: Tensor | None) -> list[Tensor]:
@@ -147,9 +147,9 @@ class _Heads:
         rows = rows if self._centre is None else rows - self._centre
         logits = matmul(rows, self._weights.T).T.contiguous().view(heads, outputs, -1)
         logits += self._bias
-        weights = rows.new_ones(len(rows))
+        weights = self._emphasis.new_ones(len(rows))
         if batch.weights is not None:
-            weights = to_device(batch.weights, rows.device).to(rows.dtype)
+            weights = to_device(batch.weights, rows.device)
         if isinstance(batch.targets, Classes):
             index = to_device(batch.targets.among(self._trial.labels), rows.device)
             emphasised, logs = weights * self._emphasis[index], logits.log_softmax(1)
@@ -162,7 +162,9 @@ class _Heads:
             owns = torch.nn.functional.logsigmoid(logits * (2 * flags - 1))
             emphasised, chances, own = weights, logits.sigmoid(), owns.sum(1)
             errors, logs = chances - flags, None
-        trained, held = emphasised.expand(heads, -1), own.new_zeros(heads, 2 + owns.shape[1])
+        unit = emphasised.max().clamp_min(1e-300)  # so that any weights fit the rows' type
+        trained = (emphasised / unit).to(rows.dtype).expand(heads, -1)
+        held = weights.new_zeros(heads, 2 + owns.shape[1])
         if held_out is not None:
             trained, held_out = trained * (1 - held_out[:heads]), held_out[:heads, None]
             losses, right = self._held_out(logits, logs, owns)
@@ -176,7 +178,10 @@ class _Heads:
         else:
             curvature = matmul(chances.addcmul_(chances, chances, value=-1), trained[..., None])
         losses = -(own * trained).sum(1, dtype=torch.float64)
-        return [losses, *(part.double() for part in (slopes, errors.sum(2), curvature, held))]
+        return [
+            *(part.double() * unit for part in (losses, slopes, errors.sum(2), curvature)),
+            held,
+        ]
 
     def _held_out(self, logits: Tensor, logs: Tensor | None, owns: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's loss against a target that is a little unsure, and whether it was right."""
@@ -185,7 +190,8 @@ class _Heads:
         if logs is None:
             others, right = -logits.abs() / 2, (owns > math.log(0.5)).all(1, True)
         else:
-            others, right = logs.clamp_min(4 * least).mean(1, True), owns >= logs.amax(1, True)
+            others, best = logs.clamp_min(4 * least).mean(1, True), logs.amax(1, True)
+            right = (owns == best) / (logs == best).sum(1, True)  # a tie is a guess among the tied
         return -owns.clamp_min(least).lerp(others, doubt), right
 
 

@@ -31,7 +31,7 @@ class Repeats:
     chances: Tensor  # that each row had of being sampled
     groups: Tensor  # for each row, the place of the first in its group
     recurring: Tensor  # the share of each row's copies that new rows will repeat
-    distinct: float  # about how many independent rows there are in all, were none near another
+    distinct: float  # about how many independent rows there are in all, were none near another, less those that have faded
     crowding: float  # how many rows of all, on average, are near-copies of one, with itself
     whole: bool  # whether the sample holds every row
 
@@ -67,7 +67,10 @@ def find_repeats(sample: Sample, count: int, width: int, classes: int) -> Repeat
     most = _MOST_COPIES * epochs * variants
     copied = (most / copies).clamp_max(1)
     crowding = float((1 + (members.clamp_max(most / epochs) - 1) * copied).mean())
-    distinct = float(((sample.counts / most).clamp_min(1) / chances).sum())
+    ages, stood_for = sample.age_weights, (sample.counts / most).clamp_min(1) / chances
+    distinct = max(
+        float(((stood_for @ ages).square() / (stood_for @ ages.square())).nan_to_num()), 1
+    )
     whole = len(sample) < SIZE and offered == 1
     return Repeats(sample, chances, groups, 1 - copied, distinct, crowding, whole)
 
@@ -77,7 +80,7 @@ def spiky_columns(repeats: Repeats, width: int) -> Tensor | None:
     if not (repeats.sample.has_rows and repeats.whole):
         return None
     features = repeats.sample.rows[:, :width].double()
-    squares = (features - features.median(0).values).square_()
+    squares = (features - features.mean(0)).square_()
     support = squares.sum(0).square() / squares.square_().sum(0)  # n/3 for a Gaussian
     return support < min(len(features) / 8, 5)
 
