@@ -70,6 +70,11 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
             raise InputError(
                 "the rows so far have other class weights; balance a stream by partial_fit alone"
             )
+        if (settings.outputs, settings.multilabel) == (
+            worker.settings.outputs,
+            worker.settings.multilabel,
+        ):
+            worker = worker.with_settings(settings)
         if afresh:
             worker.fit(batch, passes)
         else:
@@ -96,13 +101,16 @@ class _MemoryEstimator(BaseEstimator):  # type: ignore[misc]
         """Accuracy, or R². Rows, targets and weights may be tensors on any device."""
         rows = rows_of(X)
         true, weights = _flat(y, rows), on_host(weights_of(sample_weight, rows))
-        if is_classifier(self) and np.ndim(true) == 1 and np.asarray(true).dtype.kind in "if":
-            kept = np.flatnonzero(np.asarray(true) != IGNORED_LABEL)
-            if len(kept) < len(true) == rows.shape[:-1].numel():
-                X = X.iloc[kept] if hasattr(X, "iloc") else rows.flatten(0, -2)[kept]
-                return self.score(
-                    X, np.asarray(true)[kept], None if weights is None else weights[kept]
-                )
+        true = np.asarray(true.toarray() if hasattr(true, "toarray") else true)
+        counts = (
+            np.ones(len(true), bool)
+            if weights is None or len(weights) != len(true)
+            else weights > 0
+        )
+        counts &= ~_ignored(true) if is_classifier(self) else True
+        if len(kept := np.flatnonzero(counts)) < len(true) == rows.shape[:-1].numel():
+            X = X.iloc[kept] if hasattr(X, "iloc") else rows.flatten(0, -2)[kept]
+            return self.score(X, true[kept], None if weights is None else weights[kept])
         metric = accuracy_score if is_classifier(self) else r2_score
         return float(metric(true, _flat(self.predict(X), rows), sample_weight=weights))
 
@@ -148,6 +156,11 @@ def _flat(y: Any, rows: Tensor) -> Any:
     if y is None:
         raise InputError("this estimator requires y to be passed, but the target y is None")
     return for_each_row(y, rows, "targets")
+
+
+def _ignored(labels: Any) -> Any:
+    """The rows whose label is −100, or whose flags all are."""
+    return (labels.reshape(len(labels), -1) == IGNORED_LABEL).all(1)
 
 
 def _weights(sample_weight: Any, rows: Tensor, *, afresh: bool) -> Tensor | None:
@@ -212,6 +225,8 @@ class MemoryClassifier(ClassifierMixin, _MemoryEstimator):  # type: ignore[misc]
         multilabel = y.ndim == 2 and y.shape[1] > 1
         if multilabel and y.dtype.kind not in "biuf":
             raise InputError("several labels a row must be given as a matrix of 0s and 1s")
+        if multilabel and len(y) == rows.shape[:-1].numel() and (ignored := _ignored(y)).any():
+            weights = torch.from_numpy(~ignored).double() * (1 if weights is None else weights)
         targets = tensor_of(y).float() if multilabel else _classes(y, classes, weights, afresh)
         more = {"loss": self.loss, "passes": self.passes, "multilabel": multilabel}
         batch = Batch(rows.flatten(0, -2), targets, weights=weights)

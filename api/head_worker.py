@@ -7,6 +7,7 @@ from typing import cast
 import torch
 
 from eigenstream.core.accumulator import Batch
+from eigenstream.core.errors import InputError
 from eigenstream.core.heads.accumulators.base import HeadAccumulator
 from eigenstream.core.heads.batches import check_batch, counted, parts_of
 from eigenstream.core.heads.findings import Findings
@@ -19,6 +20,7 @@ from eigenstream.core.heads.softmax.gradient import batch_rows
 from eigenstream.core.heads.softmax.trials import Examiner, block_rows
 from eigenstream.core.heads.worker_side import next_findings
 from eigenstream.core.linalg.precision import isolated
+from eigenstream.core.method import Contribution
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.coordinator import Coordinator
 from eigenstream.runtime.local import LocalCoordinator
@@ -38,6 +40,16 @@ class HeadWorker:
     @property
     def memory(self) -> HeadAccumulator:
         return cast(HeadAccumulator, self.stream.accumulator)
+
+    def with_settings(self, settings: HeadSettings) -> "HeadWorker":
+        """A worker in this process with the same rows. Only the ridge may differ."""
+        if settings == self.settings:
+            return self
+        if replace(settings, ridge=self.settings.ridge) != self.settings:
+            raise InputError("only the ridge may change between batches; call fit to start again")
+        other = HeadWorker(LocalCoordinator(), self.stream.spec.name, settings)
+        other.stream.restore(Contribution(self.memory.glance()))
+        return other
 
     def observe(self, batch: Batch) -> None:
         """Take in a batch. If it is refused, nothing changes."""

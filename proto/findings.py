@@ -21,7 +21,7 @@ from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto import tensors
 from eigenstream.proto.encoding import read_fields, write_fields
 
-_TALLY = ("weight", "right", "commonest")
+_TALLY = ("weight", "right", "commonest", "count")
 _VERDICT = ("standardised", "loss", "shortfall", "score", "count")
 _OUTPUTS = range(MAX_OUTPUTS + 1)
 
@@ -29,7 +29,7 @@ _OUTPUTS = range(MAX_OUTPUTS + 1)
 def write_findings(message: pb.Findings, findings: Findings) -> None:
     message.passes = findings.passes
     if tally := findings.tally:
-        _write(message.tally, tally, _TALLY, ("errors", "spreads", "log_losses"))
+        _write(message.tally, tally, _TALLY, ("errors", "spreads", "means", "log_losses"))
     if report := findings.report:
         _write(message.report, report, ("trial",), ("losses", "gradient", "curvature", "held_out"))
     if findings.verdict:
@@ -101,7 +101,14 @@ def _read_tally(message: pb.Tally, settings: HeadSettings) -> Tally:
     targets = 0 if settings.multilabel else settings.outputs
     scales = 0 if targets else len(LOGIT_SCALES)
     return Tally(
-        **_read(message, _TALLY, errors=(targets,), spreads=(targets,), log_losses=(scales,))
+        **_read(
+            message,
+            _TALLY,
+            errors=(targets,),
+            spreads=(targets,),
+            means=(targets,),
+            log_losses=(scales,),
+        )
     )
 
 

@@ -174,7 +174,7 @@ def _read_memory(message: pb.Cache, settings: HeadSettings) -> Memory:
         raise InputError("only balanced classes are kept apart, and then all of them")
     parts = (read_summary(part, settings.width, None, weighted=True) for part in message.by_class)
     sample, crowding = _read_sample(message.validation, settings, len(labels))
-    if max(float(sample.counts.sum()), crowding) > max(summary.count, 1):
+    if sample.counts.sum() > summary.count:
         raise InputError("a sample stands for more rows than its summary has")
     return Memory(summary, labels, samples, sample, tuple(parts), crowding=crowding)
 
@@ -197,7 +197,7 @@ def _read_sample(message: pb.Sample, settings: HeadSettings, labels: int) -> tup
     at_most("the number of sampled rows", size, SIZE)
     amounts = tensors.read(message.amounts, "the sample's amounts", size, 3).double()
     placed = len(message.classes) == size and max(message.classes) < max(labels, 1)
-    if not (placed and (amounts >= 0).all() and 1 <= message.crowding < 1e30):
+    if not (placed and (amounts >= 0).all() and 1e-30 < message.crowding <= SIZE):
         raise InputError("a sample needs a known class for each row, and no negative amounts")
     ids, classes = (
         torch.tensor(list(each), device="cpu") for each in (message.ids, message.classes)

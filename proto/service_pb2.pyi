@@ -212,20 +212,24 @@ class Sample(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., amounts: _Optional[_Union[Tensor, _Mapping]] = ..., classes: _Optional[_Iterable[int]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., crowding: _Optional[float] = ...) -> None: ...
 
 class Tally(_message.Message):
-    __slots__ = ("weight", "right", "commonest", "errors", "spreads", "log_losses")
+    __slots__ = ("weight", "right", "commonest", "errors", "spreads", "log_losses", "means", "count")
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     RIGHT_FIELD_NUMBER: _ClassVar[int]
     COMMONEST_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     SPREADS_FIELD_NUMBER: _ClassVar[int]
     LOG_LOSSES_FIELD_NUMBER: _ClassVar[int]
+    MEANS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
     weight: float
     right: float
     commonest: float
     errors: Tensor
     spreads: Tensor
     log_losses: Tensor
-    def __init__(self, weight: _Optional[float] = ..., right: _Optional[float] = ..., commonest: _Optional[float] = ..., errors: _Optional[_Union[Tensor, _Mapping]] = ..., spreads: _Optional[_Union[Tensor, _Mapping]] = ..., log_losses: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    means: Tensor
+    count: int
+    def __init__(self, weight: _Optional[float] = ..., right: _Optional[float] = ..., commonest: _Optional[float] = ..., errors: _Optional[_Union[Tensor, _Mapping]] = ..., spreads: _Optional[_Union[Tensor, _Mapping]] = ..., log_losses: _Optional[_Union[Tensor, _Mapping]] = ..., means: _Optional[_Union[Tensor, _Mapping]] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Trial(_message.Message):
     __slots__ = ("id", "weights", "at_mean", "far", "class_weights", "rows", "folded", "ids", "folds", "recurring")

@@ -76,6 +76,42 @@ def test_rows_that_recur_like_common_words_are_learned(loss):
     assert probe.validation_score_ > 0.9
 
 
+@pytest.mark.parametrize("loss", ["squared", "cross-entropy"])
+@pytest.mark.parametrize("others", [0, 3])
+@pytest.mark.parametrize("coded", ["one-hot", "embedded"])
+def test_rows_that_share_a_category_are_no_copies(loss, others, coded):
+    generator = np.random.default_rng(0)
+    table = np.eye(100) if coded == "one-hot" else generator.standard_normal((100, 120))
+    levels, chances = generator.integers(0, 100, 5000), generator.choice([0.2, 0.8], 100)
+    features = np.c_[table[levels], generator.standard_normal((5000, others))]
+    labels = generator.random(5000) < chances[levels]
+    probe = es.MemoryClassifier(loss).fit(features[:1000], labels[:1000])
+    assert (score := probe.score(features[1000:], labels[1000:])) > 0.75
+    assert probe.validation_score_ == pytest.approx(score, abs=0.05)
+
+
+@pytest.mark.parametrize("loss", ["squared", "cross-entropy"])
+def test_an_oversampled_class_is_a_weighted_one(loss):
+    features, labels = classes(600, 60, 2, 0.2, shares=[0.95, 0.05])
+    counts = np.where(labels, np.random.default_rng(0).poisson(19, 600), 1)
+    weighted = es.MemoryClassifier(loss).fit(features, labels, counts)
+    copied = es.MemoryClassifier(loss).fit(features.repeat(counts, 0), labels.repeat(counts))
+    assert copied.validation_score_ == pytest.approx(weighted.validation_score_)
+    np.testing.assert_allclose(copied.coef_, weighted.coef_, atol=1e-6)
+
+
+def test_one_enormous_weight_leaves_the_other_rows_their_say():
+    features, targets = linear(1200, 20, noise=0.3)
+    regressor = es.MemoryRegressor().fit(features[:600], targets[:600], np.r_[1e12, np.ones(599)])
+    assert regressor.score(features[600:], targets[600:]) > 0.85
+
+
+def test_targets_far_from_zero_keep_their_digits_beside_float32_rows():
+    features, targets = linear(500, 5, noise=0.01)
+    features, targets = features.astype(np.float32), targets + 1.7e9
+    assert es.MemoryRegressor().fit(features, targets).score(features, targets) > 0.999
+
+
 @pytest.mark.parametrize("ridge", [None, 1.0])
 @pytest.mark.parametrize("unit", [1, 1e3, 1e9])
 def test_a_timestamp_beside_columns_of_unit_scale(unit, ridge):
@@ -139,9 +175,11 @@ def test_the_score_of_many_rows_is_near_that_on_new_ones(options):
     assert head.majority_share == pytest.approx(0.7, abs=0.025)
 
 
-def test_labels_that_mean_nothing_score_as_chance_does():
-    features = linear(400, 200, noise=0)[0]
-    score = es.MemoryClassifier().fit(features, np.arange(400) % 4).validation_score_
+@pytest.mark.parametrize("loss", ["squared", "cross-entropy"])
+@pytest.mark.parametrize("width", [5, 200])
+def test_labels_that_mean_nothing_score_as_chance_does(loss, width):
+    features = linear(400, width, noise=0)[0]
+    score = es.MemoryClassifier(loss).fit(features, np.arange(400) % 4).validation_score_
     assert 0.17 < score < 0.33
 
 
@@ -213,6 +251,32 @@ def test_a_stream_goes_on_from_a_fit():
     assert np.abs(after - before).max() < 0.02
 
 
+def test_a_class_that_is_declared_after_a_fit_leaves_the_others_their_scores():
+    features, labels = classes(600, 10, 3, 1.0)
+    probe = es.MemoryClassifier("cross-entropy").fit(features, labels + 1)
+    probe.partial_fit(features[:4], [-100] * 4, classes=[0, 1, 2, 3])
+    assert probe.score(features, labels + 1) > 0.9
+
+
+def test_only_the_ridge_may_change_in_mid_stream():
+    features, targets = linear(200, 5, noise=0.3)
+    regressor = es.MemoryRegressor(ridge=1.0).partial_fit(features[:100], targets[:100])
+    regressor.set_params(ridge=500.0).partial_fit(features[100:], targets[100:])
+    np.testing.assert_allclose(regressor.coef_, truth.ridge(features, targets[:, None], 500)[0][0])
+    with pytest.raises(ValueError, match="only the ridge"):
+        regressor.set_params(half_life=9).partial_fit(features, targets)
+
+
+def test_a_live_head_keeps_its_ridge_but_a_flush_chooses_it_afresh():
+    features, targets = (torch.from_numpy(part) for part in linear(1500, 10, noise=3))
+    correction = es.MemoryCorrection(layer := torch.nn.Linear(10, 1).double())
+    for rows in torch.arange(1500).split(50):
+        layer(features[rows])
+        correction.step(targets[rows])
+    whole = es.MemoryRegressor().fit(features, targets)
+    assert correction.result()["data"].ridge == pytest.approx(whole.ridge_)
+
+
 def test_a_stream_of_many_classes_has_useful_probabilities():
     features, labels = classes(8000, 64, 200, 0.5)
     probe = es.MemoryClassifier("cross-entropy")
@@ -234,3 +298,4 @@ def test_labels_of_minus_100_are_skipped_with_their_rows(loss):
         assert (probe.classes_.tolist(), probe.head_.count) == ([0, 1, 2], 450)
         np.testing.assert_allclose(probe.coef_, clean.coef_, atol=1e-9)
         assert probe.score(*given) == clean.score(features[~skipped], labels[~skipped])
+    assert clean.score(spoilt[0], spoilt[1][:, None]) == clean.score(*spoilt)

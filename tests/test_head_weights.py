@@ -85,6 +85,34 @@ def test_a_private_push_holds_no_row_unless_its_summary_would(class_weight):
     assert few.validation.HasField("rows")
 
 
+def test_no_job_can_talk_a_worker_into_sending_rows():
+    own, fixed = (HeadMethod(HeadSettings(30, private=private)) for private in (True, False))
+    assert own.adopt(fixed).settings.private
+
+
+def test_workers_with_unlike_targets_score_a_servers_head_as_one_process_would(served):
+    """The first one scores a head that has yet to hear of most rows, which must not count."""
+    targets, model = (
+        np.sort(FEATURES[:, 0]) + FEATURES[:, 1],
+        torch.nn.Sequential(torch.nn.Identity()),
+    )
+    features = np.c_[np.sort(FEATURES[:, 0]), FEATURES[:, 2:]]
+    workers, scores = [], []
+    for own in np.array_split(np.arange(6000), 2):
+        with (
+            es.probe(model, "0", ridge=1.0, server=served[1], job="j") as probes,
+            probes.targets(targets[own]),
+        ):
+            model(torch.from_numpy(features[own]))
+        workers.append(probes)
+        scores.append(probes.result()["0"].validation_score)
+    whole, second = es.MemoryRegressor(ridge=1.0).fit(features, targets), slice(3000, None)
+    assert scores[1] == pytest.approx(whole.score(features[second], targets[second]), abs=0.02)
+    assert workers[0].result()["0"].validation_score == pytest.approx(
+        whole.validation_score_, abs=0.02
+    )
+
+
 def test_copies_on_other_workers_count_once_though_their_rows_are_withheld():
     rows, settings = np.arange(0, 6000, 170), HeadSettings(30, private=True)
     once, thrice = (pooled(settings, n, np.tile(rows, n), np.ones(6000)) for n in (1, 3))
@@ -120,6 +148,13 @@ def test_weighted_cross_entropy(class_weight):
     ours = es.MemoryClassifier("cross-entropy", ridge=1.0, class_weight=class_weight)
     found = (x.fit(FEATURES, LABELS, WEIGHTS).predict_proba(FEATURES) for x in (ours, peer))
     np.testing.assert_allclose(*found, atol=0.01)
+
+
+@pytest.mark.parametrize("unit", [1e-50, 1e25])
+def test_cross_entropy_takes_weights_that_float32_cannot_hold(unit):
+    rows, labels = FEATURES[::10].astype(np.float32), LABELS[::10]
+    found = (es.MemoryClassifier("cross-entropy", ridge=w).fit(rows, labels, w) for w in (1, unit))
+    np.testing.assert_allclose(*(each.predict_proba(rows) for each in found), atol=1e-3)
 
 
 def test_flags_give_each_label_a_head(tmp_path):
@@ -161,7 +196,12 @@ def test_bad_labels_and_weights_are_refused_and_lose_nothing(labels, weights, me
 
 @pytest.mark.parametrize(
     ("class_weight", "message"),
-    [({0: -1}, "negative"), ({"0": 2}, "none of the labels"), ("even", "'balanced' or")],
+    [
+        ({0: -1}, "negative"),
+        ({"0": 2}, "none of the labels"),
+        ({0: 0, 1: 0, 2: 0}, "needs two"),
+        ("even", "'balanced' or"),
+    ],
 )
 def test_bad_class_weights(class_weight, message):
     with pytest.raises(ValueError, match=message):

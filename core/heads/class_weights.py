@@ -26,6 +26,12 @@ def class_weights(given: ClassWeight, labels: Sequence[Label], totals: Sequence[
     return torch.tensor(factors or [1.0], dtype=torch.float64, device="cpu")
 
 
+def check_kind(given: ClassWeight, labels: Sequence[Label]) -> None:
+    """A weight for "1" would never reach the label 1."""
+    if given and given != "balanced" and isinstance(given[0][0], str) != isinstance(labels[0], str):
+        raise InputError(f"class_weight names {given[0][0]!r}, but labels are like {labels[0]!r}")
+
+
 def resolved(settings: HeadSettings, targets: Targets, weights: Tensor | None) -> HeadSettings:
     """For a fit whose labels are all at hand: "balanced" as numbers, which need one memory only."""
     if not isinstance(targets, Classes) or not settings.class_weight:

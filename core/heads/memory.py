@@ -38,7 +38,7 @@ class Memory:
     validation: Sample = field(default_factory=Sample.empty)
     by_class: tuple[Summary, ...] = ()
     withholds: bool = False  # whether a push leaves out the validation sample's rows
-    crowding: float = 1.0  # as `Repeats` found it in those
+    crowding: float = 1.0  # see `crowding_in`
 
     @property
     def count(self) -> int:

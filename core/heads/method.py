@@ -1,7 +1,7 @@
 """The method that learns a linear head."""
 
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar
 
 from eigenstream.core.heads.accumulators.base import HeadAccumulator
 from eigenstream.core.heads.accumulators.condensed import CondensedMemory
@@ -62,7 +62,7 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
     def _sample_bytes(self) -> int:
         return SIZE * (40 + (0 if self.settings.private else 4 * self._columns))
 
-    def adopt(self, fixed: Self) -> Self:
+    def adopt(self, fixed: Any) -> Any:
         """No server can talk a worker into sending its rows."""
         private = self.settings.private or fixed.settings.private
         return replace(fixed, settings=replace(fixed.settings, private=private))

@@ -17,7 +17,7 @@ from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.softmax.gradient import CURVATURE, LOGIT_SCALE
 from eigenstream.core.heads.spectrum import Spectra, Spectrum
 from eigenstream.core.heads.targets import Label
-from eigenstream.core.heads.validation.repeats import Repeats, find_repeats, spiky_columns
+from eigenstream.core.heads.validation.repeats import Repeats, crowded, find_repeats, spiky_columns
 from eigenstream.core.heads.validation.sample import merged
 from eigenstream.core.heads.validation.score import Tally, validate
 from eigenstream.core.subspace.summary import pool
@@ -100,7 +100,7 @@ class Pooled:
         found = find_repeats(sample.known(), count, self._settings.width, classes)
         if sample.has_rows:
             return found
-        return replace(found, crowding=sum(m.crowding * m.count for m, _ in self._memories) / count)
+        return crowded(found, sum(m.crowding * m.count for m, _ in self._memories) / count)
 
     @cached_property
     def standardised(self) -> Spectrum:
@@ -126,7 +126,11 @@ class Pooled:
 
     def tally(self, workers: Sequence[Tally]) -> Tally | None:
         """From the sampled rows or, if any are withheld, from what those workers found."""
-        return self._own_tally if self.repeats.sample.has_rows else Tally.total(workers)
+        return (
+            self._own_tally
+            if self.repeats.sample.has_rows
+            else Tally.total(workers, self.summary.count)
+        )
 
     def guess(self, workers: Sequence[Tally], *, scored: bool) -> Guess:
         """With a given ridge, it is validated only if it must be `scored`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -71,10 +72,20 @@ class Head:
         with isolated():
             dtype = working_type(features.dtype)
             mean = self.mean.to(rows.device, dtype)
-            at_mean = (self.bias + self.weight @ mean.to(self.weight)).to(mean)
+            at_mean = self.bias + self.weight @ mean.to(self.weight)
             weight, flat = self.weight.to(mean), features.reshape(-1, len(mean))
             scores = centred_codes(flat, mean, weight)
-            return scores.add_(at_mean).view(*rows.shape[:-1], len(weight))
+            scores = scores.double() if self._far_from_zero else scores
+            return scores.add_(at_mean.to(scores)).view(*rows.shape[:-1], len(weight))
+
+    @cached_property
+    def _far_from_zero(self) -> bool:
+        """Whether float32 would round away what regression targets, such as timestamps, say."""
+        if self.labels:
+            return False
+        explained = self.weight.norm(dim=1) * self.smallest_singular_value
+        spread = explained.clamp_min((self.loss / len(self.bias)) ** 0.5)
+        return bool(((self.bias + self.weight @ self.mean).abs() > 1e4 * spread).any())
 
     def logits(self, scores: Tensor) -> Tensor:
         """Their softmax gives the probabilities or, for a multi-label head, each one's sigmoid."""

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from eigenstream.core.checks import at_most, one_of, positive
 from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.settings import MAX_EXACT_WIDTH
@@ -39,8 +41,8 @@ class HeadSettings:
         positive(width=self.width, half_life=self.half_life, max_age=self.max_age)
         at_most("a head's width", self.width, MAX_EXACT_WIDTH - MAX_OUTPUTS)
         at_most("the number of targets", self.outputs, MAX_OUTPUTS)
-        if self.ridge is not None and not 0 <= self.ridge < math.inf:
-            raise InputError(f"the ridge must be finite and at least 0, not {self.ridge}")
+        if self.ridge is not None and (np.ndim(self.ridge) or not 0 <= self.ridge < math.inf):
+            raise InputError(f"the ridge must be one finite number, at least 0, not {self.ridge}")
         if self.multilabel and not self.outputs:
             raise InputError("a multi-label head needs a column of flags for each label")
         if self.class_weight and self.outputs:

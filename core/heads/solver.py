@@ -161,7 +161,7 @@ class ExactSolver(Solver):
 
     def _tally(self, contributions: Contributions, live: LiveHead) -> Tally | None:
         own = validate_exact(live.head, self.pooled.repeats, self.settings)
-        return own or Tally.total(tallies(contributions))
+        return own or Tally.total(tallies(contributions), live.head.count)
 
 
 def _identities(contributions: Contributions) -> dict[str, tuple[int, bool]]:

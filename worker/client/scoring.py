@@ -1,6 +1,7 @@
 """Scoring heads on a worker's own sampled rows, for a server that is not sent them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from eigenstream.core.heads.findings import Findings
 from eigenstream.core.heads.settings import HeadSettings
@@ -23,6 +24,8 @@ def publish_scores(streams: Iterable[WorkerStream], pull: Callable[[], None]) ->
         stream.live = None
         if live and live.head.count >= published.count:
             tally = own_tally(published.glance(), live, settings)
-            stream.publish_parts(measurement=Findings(tally))
+            stream.publish_parts(
+                measurement=Findings(tally and replace(tally, count=live.head.count))
+            )
             scored = True
     return scored

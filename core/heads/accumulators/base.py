@@ -14,12 +14,13 @@ from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.checks import at_most
 from eigenstream.core.devices import moved
 from eigenstream.core.heads.batches import check_batch, counted
+from eigenstream.core.heads.class_weights import check_kind
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.softmax.gradient import batch_rows
 from eigenstream.core.heads.targets import Classes, Label, united
-from eigenstream.core.heads.validation.repeats import find_repeats
-from eigenstream.core.heads.validation.sample import Sample, merged, sampled
+from eigenstream.core.heads.validation.repeats import crowding_in
+from eigenstream.core.heads.validation.sample import SIZE, Sample, merged, sampled
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.linalg.products import new_rows
 from eigenstream.core.subspace.summary import Summary
@@ -68,8 +69,8 @@ class HeadAccumulator(Accumulator[Memory]):
         if shown or not settings.private:
             return memory
         sample, classes = memory.validation.known(), len(memory.labels)
-        crowding = find_repeats(sample, memory.count, settings.width, classes).crowding
-        return replace(memory, withholds=True, crowding=min(crowding, max(memory.count, 1)))
+        crowding = crowding_in(sample, memory.count, settings.width, classes)
+        return replace(memory, withholds=True, crowding=min(crowding, SIZE))
 
     def restore(self, statistics: Memory) -> None:
         sample = statistics.validation.widened(self.settings.width + self.settings.outputs)
@@ -91,6 +92,7 @@ class HeadAccumulator(Accumulator[Memory]):
         check_batch(batch, self.settings)
         if isinstance(batch.targets, Classes) and not set(batch.targets.labels) <= set(self.labels):
             labels = united(self.labels, batch.targets.labels)
+            check_kind(self.settings.class_weight, labels)
             apart = (
                 len(labels) * self.settings.width**2 * (self.settings.class_weight == "balanced")
             )

@@ -14,6 +14,7 @@ from torch import Tensor
 from eigenstream.core.heads.spectrum import Spectrum
 from eigenstream.core.heads.validation.repeats import Repeats
 
+_PINNING = 1e6  # times the median weight
 _LEAST_ROOM = 1e-7  # between a leverage and 1, below which their difference is rounding
 
 
@@ -36,6 +37,8 @@ class HeldOut:
         self._shares = shares = weights / spectrum.weight
         groups, self._squares = repeats.groups, codes.square()
         self._group_shares = torch.zeros_like(shares).index_add(0, groups, shares)[groups]
+        # Such a row pins the head whatever the ridge, and its leverage cannot be told from 1.
+        self.pinned = self._group_shares > (_PINNING * shares.quantile(0.5)).clamp_min(0.01)
         sizes = groups.bincount()[groups].double()
         self._once = 1 / sizes / (1 / sizes).sum()  # averages over groups, and not over rows
         self._grouped = grouped = (sizes > 1).nonzero()[:, 0]
@@ -66,7 +69,8 @@ class HeldOut:
             lacking = (1 - self._once @ leverage) / _room(freedom / self._independent)
             unseen *= lacking.clamp_min(1)
         copy = (self._shares / self._repeats.sample.counts)[:, None]
-        return Residuals(trained, unseen, trained / _room(copy * own))
+        held = unseen, trained / _room(copy * own)
+        return Residuals(trained, *(trained.where(self.pinned[:, None], each) for each in held))
 
     def _group_means(self, values: Tensor) -> Tensor:
         """For the rows that are in a group with others."""

@@ -1,26 +1,19 @@
-"""Which sampled rows are copies of each other, and so must be held out together."""
+"""Which sampled rows are copies, and so must be held out together, and which simply recur."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from eigenstream.core.heads.validation.sample import SIZE, Sample
-from eigenstream.core.linalg.draws import noise
-from eigenstream.core.linalg.products import gram, matmul
-from eigenstream.core.transfers import to_device
+from eigenstream.core.heads.validation.near_copies import FEW, leaders
+from eigenstream.core.heads.validation.sample import SIZE, Sample, hashed
 
-# A row that is given up to this many times as often as others is taken to have been copied. One
-# that is given far more often, such as a common word or a category, will come up in new rows too.
-_MOST_COPIES = 8
-# The squared distance of near-copies, as a share of that of unrelated rows.
-_NEAR, _FAIRLY_NEAR, _NEARLY_ALL = 0.08, 0.3, 0.85
-_SKETCH = 64  # the dimensions in which distances are measured
-_FEW = 16  # fewer large groups than this, with targets alike in each, are classes and not copies
 PLENTY = 64  # distinct rows for each feature, among which the choice of ridge is hard to mislead
+_OFTEN = 8  # times as often as the usual row
+_NOTABLE = 0.1  # of the rows
 
 
 @dataclass(frozen=True)
@@ -31,48 +24,48 @@ class Repeats:
     chances: Tensor  # that each row had of being sampled
     groups: Tensor  # for each row, the place of the first in its group
     recurring: Tensor  # the share of each row's copies that new rows will repeat
-    distinct: float  # about how many independent rows there are in all, were none near another, less those that have faded
-    crowding: float  # how many rows of all, on average, are near-copies of one, with itself
+    independent: float  # about how many rows in all are neither copies nor faded
     whole: bool  # whether the sample holds every row
-
-    @property
-    def independent(self) -> float:
-        return self.distinct / self.crowding
+    crowding: float = 1.0  # how many rows, on average, are near-copies of one, with itself
 
 
 def find_repeats(sample: Sample, count: int, width: int, classes: int) -> Repeats:
     """`count` is of all the rows, with their copies."""
     sample = sample.filled()
     # A memory from an older release has rows that were never offered to its sample.
-    offered = float(sample.counts.sum()) / count if len(sample) < SIZE else 1.0
-    chances = sample.chances(classes) * offered
-    groups, types = torch.arange(len(sample), device=chances.device), float((1 / chances).sum())
+    offered = float(sample.counts.sum()) / max(count, 1) if len(sample) < SIZE else 1.0
+    alone = groups = torch.arange(len(sample), device=sample.ids.device)
     if not len(sample):
-        return Repeats(sample, chances, groups, chances, count, 1.0, whole=False)
-    if sample.has_rows and 2 < types < PLENTY * width:
-        groups = _leaders(sample, width)
+        return Repeats(sample, sample.counts, alone, sample.counts, count, whole=False)
+    chances = sample.chances(classes) * offered
+    if sample.has_rows and 2 < float((1 / chances).sum()) < PLENTY * width:
+        groups = leaders(sample, width)
+    epochs = _usual(sample.counts, spread=0.5) if len(sample) >= FEW else 1.0
+    most = _most_copies(sample, groups, epochs, float(chances.median()), width)
+    groups = groups if most > 1 else alone
 
     def in_group(values: Tensor) -> Tensor:
         """Each row's own value, and its group's other rows', with those that were not sampled."""
-        return (
-            values
-            + (torch.zeros_like(values).index_add(0, groups, values)[groups] - values) / chances
-        )
+        others = torch.zeros_like(values).index_add(0, groups, values)[groups] - values
+        return values + others / chances
 
-    members, copies = in_group(torch.ones_like(chances)), in_group(sample.counts)
-    # Rows that recur by chance have counts as spread out as Poisson's, and so do sampled copies.
-    sizes = groups.bincount()[groups.unique()].double()
-    variants = 1 + (_usual(sizes, spread=3.0) - 1) / float(chances.median())
-    epochs = _usual(sample.counts, spread=0.5)
-    most = _MOST_COPIES * epochs * variants
-    copied = (most / copies).clamp_max(1)
-    crowding = float((1 + (members.clamp_max(most / epochs) - 1) * copied).mean())
-    ages, stood_for = sample.age_weights, (sample.counts / most).clamp_min(1) / chances
-    distinct = max(
-        float(((stood_for @ ages).square() / (stood_for @ ages.square())).nan_to_num()), 1
-    )
+    members, copies = in_group(torch.ones_like(chances)), in_group(sample.counts) / epochs
+    copied = (most / copies).clamp_max(1) if most > 1 else (copies < 1.5).double()
+    crowding = float((1 + (members.clamp_max(most) - 1) * copied).mean())
+    ages, rows = sample.age_weights, (sample.counts / epochs / most).clamp_min(1) / chances
+    distinct = max(float(((rows @ ages).square() / (rows @ ages.square())).nan_to_num()), 1)
     whole = len(sample) < SIZE and offered == 1
-    return Repeats(sample, chances, groups, 1 - copied, distinct, crowding, whole)
+    return Repeats(sample, chances, groups, 1 - copied, distinct / crowding, whole, crowding)
+
+
+def crowding_in(sample: Sample, count: int, width: int, classes: int) -> float:
+    """By what factor the independent rows would be overcounted with the sample's rows withheld."""
+    blind, seeing = (find_repeats(x, count, width, classes) for x in (sample.withheld(), sample))
+    return blind.independent / seeing.independent if seeing.independent else 1.0
+
+
+def crowded(repeats: Repeats, crowding: float) -> Repeats:
+    return replace(repeats, independent=repeats.independent / crowding, crowding=crowding)
 
 
 def spiky_columns(repeats: Repeats, width: int) -> Tensor | None:
@@ -85,52 +78,35 @@ def spiky_columns(repeats: Repeats, width: int) -> Tensor | None:
     return support < min(len(features) / 8, 5)
 
 
+def _most_copies(sample: Sample, groups: Tensor, epochs: float, chance: float, width: int) -> float:
+    """How many rows of a group, in one epoch, are taken for copies. Any more will recur."""
+    if sample.has_rows and epochs * len(sample) < sample.counts.sum() and _disagree(sample, width):
+        return 1.0
+    firsts = groups.unique()
+    members = groups.bincount()[firsts].double()
+    if (members > 1).double().mean() > 0.8 and (usual := _usual(members, spread=3.0)) > 1:
+        return _OFTEN * (1 + (usual - 1) / chance)  # every row was augmented
+    sizes = torch.zeros_like(sample.counts).index_add(0, groups, sample.counts)[firsts] / epochs
+    singles, several = (sizes < 1.5).sum(), ((sizes >= 1.5) & (sizes <= _OFTEN / 2)).sum()
+    if sizes[sizes > _OFTEN].sum() < _NOTABLE * sizes.sum() or singles < len(sizes) / 5:
+        return _OFTEN
+    # Words come once, twice and often. Oversampling leaves nothing in between.
+    return 1.0 if several > singles / 20 else math.inf
+
+
+def _disagree(sample: Sample, width: int) -> bool:
+    """Whether the same features often come with other targets, as those of copies would not."""
+    _, places, kinds = hashed(sample.rows[:, :width]).unique(
+        return_inverse=True, return_counts=True
+    )
+    return bool(sample.counts[kinds[places] > 1].sum() > _NOTABLE * sample.counts.sum())
+
+
 def _usual(counts: Tensor, spread: float) -> float:
     """The count that all have in common, as when a data set is given several times, or else 1.
 
     They have one if the square of their interquartile range is within `spread` times their median.
+    For rows that recur by chance, and for a sample of copies, it is 1.8 times.
     """
     low, middle, high = torch.quantile(counts, counts.new_tensor([0.25, 0.5, 0.75])).tolist()
     return float(middle) if (high - low) ** 2 <= spread * middle else 1.0
-
-
-def _leaders(sample: Sample, width: int) -> Tensor:
-    """For each row, the first that is near it, in its features and in its targets."""
-    features, targets = sample.rows.double().tensor_split([width], 1)
-    features = features - features[0]
-    sizes = sample.classes.bincount().clamp_min(1)
-    sums = features.new_zeros(len(sizes), width).index_add(0, sample.classes, features)
-    # Rows of a tight class are near each other, and yet no copies.
-    points = _sketched(features.sub_((sums / sizes[:, None])[sample.classes]))
-    spreads, alone = gram(points.T), torch.arange(len(points), device=points.device)
-    dimensions = float(spreads.trace().square() / spreads.square().sum())
-    if not dimensions >= 0.5:  # every row is its class's mean
-        return alone
-    chance = (0.1 / len(points)) ** (2 / dimensions)  # in few dimensions, rows lie near by it
-    alike = sample.classes[:, None] == sample.classes
-    if targets.numel():
-        aims = _sketched(targets - targets.mean(0))
-        alike &= torch.cdist(aims, aims) <= math.sqrt(
-            2 * _NEAR * float(aims.square().sum(1).mean())
-        )
-    products, squares = gram(points), points.square().sum(1, keepdim=True) / 2
-    # Some rows are fairly near others in any real data. If nearly all are, they were made so.
-    for reach, least in ((min(_FAIRLY_NEAR, chance), _NEARLY_ALL), (min(_NEAR, chance), 0)):
-        near = (products > (1 - reach) * (squares + squares.T)) & alike
-        leaders = near.fill_diagonal_(True).byte().argmax(1)
-        for _ in range(3):  # a row's leader may have one of its own
-            leaders = leaders[leaders]
-        sizes = leaders.bincount()
-        if (sizes[leaders] > 1).double().mean() >= least or sizes.max() == 1:
-            break
-    clusters = targets.numel() and sizes.count_nonzero() < min(_FEW, len(leaders) / 4)
-    return alone if clusters else leaders
-
-
-def _sketched(centred: Tensor) -> Tensor:
-    """With columns of one scale, in few dimensions, and with about the same distances."""
-    scales: Tensor = torch.linalg.vector_norm(centred, dim=0)
-    points = (centred / scales.where(scales > 0, 1)).float()
-    if points.shape[1] <= _SKETCH:
-        return points
-    return matmul(points, to_device(noise((points.shape[1], _SKETCH), seed=0), points.device))

@@ -131,13 +131,13 @@ def merged(samples: Sequence[Sample], labels: int) -> Sample:
 def row_ids(features: Tensor, targets: Targets) -> Tensor:
     """A 64-bit hash of each row with its target, the same on every device."""
     if isinstance(targets, Tensor):
-        codes = _mixed(_hashed(targets))
+        codes = _mixed(hashed(targets))
     else:
         codes = _label_codes(targets.labels)[targets.index]
-    return _mixed(_hashed(features) + to_device(codes, features.device))
+    return _mixed(hashed(features) + to_device(codes, features.device))
 
 
-def _hashed(rows: Tensor) -> Tensor:
+def hashed(rows: Tensor) -> Tensor:
     """The sum of each 32-bit word times a constant of its own, which wraps around."""
     dtype = working_type(rows.dtype)
     words = rows.shape[1] * dtype.itemsize // 4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from eigenstream.core.heads.validation.repeats import Repeats
 from eigenstream.core.transfers import to_device
 
 LOGIT_SCALES = tuple(2 ** (step / 2) for step in range(-2, 26))  # those that are tried
+_RECENT = 0.8
 _NO_RIDGE = 1e-5  # of the least variance; held-out predictions need some ridge to be defined
 
 
@@ -29,12 +30,22 @@ class Tally:
     commonest: float  # the rows of the commonest class, or set of flags
     errors: Tensor  # squared, for each regression target
     spreads: Tensor  # the same, had the prediction been the mean
+    means: Tensor  # of those targets
     log_losses: Tensor  # for each of `LOGIT_SCALES`
+    count: int = 0  # of the rows in the head that a worker scored
 
     @classmethod
-    def total(cls, tallies: Sequence[Tally]) -> Tally | None:
-        sums: Any = (sum(parts) for parts in zip(*(vars(t).values() for t in tallies), strict=True))
-        return cls(*sums) if any(tally.weight for tally in tallies) else None
+    def total(cls, tallies: Sequence[Tally], count: int) -> Tally | None:
+        """For a head of `count` rows. What was found of one with far fewer says nothing of it."""
+        if not (
+            parts := [each for each in tallies if each.weight and each.count >= _RECENT * count]
+        ):
+            return None
+        sums: Any = (sum(values) for values in zip(*(vars(x).values() for x in parts), strict=True))
+        total = cls(*sums)
+        means = torch.stack([each.means * (each.weight / total.weight) for each in parts]).sum(0)
+        between = sum(each.weight * (each.means - means).square() for each in parts)
+        return replace(total, spreads=total.spreads + between, means=means, count=count)
 
     @property
     def score(self) -> float:
@@ -63,7 +74,7 @@ def validate(regression: Regression, repeats: Repeats, settings: HeadSettings) -
         # Holding a row out makes its class the rarer, which alone would lose every close call.
         shares = held_out.group_shares[:, None]
         unseen += centred * shares / (1 - shares)
-    weights, recurring = sample.weights / repeats.chances, repeats.recurring
+    weights, recurring = sample.weights / repeats.chances * ~held_out.pinned, repeats.recurring
     weights = torch.cat([weights * (1 - recurring), weights * recurring])
     predictions = torch.cat([unseen, targets - found.recurring])
     rows = ((weights > 0) & predictions.isfinite().all(1)).nonzero()[:, 0]
@@ -91,18 +102,22 @@ def _tallied(
         return None
     total, nothing = float(weights.sum()), torch.zeros(0, dtype=torch.float64, device="cpu")
     if settings.outputs and not settings.multilabel:
-        shifted = targets - targets[0]
-        spreads = weights @ (shifted - weights @ shifted / total).square()
-        return Tally(
-            total, 0, 0, (weights @ (targets - scores).square()).cpu(), spreads.cpu(), nothing
-        )
+        means = targets[0] + weights @ (targets - targets[0]) / total
+        sums = (weights @ (targets - guess).square() for guess in (scores, means))
+        return Tally(total, 0, 0, next(sums).cpu(), next(sums).cpu(), means.cpu(), nothing)
     kinds = targets.unique(dim=0, return_inverse=True)[1] if settings.outputs else targets.argmax(1)
     commonest = float(kinds.cpu().bincount(weights.cpu()).max())
     right = float(weights @ _are_right(scores, targets, settings).double())
     narrow, soft = scores.float(), _softened(targets, len(scores), settings).float()
     losses = torch.stack([_log_losses(narrow * scale, soft, settings) for scale in LOGIT_SCALES])
     return Tally(
-        total, right, commonest, nothing, nothing, (losses.double() @ (weights * emphasis)).cpu()
+        total,
+        right,
+        commonest,
+        nothing,
+        nothing,
+        nothing,
+        (losses.double() @ (weights * emphasis)).cpu(),
     )
 
 
