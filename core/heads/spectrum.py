@@ -8,6 +8,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from eigenstream.core.linalg.blocks import centred_codes
 from eigenstream.core.linalg.decompose import descending_eigh
 from eigenstream.core.linalg.graded import BLURRED, graded_svd
 from eigenstream.core.linalg.gram_schmidt import EPSILON
@@ -17,6 +18,7 @@ from eigenstream.core.transfers import to_host
 
 _GRADED = 1e3  # the ratio of two columns' spreads past which a plain eigensolve loses the smaller
 _ALIKE = 1.5  # that within which standardising the columns changes little
+_PRIOR_ROWS = 4  # how many rows' worth of evidence the columns' scales are
 _ROUNDING = 1e-14  # a spread below this share of a column's mean is float64's own
 
 
@@ -38,7 +40,7 @@ class Spectrum:
         return self.scales is not None
 
     def codes(self, features: Tensor) -> Tensor:
-        return (features - self.mean) @ self.directions.T
+        return centred_codes(features, self.mean, self.directions)
 
     def inverse(self, ridges: Tensor) -> Tensor:
         """1 / (variance + ridge), for each code and each of these ridges."""
@@ -89,10 +91,10 @@ class Spectra:
         Few rows estimate it badly, and then the columns' scales say more. Those of a table differ
         by their units, which mean nothing. Those of pixels or activations are alike, and do.
         """
-        if len(self._logs) < 2 or self._unlike < _ALIKE + 8 / math.sqrt(rows):
+        if len(self._logs) < 2 or self._unlike < _ALIKE + 5 / math.sqrt(rows):
             return math.inf
         low, high = self._logs.quantile(self._logs.new_tensor([0.25, 0.75])).tolist()
-        return 0.005 + min(max(1.5 - (high - low), -0.15), 1) / math.sqrt(rows)
+        return 0.002 + min(max(1 - (high - low), -1), 1) * _PRIOR_ROWS / rows
 
     def standardised(self, spiky: Tensor | None = None) -> Spectrum:
         """A `spiky` column's spread rests on a few rows, so it counts as no less than the usual."""

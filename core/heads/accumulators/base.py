@@ -20,7 +20,7 @@ from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.softmax.gradient import batch_rows
 from eigenstream.core.heads.targets import Classes, Label, united
 from eigenstream.core.heads.validation.repeats import crowding_in
-from eigenstream.core.heads.validation.sample import SIZE, Sample, merged, sampled
+from eigenstream.core.heads.validation.sample import SIZE, Sample, extended
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.linalg.products import new_rows
 from eigenstream.core.subspace.summary import Summary
@@ -113,8 +113,8 @@ class HeadAccumulator(Accumulator[Memory]):
         weights = age_weights if batch.weights is None else age_weights * batch.weights
         if isinstance(targets, Classes):
             targets = Classes(self.labels, targets.among(self.labels))
-        new = sampled(batch.rows, targets, weights, age_weights, len(self.labels))
-        return merged([before, new], len(self.labels))
+        faded = Batch(batch.rows, targets, weights=weights)
+        return extended(before, faded, age_weights, len(self.labels))
 
     def _joined(self, batch: Batch) -> Tensor:
         features, targets, width = batch.rows, batch.targets, self.settings.width

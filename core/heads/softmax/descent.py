@@ -18,9 +18,9 @@ from eigenstream.core.heads.spectrum import Spectrum
 from eigenstream.core.transfers import numbers
 
 _HISTORY = 12
-_NOISE = 1e-7  # in a loss that is summed from float32 logits, as a share of it
+_NOISE = 1e-7  # in a loss that is a mean over float32 logits, for each unit of it and at least
 _SMALL_LOSS = 1e-4  # below which a shortfall is a share of this, as separable rows have no least
-_PATIENCE = 10  # passes in which the loss does not fall
+_PATIENCE = 10  # passes in which neither the loss nor the shortfall falls
 _FLAT = 1e-12  # a floor on a curvature, which is zero for a class with no rows
 
 
@@ -58,7 +58,7 @@ class Descent:
     ) -> Generator[Trial, Report, Point]:
         """Until the shortfall is within the tolerance, or for at most so many more passes."""
         penalty = numbers(ridges, point.heads.device)[:, None] * self._penalised
-        last, lowest, idle = self.passes + passes, math.inf, 0
+        last, lowest, nearest, idle = self.passes + passes, math.inf, math.inf, 0
         # With no history, the mean curvature promises too much.
         lengths = torch.full_like(point.heads[:, :1, :1], 1.0 if self._pairs else 0.3)
         while True:
@@ -67,14 +67,15 @@ class Descent:
             slope = _dot(gradient, direction)
             figures = (-slope / 2 / (loss + _SMALL_LOSS)).max(), loss.sum()
             self.shortfall, total = torch.stack(figures).tolist()
-            lowest, idle = (total, 0) if total < lowest else (lowest, idle + 1)
+            idle = 0 if total < lowest or self.shortfall < nearest else idle + 1
+            lowest, nearest = min(lowest, total), min(nearest, self.shortfall)
             # However little a head at zero can gain, its first steps decide its predictions.
             near = self.shortfall <= (tolerance if len(self._pairs) > 1 else 0)
             if near or self.passes >= last or idle > _PATIENCE:
                 return point
             new = yield from self.measure(point.heads + lengths * direction)
             rise, promised = self._loss(new, penalty) - loss, lengths * slope
-            fell = rise <= 1e-4 * promised + _NOISE * loss
+            fell = rise <= 1e-4 * promised + _NOISE * (loss + 1)
             step, change = new.heads - point.heads, new.gradient - point.gradient
             self._pairs = [
                 *self._pairs[1 - _HISTORY :],

@@ -10,12 +10,13 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial, reduce
 
 import torch
 from torch import Tensor
 
+from eigenstream.core.accumulator import Batch
 from eigenstream.core.heads.targets import Classes, Label, Targets
 from eigenstream.core.linalg.precision import working_type
 from eigenstream.core.transfers import to_device
@@ -98,20 +99,17 @@ class Sample:
         return (bars[self.classes] * self.age_weights.clamp_min(_LEAST_AGE_WEIGHT)).clamp_max(1)
 
 
-def sampled(
-    features: Tensor, targets: Targets, weights: Tensor, age_weights: Tensor, labels: int
-) -> Sample:
-    """Of one batch, whose classes are already among all the `labels` so far."""
-    ids, device = row_ids(features, targets), features.device
-    classes = to_device(targets.index, device) if isinstance(targets, Classes) else ids * 0
-    weights, age_weights = (to_device(each, device) for each in (weights, age_weights))
-    whole = Sample(ids, torch.ones_like(weights), weights, age_weights, classes, features[:, :0])
-    kept, sources = _reduced(whole, labels)
-    rows = features.index_select(0, sources).to(working_type(features.dtype))
+def extended(before: Sample, batch: Batch, age_weights: Tensor, labels: int) -> Sample:
+    """With a batch whose weights have faded, and whose classes are among all `labels` so far."""
+    features, targets, device = batch.rows, batch.targets, batch.rows.device
+    ids, rows = row_ids(features, targets), features.to(working_type(features.dtype))
     if isinstance(targets, Tensor):
-        values = to_device(targets, device).index_select(0, sources)
-        rows = torch.cat([rows, values.to(working_type(values.dtype))], 1)
-    return replace(kept, rows=rows)
+        rows = torch.cat([rows, to_device(targets, device).to(working_type(targets.dtype))], 1)
+    classes = to_device(targets.index, device) if isinstance(targets, Classes) else ids * 0
+    assert batch.weights is not None
+    weights, age_weights = (to_device(each, device) for each in (batch.weights, age_weights))
+    new = Sample(ids, torch.ones_like(weights), weights, age_weights, classes, rows)
+    return _joined(before if len(before) else new[ids[:0]], new, labels)
 
 
 def merged(samples: Sequence[Sample], labels: int) -> Sample:
@@ -121,11 +119,8 @@ def merged(samples: Sequence[Sample], labels: int) -> Sample:
         return given[0] if given else Sample.empty()
     if not all(sample.has_rows for sample in given):
         given = [sample.withheld() for sample in given]
-    kept = given[0]
-    for sample in given[1:]:  # one at a time, so that many workers need no more memory than two
-        parts = (torch.cat([getattr(s, f.name) for s in (kept, sample)]) for f in fields(Sample))
-        kept = _reduced(Sample(*parts), labels)[0]
-    return kept
+    # One at a time, so that many workers need no more memory than two.
+    return reduce(partial(_joined, classes=labels), given)
 
 
 def row_ids(features: Tensor, targets: Targets) -> Tensor:
@@ -168,6 +163,17 @@ def _shifted(values: Tensor, bits: int) -> Tensor:
     return (values >> bits) & ((1 << 64 - bits) - 1)
 
 
+def _joined(first: Sample, second: Sample, classes: int) -> Sample:
+    pairs = zip(*(vars(each.withheld()).values() for each in (first, second)), strict=True)
+    kept, sources = _reduced(Sample(*map(torch.cat, pairs)), classes)
+    if not (sources.is_cpu and len(first) and first.rows.dtype == second.rows.dtype):
+        return replace(kept, rows=torch.cat([first.rows, second.rows]).index_select(0, sources))
+    # A CPU can count the few new rows at no wait, and so needs no copy of both samples.
+    rows, new = first.rows.index_select(0, sources.clamp_max(len(first) - 1)), sources >= len(first)
+    rows[new] = second.rows[sources[new] - len(first)]
+    return replace(kept, rows=rows)
+
+
 def _reduced(sample: Sample, classes: int) -> tuple[Sample, Tensor]:
     """With copies joined, and at most `SIZE` places. Also where each of those came from."""
     ids, order = sample.ids.sort()
@@ -179,11 +185,11 @@ def _reduced(sample: Sample, classes: int) -> tuple[Sample, Tensor]:
     sources = joined(order, "amax")
     counts, weights = (joined(each[order], "sum") for each in (sample.counts, sample.weights))
     ages = joined(sample.age_weights[order], "amax")
-    distinct = replace(sample.withheld()[sources], counts=counts, weights=weights, age_weights=ages)
+    distinct = replace(sample[sources], counts=counts, weights=weights, age_weights=ages)
     priorities = distinct.priorities()
     sure = (_places_in_class(distinct.classes, priorities) < _quota(classes)) & (counts > 0)
     kept = priorities.where(~sure, -1).sort(stable=True).indices[:SIZE]
-    return replace(distinct[kept], rows=sample.rows.index_select(0, sources[kept])), sources[kept]
+    return distinct[kept], sources[kept]
 
 
 def _quota(classes: int) -> int:
