@@ -20,6 +20,7 @@ from eigenstream.core.heads.validation.sample import SIZE
 MOST_PASSES = 2000
 PASSES_TO_VALIDATE = 200  # a fit that is allowed fewer spends them all on its own head
 _STEP = math.sqrt(10)  # between the ridges that are tried
+_LEAST_START = 0.1  # of the usual direction's variance
 _MOST_STEPS = 16
 _ROUGH, _ROUGH_PASSES = 3e-4, 50  # the shortfall that a fold's head may have, and its most passes
 _FINE = CONVERGED / 5
@@ -127,9 +128,12 @@ class LogisticFit:
     def _first_ridge(self, spectrum: Spectrum) -> tuple[float, float]:
         """Where to begin, and the least ridge that the folds can vouch for."""
         guess, repeats = self._guess, self._repeats
-        own = guess.regression.spectrum
-        scale = float(spectrum.variances.log().median().exp() / own.variances.log().median().exp())
-        ridge = guess.ridge * scale if len(spectrum.variances) else 1.0
+        if not len(variances := spectrum.variances):
+            return 1.0, 0.0
+        usual = float(variances.quantile(0.5))
+        ridge = guess.ridge * usual / float(guess.regression.spectrum.variances.quantile(0.5))
+        # A guess that fits its few rows exactly has next to no ridge, far below any that is of use.
+        ridge = max(ridge, _LEAST_START * usual * spectrum.weight / repeats.independent)
         # Near-copies that were not sampled, or whose rows are withheld, fall into several folds.
         leaks = repeats.crowding > _CROWDED and not (repeats.whole and repeats.sample.has_rows)
         return ridge * _STEP, ridge / _STEP / 1.01 if leaks else 0.0

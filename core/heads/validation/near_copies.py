@@ -16,6 +16,7 @@ FEW = 16  # fewer groups than this are categories, and not a data set that was c
 _NEAR, _FAIRLY_NEAR = 0.08, 0.3
 _NEARLY_ALL = 0.85
 _SKETCH = 64  # the dimensions in which distances are measured
+_BLOCK = 512  # rows that are compared with the others at a time
 _CHECKED = 512  # rows whose nearest neighbours' targets are compared with their own
 
 
@@ -54,10 +55,16 @@ def leaders(sample: Sample, width: int) -> Tensor:
 
 def _grouped(points: Tensor, alike: Tensor, by_chance: float) -> Tensor:
     """Some rows are fairly near others in any real data. If nearly all are, they were made so."""
-    products, squares = gram(points), points.square().sum(1, keepdim=True) / 2
+    halves = points.square().sum(1) / 2
     for reach, least in ((_FAIRLY_NEAR, _NEARLY_ALL), (_NEAR, 0)):
-        near = (products > (1 - min(reach, by_chance)) * (squares + squares.T)) & alike
-        found = near.fill_diagonal_(True).byte().argmax(1)
+        bars, firsts = (1 - min(reach, by_chance)) * halves, []
+        for start in range(0, len(points), _BLOCK):
+            own, earlier = slice(start, start + _BLOCK), slice(start + _BLOCK)
+            near = matmul(points[own], points[earlier].T) > bars[own, None] + bars[earlier]
+            near &= alike[own, earlier]
+            near.diagonal(start).fill_(True)
+            firsts.append(near.byte().argmax(1))
+        found = torch.cat(firsts)
         for _ in range(3):  # a row's leader may have one of its own
             found = found[found]
         sizes = found.bincount()
