@@ -88,8 +88,8 @@ class Model:
 
 
 def bare(model, train):
-    """The model's own peak shows within a few batches."""
-    for ids, _ in train[:4]:
+    """Over as many batches as the others, since the allocator's peak creeps up."""
+    for ids, _ in train:
         model(ids)
     return list
 
@@ -179,7 +179,7 @@ def compare(train, test):
 def growth(every, count):
     # glibc then returns each large block at once. That is slower, but a peak varies far less.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 17)
-    own = apart(bare, 1, every)["peak"]
+    own = apart(bare, 1, every[:count])["peak"]
     peaks = {
         n * ROWS: apart(probes, 1, list(islice(cycle(every), n)))["peak"] - own
         for n in (count, 10 * count)
