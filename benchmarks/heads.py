@@ -19,22 +19,26 @@ from tests import truth
 from tests.processes import finish, run, start
 
 
-def speed(features, labels, test_features, test_labels):
+def speed(features, labels, *test):
+    compare([(features[:1000, :64].copy(), labels[:1000]), (features, labels)], *test)
+
+
+def many(features, labels, *test):
+    """Ten noisy versions of each image."""
+    pixels, chance = data.images()[0], np.random.default_rng(0)
+    noisy = (pixels + 0.05 * chance.standard_normal(pixels.shape, np.float32) for _ in range(10))
+    compare([(np.vstack(list(map(data.relu_features, noisy))), np.tile(labels, 10))], *test)
+
+
+def compare(sets, test_features, test_labels):
     warnings.simplefilter("ignore")  # LogisticRegression stops at its default 100 iterations
-    pixels, chance, lines = data.images()[0], np.random.default_rng(0), []
-    noisy = [
-        data.relu_features(pixels + 0.05 * chance.standard_normal(pixels.shape, np.float32))
-        for _ in range(10)
-    ]
-    for x, y in (
-        (features[:1000, :64].copy(), labels[:1000]),
-        (features, labels),
-        (np.vstack(noisy), np.tile(labels, 10)),
-    ):
+    lines = []
+    for x, y in sets:
         for ours, theirs, targets in (
             (es.MemoryClassifier(), RidgeClassifierCV(), y),
             (es.MemoryRegressor(), RidgeCV(), np.eye(10, dtype=np.float32)[y]),
             (es.MemoryClassifier("cross-entropy"), LogisticRegression(), y),
+            (es.MemoryClassifier("cross-entropy", passes=9), LogisticRegression(), y),
         ):
             timings = race({model: partial(model.fit, x, targets) for model in (ours, theirs)}, 3)
             guesses = [model.predict(test_features[:, : x.shape[1]]) for model in timings]
@@ -117,12 +121,12 @@ def workers(features, labels, test_features, test_labels):
             ]
             for site in sites:
                 finish(site).succeeded()
-            passes = 1 + (real.status().pushes["accepted"] - before) * 512 / 5 / len(labels)
+            pushes = (real.status().pushes["accepted"] - before) / 5
             lines.append(
                 (
                     f"cross-entropy, 5 sites of 2 classes, {job}",
                     accuracy(es.load(folder / "0")["data"]),
-                    f"{passes:.1f} passes read",
+                    f"{pushes:.0f} pushes a site",
                 )
             )
     table("Real workers", ["run", "accuracy", ""], lines)
@@ -155,7 +159,7 @@ def rates(*arrays):
 
 if __name__ == "__main__":
     print(hardware())
-    for part in sys.argv[1:] or ["speed", "workers", "rates"]:
-        {"speed": speed, "workers": workers, "rates": rates}[part](
+    for part in sys.argv[1:] or ["speed", "many", "workers", "rates"]:
+        {"speed": speed, "many": many, "workers": workers, "rates": rates}[part](
             *(x.numpy() for x in dataset(data.FASHION, 0))
         )

@@ -15,13 +15,15 @@ import transformers as hf
 from matplotlib.figure import Figure
 from scipy.special import expit, softmax
 from sklearn import metrics
-from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import eigenstream as es
+from eigenstream.core.errors import InputError
 from eigenstream.core.heads.result import Head
 from eigenstream.launch import evaluation
 from eigenstream.worker.tasks import batches
+from eigenstream.worker.tasks.head import HeadTask
 from eigenstream.worker.tasks.pretrained import Pretrained
 from tests import truth
 from tests.models import WORDS, gpt2, recorded, tokens
@@ -313,6 +315,30 @@ def test_a_fit_says_its_score_and_whether_it_converged():
     said = fit("labels.npy", "--loss", "cross-entropy", "--passes", 2).succeeded().err
     gap = re.match("warning: the fit did not converge: its penalised loss is about (.*)%", said)
     assert float(gap[1]) == pytest.approx(100 * es.load("head")["data"].shortfall, rel=0.05)
+
+
+@pytest.mark.parametrize("form", ["many.npy", "many.parquet"])
+def test_cross_entropy_reads_rows_again_that_are_too_many_to_keep(form, monkeypatch):
+    monkeypatch.setattr("eigenstream.worker.tasks.head._KEPT_BYTES", 0)
+    saved(form, FEATURES if form.endswith("npy") else {"row": list(FEATURES)})
+    flags = "--targets", "labels.npy", "--loss", "cross-entropy", "--ridge", 30, "--out", "head"
+    call("fit-head", form, *flags).succeeded()
+    head, peer = es.load("head")["data"], LogisticRegression(C=1 / 30, tol=1e-10)
+    found = head.probabilities(head.scores(torch.from_numpy(FEATURES)))
+    np.testing.assert_allclose(
+        found, peer.fit(FEATURES, LABELS).predict_proba(FEATURES), atol=0.005
+    )
+
+
+def test_a_fit_that_resumes_on_a_server_is_scored_on_all_its_rows(served, monkeypatch):
+    """The server holds no sampled row, so the worker finds them again."""
+    flags = "labels.npy", "--ridge", 30, "--server", served[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(HeadTask, "refine", mock.Mock(side_effect=InputError("stopped")))
+        fit(*flags).refused("stopped")
+    fit(*flags).succeeded()
+    whole = es.MemoryClassifier(ridge=30).fit(FEATURES, LABELS).validation_score_
+    assert es.load("head")["data"].validation_score == pytest.approx(whole)
 
 
 def test_other_weights_make_another_job(served):

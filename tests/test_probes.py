@@ -361,8 +361,8 @@ def test_a_class_weight_that_no_row_has_had_is_named(caplog):
                 model(ROWS)
             probes.result()
             assert caplog.messages == ["class_weight names 3, which no row has had"] * warned
-    probed(model, "1", ROWS, LABELS, class_weight={"1": 5})
-    assert "class_weight names '1'" in caplog.text
+    with pytest.raises(ValueError, match="class_weight names '1', but labels are like 0"):
+        probed(model, "1", ROWS, LABELS, class_weight={"1": 5})
 
 
 @pytest.mark.parametrize("task", ["regress", "multi-label"])

@@ -84,7 +84,7 @@ class Pooled:
         return Choice(self.summary.count, ridges, spectrum.standardised, spiky, scale)
 
     @property
-    def penalty(self) -> int:
+    def ridge_factor(self) -> int:
         """On a softmax's weights, for a ridge of 1. Two classes split a logistic regression's."""
         return 2 if len(self.labels) == 2 else 1
 
@@ -117,7 +117,9 @@ class Pooled:
         if settings.ridge is None:
             spectra = self.spectra, lambda: self.standardised
             return cross_validated(*spectra, self.repeats, factors, settings)
-        ridge = settings.ridge * (1 if settings.loss == "squared" else self.penalty / CURVATURE)
+        ridge = settings.ridge * (
+            1 if settings.loss == "squared" else self.ridge_factor / CURVATURE
+        )
         return Regression(self.spectra.raw, mean.new_full((1,), ridge), factors)
 
     @property
@@ -143,7 +145,7 @@ class Pooled:
             # A logit's weights are larger than a score's by about one over the class's variance.
             rarity = 1 / float(self.spectra.target_variances.mean().clamp_min(1e-12))
             squared = float(regression.ridges.median())
-            given = CURVATURE * squared / max(scale, rarity) / self.penalty
+            given = CURVATURE * squared / max(scale, rarity) / self.ridge_factor
         if tally is None:
             return Guess(regression, scale, given, 0.0, None)
         loss = float(tally.log_losses.min()) / tally.weight

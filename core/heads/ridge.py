@@ -37,9 +37,12 @@ class Regression:
         spectrum = self.spectrum
         return spectrum.affine(spectrum.cross * spectrum.inverse(self.ridges), spectrum.target_mean)
 
+    def weights(self, repeats: Repeats) -> Tensor:
+        """That the sampled rows have in it."""
+        return repeats.sample.weights * self.class_weights[repeats.sample.classes]
+
     def held_out(self, repeats: Repeats) -> HeldOut:
-        weights = repeats.sample.weights * self.class_weights[repeats.sample.classes]
-        return HeldOut(self.spectrum, repeats, weights, self.independent)
+        return HeldOut(self.spectrum, repeats, self.weights(repeats), self.independent)
 
 
 def cross_validated(
@@ -59,7 +62,7 @@ def cross_validated(
 
     def best_on(spectrum: Spectrum) -> tuple[Regression, Tensor]:
         start = Regression(spectrum, variances.new_zeros(1), class_weights, repeats.independent)
-        ridges, errors = _walk(start, repeats, variances, settings)
+        ridges, errors = _best_ridges(start, repeats, variances, settings)
         return Regression(spectrum, ridges, class_weights, repeats.independent), errors + floor
 
     raw, errors = best_on(spectra.raw)
@@ -71,18 +74,17 @@ def cross_validated(
     return other if (errors / other_errors).log().mean() > margin else raw
 
 
-def _walk(
+def _best_ridges(
     start: Regression, repeats: Repeats, variances: Tensor, settings: HeadSettings
 ) -> tuple[Tensor, Tensor]:
     """The best ridges and their errors. It stops once the training error alone is worse."""
     spectrum, ridges = start.spectrum, _candidates(start.spectrum)
-    sample = repeats.sample
-    weights = sample.weights * start.class_weights[sample.classes]
-    effective = spectrum.weight**2 / float((weights.square() / repeats.chances).sum() or math.inf)
-    plenty = min(effective, repeats.independent) > PLENTY * len(spectrum.mean)
-    estimate = (_by_sample if sample.has_rows and not plenty else _by_freedom)(
-        start, repeats, settings
-    )
+    squares = float((start.weights(repeats).square() / repeats.chances).sum()) or math.inf
+    rows = min(spectrum.weight**2 / squares, repeats.independent)  # uneven weights make them fewer
+    if repeats.sample.has_rows and rows <= PLENTY * len(spectrum.mean):
+        estimate = _by_sample(start, repeats, settings)
+    else:
+        estimate = _by_freedom(spectrum, repeats.independent)
     best = ridges[-1].expand(settings.outputs or 1)
     least = torch.full_like(best, math.inf)
     for ridge in ridges[:, None]:
@@ -129,8 +131,8 @@ def _by_sample(start: Regression, repeats: Repeats, settings: HeadSettings) -> E
         mixing = noise((cross.shape[1], _MOST_COLUMNS), seed=0).sign() / math.sqrt(_MOST_COLUMNS)
         mixing = to_device(mixing.double(), cross.device)
         targets, cross = targets @ mixing, cross @ mixing
-    shares = sample.weights * start.class_weights[sample.classes] / repeats.chances
-    shares, recurring = shares / spectrum.weight, repeats.recurring
+    shares = start.weights(repeats) / repeats.chances / spectrum.weight
+    recurring = repeats.recurring
 
     def estimate(ridge: Tensor, trained: Tensor) -> Tensor:
         found = held_out.residuals(targets, cross, ridge)
@@ -141,12 +143,11 @@ def _by_sample(start: Regression, repeats: Repeats, settings: HeadSettings) -> E
     return estimate
 
 
-def _by_freedom(start: Regression, repeats: Repeats, settings: HeadSettings) -> Estimate:
+def _by_freedom(spectrum: Spectrum, rows: float) -> Estimate:
     """Generalised cross-validation (Golub, Heath and Wahba, 1979), which needs no rows.
 
-    Copies count once. With under one degree of freedom left, its score says nothing.
+    `rows` are the independent ones. With under one degree of freedom left, its score says nothing.
     """
-    spectrum, rows = start.spectrum, repeats.independent
 
     def estimate(ridge: Tensor, trained: Tensor) -> Tensor:
         left = rows - spectrum.intercept - spectrum.variances @ spectrum.inverse(ridge)

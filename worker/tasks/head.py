@@ -100,15 +100,14 @@ class HeadTask:
     def _examiner(self, shard: Shard) -> Iterator[Examiner]:
         """Parquet rows that are too many to keep go to a temporary file first."""
         dataset, size = self.dataset, self._piece_rows()
-        outputs = (
-            len(self.targets.labels) if isinstance(self.targets, Classes) else self.settings.outputs
-        )
+        labels = self.targets.labels if isinstance(self.targets, Classes) else ()
         start, stop = dataset.span(shard.index, shard.count)
 
         def blocks(pieces: Iterator[Piece], first: int) -> Iterator[Batch]:
             for piece in pieces:
+                batch = self._batch(piece, first, shard)
                 yield from parts_of(
-                    batch := self._batch(piece, first, shard), block_rows(batch.rows, outputs)
+                    batch, block_rows(batch.rows, len(labels) + self.settings.outputs)
                 )
 
         own = partial(dataset.pieces, size, shard.index, shard.count)
@@ -122,10 +121,8 @@ class HeadTask:
                 for piece in own():
                     file.write(piece.rows.numpy().data)
                 file.flush()
-                plain = Dataset(
-                    [RawFile(Path(file.name), stop - start, dataset.width, dataset.dtype, 0)]
-                )
-                yield Examiner(lambda: blocks(plain.pieces(size), start))
+                plain = RawFile(Path(file.name), stop - start, dataset.width, dataset.dtype, 0)
+                yield Examiner(lambda: blocks(Dataset([plain]).pieces(size), start))
 
     def _batch(self, piece: Piece, first: int, shard: Shard) -> Batch:
         """`first` is the place in the whole dataset that the piece's own places count from."""

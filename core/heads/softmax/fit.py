@@ -88,7 +88,7 @@ class LogisticFit:
 
     def _converge(self, choice: _Choice) -> Generator[Trial, Report, Verdict]:
         spectrum, head, loss = choice.spectrum, choice.head, choice.loss
-        descent = Descent(spectrum, partial(self._pose, None), self._pooled.penalty)
+        descent = Descent(spectrum, partial(self._pose, None), self._pooled.ridge_factor)
         if self._left > 0:
             point = yield from descent.measure(head)
             point = yield from descent.minimise(point, choice.ridges, _FINE, self._left - 1)
@@ -105,7 +105,7 @@ class LogisticFit:
 
         The heads start from nothing, since any other start has seen the rows that they lack.
         """
-        descent = Descent(spectrum, partial(self._pose, deal), self._pooled.penalty)
+        descent = Descent(spectrum, partial(self._pose, deal), self._pooled.ridge_factor)
         folds = min(math.ceil(FOLDS * SIZE / self._repeats.independent), FOLDS)
         (codes, outputs), budget = spectrum.cross.shape, self._left // 3
         origin = yield from descent.measure(spectrum.cross.new_zeros(folds, outputs, codes + 1))

@@ -89,7 +89,7 @@ class SoftmaxSolver(Solver):
         return (each for each in verdicts if len(each.ridges) in (1, self.settings.outputs))
 
     def _penalties(self, ridges: tuple[float, ...]) -> Tensor:
-        return numbers(ridges, self._spectrum.mean.device) * self.pooled.penalty
+        return numbers(ridges, self._spectrum.mean.device) * self.pooled.ridge_factor
 
     def _figures(self) -> dict[str, Any]:
         chosen = {"ridge": one_or_all(self._ridges), "standardised": self._spectrum.standardised}

@@ -36,23 +36,18 @@ class HeldOut:
         self._codes = codes = spectrum.codes(repeats.sample.rows[:, : len(spectrum.mean)])
         self._shares = shares = weights / spectrum.weight
         groups, self._squares = repeats.groups, codes.square()
-        self._group_shares = torch.zeros_like(shares).index_add(0, groups, shares)[groups]
+        self.group_shares = torch.zeros_like(shares).index_add(0, groups, shares)[groups]
         # Such a row pins the head whatever the ridge, and its leverage cannot be told from 1.
-        self.pinned = self._group_shares > (_PINNING * shares.quantile(0.5)).clamp_min(0.01)
+        self.pinned = self.group_shares > (_PINNING * shares.quantile(0.5)).clamp_min(0.01)
         sizes = groups.bincount()[groups].double()
         self._once = 1 / sizes / (1 / sizes).sum()  # averages over groups, and not over rows
         self._grouped = grouped = (sizes > 1).nonzero()[:, 0]
         self._group_of = groups[grouped].unique(return_inverse=True)[1]
         self._centres = self._group_means(codes)
 
-    @property
-    def group_shares(self) -> Tensor:
-        """Of all the weight, for each row's group."""
-        return self._group_shares
-
     def residuals(self, targets: Tensor, cross: Tensor, ridges: Tensor) -> Residuals:
         """For centred targets, their covariance with the codes, and one ridge or one each."""
-        spectrum, grouped, shares = self._spectrum, self._grouped, self._group_shares[:, None]
+        spectrum, grouped, shares = self._spectrum, self._grouped, self.group_shares[:, None]
         inverse, intercept = spectrum.inverse(ridges), float(spectrum.intercept)
         trained = targets - self._codes @ (cross * inverse)
         own = self._squares @ inverse + intercept
@@ -75,7 +70,7 @@ class HeldOut:
     def _group_means(self, values: Tensor) -> Tensor:
         """For the rows that are in a group with others."""
         grouped, places = self._grouped, self._group_of
-        parts = (self._shares / self._group_shares).nan_to_num()[grouped, None] * values[grouped]
+        parts = (self._shares / self.group_shares).nan_to_num()[grouped, None] * values[grouped]
         return torch.zeros_like(parts).index_add(0, places, parts)[places]
 
 
