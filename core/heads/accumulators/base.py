@@ -29,6 +29,7 @@ from eigenstream.core.transfers import to_device
 if TYPE_CHECKING:
     from eigenstream.core.heads.live import LiveHead
 
+HOLD = 1024  # rows to gather before summing them, as each sum costs some passes over the memory
 PIECE_ROWS = 8192  # at a time, since rows are copied to be joined with their targets
 _MOST_BY_CLASS = 1 << 28  # values in all the classes' covariances: 2 GB
 
@@ -40,8 +41,6 @@ class HeadAccumulator(Accumulator[Memory]):
 
     def __init__(self, settings: HeadSettings) -> None:
         self.settings = settings
-        # Rows to gather before summing them, as each sum costs some passes over the memory.
-        self._hold = min(max(4 * settings.width, 1024), SIZE)
         self.restore(Memory(Summary.empty(settings.width + settings.outputs)))
 
     @property

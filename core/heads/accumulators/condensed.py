@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.accumulators.base import PIECE_ROWS, HeadAccumulator
+from eigenstream.core.heads.accumulators.base import HOLD, PIECE_ROWS, HeadAccumulator
 from eigenstream.core.heads.batches import concatenated, copied, parts_of
 from eigenstream.core.heads.class_weights import class_weights
 from eigenstream.core.heads.memory import Memory, exact_summary
@@ -65,7 +65,7 @@ class CondensedMemory(HeadAccumulator):
             if batch.at_once:
                 times, self._clock = torch.full_like(times, end), end
             self._held_rows += len(piece.rows)
-            ripe = self._held_rows >= self._hold
+            ripe = self._held_rows >= HOLD
             self._held = (*self._held, _Held(piece if ripe else copied(piece), times))
             if ripe:
                 self.settle()

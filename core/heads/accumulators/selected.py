@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.heads.accumulators.base import PIECE_ROWS, HeadAccumulator
+from eigenstream.core.heads.accumulators.base import HOLD, PIECE_ROWS, HeadAccumulator
 from eigenstream.core.heads.batches import concatenated, copied, counted, parts_of
 from eigenstream.core.heads.memory import Memory, exciting
 from eigenstream.core.heads.validation.sample import Sample
@@ -70,5 +70,5 @@ class SelectedMemory(HeadAccumulator):
 
     def _set_aside(self, batch: Batch) -> None:
         self._unselected = [*self._unselected, copied(batch)]
-        if sum(len(each.rows) for each in self._unselected) >= self._hold:
+        if sum(len(each.rows) for each in self._unselected) >= HOLD:
             self._memory, self._unselected = self.glance(), []
