@@ -14,7 +14,7 @@ test: .venv/.ready
 # The tests on the lowest version of everything that pyproject.toml allows. It downloads a few GB.
 test-oldest: tree
 	python3 -m venv --clear build/oldest
-	sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | tr '>' = >build/oldest/pins
+	sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | tr '>' = >build/oldest/pins
 	build/oldest/bin/pip install -q -r build/oldest/pins hypothesis pandas peft psutil pytest-timeout pytest-xdist
 	PYTHONPATH=$(CURDIR)/build/tree build/oldest/bin/python -m pytest -q -n 2 --dist worksteal
 

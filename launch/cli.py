@@ -12,7 +12,10 @@ from eigenstream.launch import fit_commands
 from eigenstream.launch import options as o
 from eigenstream.launch.console import report_failures, show_logs
 from eigenstream.launch.options import option
+from eigenstream.launch.row_flags import RowFlags
+from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.proto.access import Access
+from eigenstream.store.locations import locate
 
 app = typer.Typer(
     help="Learn top-k subspaces and linear heads from rows, on many workers, with no barrier.",
@@ -21,7 +24,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 Rows = Annotated[list[str], typer.Argument(help=o.ROWS)]
-ResultFile = Annotated[Path, typer.Argument(help="A file from fit, fit-head or export.")]
+ResultFile = Annotated[
+    Path, typer.Argument(help="A file from fit, fit-head or export.", parser=locate)
+]
 
 
 @app.command()
@@ -45,10 +50,11 @@ app.command()(fit_commands.fit_head)
 
 
 @app.command()
+@o.grouped
 def transform(
     result: ResultFile,
     rows: Rows,
-    out: Annotated[Path, option("A .npy or .parquet file to write.")],
+    out: Annotated[Path, o.location("A .npy or .parquet file to write.")],
     whiten: Annotated[bool, option("Give each code unit variance.", None, "--whiten")] = False,
     normalize: Annotated[
         bool, option("Give each row unit length.", None, "--normalize", "--normalise")
@@ -62,13 +68,14 @@ def transform(
         bool, option("Write each class's probability, not labels.", None, "--probabilities")
     ] = False,
     stream: o.StreamName = None,
-    column: o.Column = None,
+    *,
+    reading: RowFlags,
 ) -> None:
     """Write the rows' codes in a subspace, or a head's predictions for them."""
     from eigenstream.launch.transform import TransformOptions, transform_rows
 
     options = TransformOptions(whiten, normalize, rank, dtype, scores, probabilities)
-    transform_rows(result, stream, rows, column, options, out)
+    transform_rows(result, stream, rows, reading, options, out)
 
 
 @app.command()
@@ -77,15 +84,15 @@ def evaluate(
     head: ResultFile,
     rows: Rows,
     *,
-    files: o.TargetFlags,
+    files: TargetFlags,
     stream: o.StreamName = None,
-    column: o.Column = None,
+    reading: RowFlags,
     json: Annotated[bool, option("Print JSON, on one line.", None, "--json")] = False,
 ) -> None:
     """Score a head on row files and their targets."""
     from eigenstream.launch.evaluation import evaluate_head
 
-    evaluate_head(head, stream, rows, column, files, as_json=json)
+    evaluate_head(head, stream, rows, reading, files, as_json=json)
 
 
 @app.command()

@@ -19,6 +19,7 @@ from eigenstream.launch.cluster import run
 from eigenstream.launch.console import say
 from eigenstream.launch.fitting import plan_rows
 from eigenstream.launch.options import Launch
+from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.tables import table
 from eigenstream.proto.access import Access
 from eigenstream.store.results import ROWS_STREAM, load
@@ -44,7 +45,7 @@ def run_demo(workers: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         path, out = Path(name, "digits.npy"), Path(name, "digits.safetensors")
         np.save(path, rows)
-        plan = plan_rows([str(path)], None, SubspaceOptions(RANK, method="sketch"), out)
+        plan = plan_rows([str(path)], RowFlags(), SubspaceOptions(RANK, method="sketch"), out)
         run(plan, Launch(workers), Access())
         subspace = load(out).subspace(ROWS_STREAM)
     covariance = np.cov(rows.T, dtype=np.float64)

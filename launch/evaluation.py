@@ -17,11 +17,12 @@ from eigenstream.core.linalg.precision import refuse_non_finite
 from eigenstream.launch import head_words as words
 from eigenstream.launch.console import say
 from eigenstream.launch.hosting import tune_malloc
-from eigenstream.launch.options import TargetFlags
 from eigenstream.launch.progress import showing_progress
+from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.streams import stream_name
 from eigenstream.launch.tables import table
 from eigenstream.launch.target_files import TargetFiles
+from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.results import load
 from eigenstream.store.targets import read_labels, read_targets
@@ -51,12 +52,12 @@ def evaluate_head(
     path: Path,
     stream: str | None,
     patterns: Sequence[str],
-    column: str | None,
+    reading: RowFlags,
     flags: TargetFlags,
     *,
     as_json: bool,
 ) -> None:
-    result, dataset = load(path), Dataset.open(patterns, column)
+    result, dataset = load(path), Dataset.open(patterns, reading.selection())
     head = result.head(stream_name(result, stream))
     figures = _measured(head, dataset, *_prepared(head, flags, dataset.count))
     if unseen := figures.get("unseen_labels"):

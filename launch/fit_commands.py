@@ -6,6 +6,8 @@ import typer
 
 from eigenstream.launch import options as o
 from eigenstream.launch.options import AGE, MODEL, Launch, option
+from eigenstream.launch.row_flags import RowFlags
+from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.proto.access import Access
 
 Rows = Annotated[list[str] | None, typer.Argument(help=o.ROWS)]
@@ -19,8 +21,8 @@ def fit(
     max_rank: Annotated[int, option("The most components that a share may take.", min=1)] = 256,
     method: Annotated[o.Method, option("exact keeps d×d numbers, sketch about 2k×d.")] = "auto",
     center: Annotated[bool, option("Take the mean off the rows.")] = True,
-    column: o.Column = None,
     *,
+    reading: RowFlags,
     source: o.ModelFlags,
     experts: Annotated[
         bool, option("Give each expert of a fused module a subspace.", MODEL, "--experts")
@@ -44,13 +46,13 @@ def fit(
     most, share = fitting.rank_and_share(rank, max_rank)
     options = SubspaceOptions(most, share, method, center, rule, step, half_life, max_age)
     if source.given:
-        reading = fitting.text_options(source, target_field)
+        text = fitting.text_options(source, target_field)
         split = fitting.SplitOptions(source.parts, source.head_width, experts)
         plan = fitting.plan_model(
-            rows, source.model, source.text, source.layers, source.on, reading, options, out, split
+            rows, source.model, source.text, source.layers, source.on, text, options, out, split
         )
     else:
-        plan = fitting.plan_rows(rows, column, options, out)
+        plan = fitting.plan_rows(rows, reading, options, out)
     cluster.run(plan, launch, access)
 
 
@@ -59,10 +61,10 @@ def fit_head(
     out: o.Out,
     rows: Rows = None,
     *,
-    files: o.TargetFlags,
+    files: TargetFlags,
     head: o.HeadFlags,
     passes: Annotated[int | None, option("Passes over the rows, for cross-entropy.", min=1)] = None,
-    column: o.Column = None,
+    reading: RowFlags,
     source: o.ModelFlags,
     labels: o.LabelFlags,
     launch: Launch,
@@ -72,9 +74,9 @@ def fit_head(
     from eigenstream.launch import cluster, head_fitting
 
     if source.given:
-        o.refuse_given("is for row files", files, passes=passes, column=column, stream=head.stream)
+        o.refuse_given("is for row files", files, reading, passes=passes, stream=head.stream)
         plan = head_fitting.plan_probes(rows, source, labels, head, launch, out)
     else:
         o.refuse_given("goes with --model", source, labels)
-        plan = head_fitting.plan_head(rows, column, files, head, passes, launch, out)
+        plan = head_fitting.plan_head(rows, reading, files, head, passes, launch, out)
     cluster.run(plan, launch, access)

@@ -13,9 +13,11 @@ from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.launch import job_names
 from eigenstream.launch.cluster import Plan, fastest_workers
 from eigenstream.launch.options import ModelFlags
+from eigenstream.launch.row_flags import RowFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus import find_corpus
-from eigenstream.store.dataset import Dataset, fingerprint
+from eigenstream.store.dataset import Dataset
+from eigenstream.store.identity import fingerprint
 from eigenstream.store.model_files import check_spares_model
 from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.tasks.batches import TextOptions
@@ -58,14 +60,14 @@ def rank_and_share(rank: float, max_rank: int) -> tuple[int, float | None]:
 
 
 def plan_rows(
-    patterns: Sequence[str] | None, column: str | None, options: SubspaceOptions, out: Path
+    patterns: Sequence[str] | None, reading: RowFlags, options: SubspaceOptions, out: Path
 ) -> Plan:
     if not patterns:
         raise InputError("give row files, or --model with --text and --layers")
-    dataset = Dataset.open(patterns, column)
+    dataset = Dataset.open(patterns, reading.selection())
     check_not_among(out, dataset.paths)
     asked = job_names.of_subspace(options.resolve(dataset.width, dataset.dtype))
-    data = fingerprint(dataset.paths, column)
+    data = fingerprint(dataset.paths, reading.column)
     return plan_over_rows(SubspaceTask(dataset, options), asked, data, out)
 
 

@@ -15,13 +15,16 @@ from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch import fitting, job_names
 from eigenstream.launch.class_weights import class_weight_from
 from eigenstream.launch.cluster import Plan
-from eigenstream.launch.options import HeadFlags, LabelFlags, Launch, ModelFlags, TargetFlags
+from eigenstream.launch.options import HeadFlags, LabelFlags, Launch, ModelFlags
+from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.streams import heads_of, stream_name
 from eigenstream.launch.target_files import TargetFiles
+from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus_labels import survey
-from eigenstream.store.dataset import Dataset, fingerprint
+from eigenstream.store.dataset import Dataset
 from eigenstream.store.documents import Labelling, documents
+from eigenstream.store.identity import fingerprint
 from eigenstream.store.results import ROWS_STREAM, Result, load
 from eigenstream.store.targets import read_targets
 from eigenstream.worker.tasks.head import HeadTask
@@ -30,7 +33,7 @@ from eigenstream.worker.tasks.probes import ProbeTask
 
 def plan_head(
     patterns: Sequence[str] | None,
-    column: str | None,
+    reading: RowFlags,
     flags: TargetFlags,
     head: HeadFlags,
     passes: int | None,
@@ -39,7 +42,8 @@ def plan_head(
 ) -> Plan:
     if not patterns:
         raise InputError("give row files with --targets, or --model with --text and --layers")
-    dataset, files, subspace = Dataset.open(patterns, column), TargetFiles(flags), _basis(head)
+    dataset = Dataset.open(patterns, reading.selection())
+    files, subspace = TargetFiles(flags), _basis(head)
     paths = [*dataset.paths, *files.targets, *files.weights]
     check_not_among(out, paths)
     task = "classify" if head.task == "auto" and head.loss == "cross-entropy" else head.task
@@ -57,7 +61,7 @@ def plan_head(
         source=subspace.fingerprint if subspace else "",
     )
     weighing = [(len(files.weights), flags.weight_column)] if files.weights else []
-    data = fingerprint(paths, column, flags.target_column, passes, *weighing)
+    data = fingerprint(paths, reading.column, flags.target_column, passes, *weighing)
     fit = HeadTask(dataset, targets, settings, subspace, passes, weights)
     plan = fitting.plan_over_rows(fit, job_names.of_head(settings), data, out)
     subspaces = {ROWS_STREAM: subspace} if subspace else {}

@@ -11,6 +11,7 @@ import typer
 
 from eigenstream.core.errors import InputError
 from eigenstream.proto.access import Access
+from eigenstream.store.locations import locate
 
 
 def option(text: str, panel: str | None = None, *names: str, **more: Any) -> Any:
@@ -19,14 +20,17 @@ def option(text: str, panel: str | None = None, *names: str, **more: Any) -> Any
 
 CLUSTER, ACCESS, MODEL, AGE = "Workers and server", "Access", "From a model", "Tracking"
 
-Out = Annotated[Path, option("The file to write. It is replaced only once the new one is whole.")]
-Column = Annotated[
-    str | None, option("The Parquet column or safetensors tensor that holds the rows.")
-]
+
+def location(text: str, panel: str | None = None, *names: str) -> Any:
+    """A flag that takes a path or a URL."""
+    return option(text, panel, *names, parser=locate, metavar="PATH")
+
+
+Out = Annotated[Path, location("The file to write. It is replaced only once the new one is whole.")]
 StreamName = Annotated[str | None, option("Which of the result's streams to use.")]
 Server = Annotated[str, option("The server, as HOST:PORT.", envvar="EIGENSTREAM_SERVER")]
 JobName = Annotated[str, option("The job's name.")]
-ROWS = ".npy, .safetensors or Parquet files, folders or globs."
+ROWS = "Row files, folders, globs or URLs."
 
 
 Method = Literal["auto", "sketch", "exact"]
@@ -114,22 +118,10 @@ class HeadFlags:
     class_weight: Annotated[
         list[str] | None, option("'balanced', or LABEL=WEIGHT once for each class to weigh.")
     ] = None
-    basis: Annotated[Path | None, option("A result whose subspace goes in front of the head.")] = (
-        None
-    )
-    stream: StreamName = None
-
-
-@dataclass(frozen=True)
-class TargetFlags:
-    """The files that give each row its target and its weight."""
-
-    targets: Annotated[list[str] | None, option("One target a row: .npy, Parquet or .txt.")] = None
-    target_column: Annotated[str | None, option("The Parquet column of the targets.")] = None
-    sample_weight: Annotated[
-        list[str] | None, option("One weight a row: .npy, Parquet or .txt.")
+    basis: Annotated[
+        Path | None, location("A result whose subspace goes in front of the head.")
     ] = None
-    weight_column: Annotated[str | None, option("The Parquet column of the weights.")] = None
+    stream: StreamName = None
 
 
 @dataclass(frozen=True)

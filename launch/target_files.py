@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.launch.options import TargetFlags
-from eigenstream.store.dataset import find_files
+from eigenstream.launch.target_flags import TargetFlags
+from eigenstream.store.files import find_files
 from eigenstream.store.targets import SUFFIXES, read_weights
 
 

@@ -18,6 +18,7 @@ from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch.console import say
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.launch.progress import showing_progress
+from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.streams import stream_name
 from eigenstream.store.atomic import check_not_among, check_writable
 from eigenstream.store.dataset import Dataset
@@ -42,11 +43,15 @@ def transform_rows(
     path: Path,
     stream: str | None,
     patterns: Sequence[str],
-    column: str | None,
+    reading: RowFlags,
     options: TransformOptions,
     out: Path,
 ) -> None:
-    began, result, dataset = time.monotonic(), load(path), Dataset.open(patterns, column)
+    began, result, dataset = (
+        time.monotonic(),
+        load(path),
+        Dataset.open(patterns, reading.selection()),
+    )
     check_writable(out)
     check_not_among(out, dataset.paths)
     tune_malloc()

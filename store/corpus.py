@@ -8,8 +8,8 @@ from pathlib import Path
 
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
-from eigenstream.store.dataset import expand
 from eigenstream.store.documents import TABLES
+from eigenstream.store.files import expand
 from eigenstream.store.text import CODECS, format_of
 
 log = logging.getLogger("eigenstream")

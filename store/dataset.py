@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import glob
-import hashlib
-import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -20,88 +16,15 @@ from torch import Tensor
 from eigenstream.core.errors import InputError, NonFiniteRowError
 from eigenstream.core.linalg.precision import working_type
 from eigenstream.core.subspace.in_memory import golden_order
-from eigenstream.store.arrays import MappedFile, RawFile, Run, open_npy, open_safetensors
+from eigenstream.store.files import find_sources
+from eigenstream.store.formats import open_rows
+from eigenstream.store.formats.base import RowFile, Run, Selection
+from eigenstream.store.formats.npy import MappedFile
+from eigenstream.store.formats.raw import RawFile
 
 # Rows that are read together in a shuffled pass. Checkpoints count a shard's position in these,
 # along `golden_order`, so neither can change without a new format.
 CHUNK = 16
-SUFFIXES = (".npy", ".safetensors", ".parquet")
-
-
-class RowFile(Protocol):
-    """One file of any format, which reads runs of its rows into a buffer."""
-
-    @property
-    def path(self) -> Path: ...
-    @property
-    def count(self) -> int: ...
-    @property
-    def width(self) -> int: ...
-    @property
-    def dtype(self) -> torch.dtype: ...
-    def read(self, runs: Sequence[Run], out: Tensor) -> None: ...
-
-
-def find_files(patterns: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
-    """The files that these names, folders and globs stand for, with part-2 before part-10."""
-
-    def choose(files: list[Path]) -> list[Path]:
-        return [file for file in files if file.suffix.lower() in suffixes and not file.is_dir()]
-
-    return expand(patterns, choose, " or ".join(suffixes))
-
-
-def expand(
-    patterns: Sequence[str], choose: Callable[[list[Path]], list[Path]], kind: str
-) -> list[Path]:
-    """As `find_files`. `choose` picks among a folder's files, and its links to other folders."""
-
-    def natural(path: Path) -> list[str | int]:
-        parts = re.split(r"([0-9]+)", str(path))
-        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-    def within(path: Path) -> list[Path]:
-        if not path.is_dir():
-            return [path]
-        inside = (found for found in path.rglob("*") if found.is_symlink() or not found.is_dir())
-        # Names that begin with a dot or an underscore are other programs' bookkeeping.
-        shown = (f for f in inside if all(p[0] not in "._" for p in f.relative_to(path).parts))
-        return choose(list(shown))
-
-    files: dict[Path, Path] = {}
-    for pattern in patterns:
-        matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-        if not matches:
-            raise InputError(f"{pattern}: no such file")
-        found = sorted({f for match in matches for f in within(Path(match))}, key=natural)
-        if not found:
-            raise InputError(f"{pattern} holds no {kind} file")
-        for path in found:
-            if path.resolve() in files:
-                raise InputError(f"{path} is given twice, so its rows would count twice")
-            if not path.stat().st_size:
-                raise InputError(f"{path} is empty")
-            files[path.resolve()] = path
-    return list(files.values())
-
-
-def fingerprint(paths: Sequence[Path], *details: object) -> str:
-    """Tells one set of files from another, by their names, sizes and modification times."""
-    stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return hashlib.sha256(repr((stats, details)).encode()).hexdigest()[:32]
-
-
-def open_file(path: Path, column: str | None) -> RowFile:
-    match path.suffix.lower():
-        case ".npy":
-            return open_npy(path)
-        case ".safetensors":
-            return open_safetensors(path, column)
-        case ".parquet":
-            from eigenstream.store.parquet import ParquetFile
-
-            return ParquetFile(path, column)
-    raise InputError(f"{path} is not a {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file")
 
 
 @dataclass(frozen=True)
@@ -111,6 +34,7 @@ class Piece:
     rows: Tensor  # overwritten by the next piece
     runs: list[Run]
     position: int  # where the shard goes on after this piece
+    missing: Tensor | None = None  # flags the rows that were null, where those are skipped
 
     def index(self) -> Tensor:
         """Each row's place in the whole dataset."""
@@ -135,8 +59,9 @@ class Dataset:
         self.seekable = all(isinstance(file, RawFile | MappedFile) for file in self.files)
 
     @classmethod
-    def open(cls, patterns: Sequence[str], column: str | None = None) -> Dataset:
-        return cls([open_file(path, column) for path in find_files(patterns, SUFFIXES)])
+    def open(cls, patterns: Sequence[str], selection: Selection | None = None) -> Dataset:
+        selection = selection or Selection()
+        return cls([open_rows(source, selection) for source in find_sources(patterns)])
 
     @property
     def paths(self) -> list[Path]:
@@ -170,7 +95,8 @@ class Dataset:
             if shuffled:
                 spans = [(c, c + 1) for c in sorted(golden_order(chunks, start, stop))]
             runs = [(low * CHUNK, min(high * CHUNK, self.count)) for low, high in spans]
-            yield Piece(self._read(runs, buffer), runs, stop - first)
+            rows, missing = self._read(runs, buffer)
+            yield Piece(rows, runs, stop - first, missing)
 
     @contextmanager
     def naming_rows(self, piece: Piece) -> Iterator[None]:
@@ -183,7 +109,7 @@ class Dataset:
             cause = NonFiniteRowError(row - self._starts[file])
             raise InputError(f"{self.files[file].path}: {cause}") from None
 
-    def _read(self, runs: list[Run], buffer: Tensor) -> Tensor:
+    def _read(self, runs: list[Run], buffer: Tensor) -> tuple[Tensor, Tensor | None]:
         by_file: dict[int, list[Run]] = {}
         for start, stop in runs:
             while start < stop:
@@ -191,9 +117,10 @@ class Dataset:
                 offset, end = self._starts[file], min(stop, self._starts[file + 1])
                 by_file.setdefault(file, []).append((start - offset, end - offset))
                 start = end
-        filled = 0
+        filled, missing = 0, torch.zeros(len(buffer), dtype=torch.bool)
         for file, own in by_file.items():
             count = sum(stop - start for start, stop in own)
-            self.files[file].read(own, buffer[filled : filled + count])
+            if (null := self.files[file].read(own, buffer[filled : filled + count])) is not None:
+                missing[filled : filled + count] = null
             filled += count
-        return buffer[:filled]
+        return buffer[:filled], missing[:filled] if missing.any() else None

@@ -72,7 +72,7 @@ def _record_batches(
 ) -> Iterator[tuple[Path, Any]]:
     import pyarrow as pa
 
-    from eigenstream.store.parquet import ParquetFile
+    from eigenstream.store.formats.parquet import ParquetFile
 
     for file in dataset.files:
         alone = Dataset([file])

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.parquet import opened
+from eigenstream.store.formats.parquet import opened
 from eigenstream.store.text import check_expansion
 
 _ROWS = 64  # decoded at a time

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, Label, Targets
 from eigenstream.core.weights import checked_weights, refuse_weightless
-from eigenstream.store.arrays import load_npy, tensor_of
+from eigenstream.store.arrays import tensor_of
+from eigenstream.store.formats.npy import load_npy
 from eigenstream.store.labels import Spellings, is_ignored, number_in
 from eigenstream.store.text import lines
 
@@ -188,7 +189,7 @@ def _typed(words: NDArray[np.str_], path: Path, task: str) -> NDArray[Any]:
 
 
 def _read_parquet(path: Path, column: str | None, noun: str) -> NDArray[Any]:
-    from eigenstream.store.parquet import opened
+    from eigenstream.store.formats.parquet import opened
 
     with opened(path) as file:
         names = file.schema_arrow.names

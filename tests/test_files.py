@@ -11,13 +11,14 @@ import torch
 import eigenstream as es
 from eigenstream.core.errors import InputError
 from eigenstream.store.dataset import Dataset
+from eigenstream.store.formats.base import Selection
 from eigenstream.store.targets import read_targets
 
 ROWS = np.random.default_rng(0).integers(0, 100, (210, 6)).astype(np.float32)
 
 
 def read_all(*patterns, shards=1, shuffled=False, column=None):
-    dataset = Dataset.open([str(pattern) for pattern in patterns], column)
+    dataset = Dataset.open([str(pattern) for pattern in patterns], Selection(column))
     found, seen = np.zeros((dataset.count, dataset.width)), np.zeros(dataset.count, int)
     for shard in range(shards):
         for piece in dataset.pieces(40, shard, shards, shuffled=shuffled and dataset.seekable):

@@ -27,8 +27,8 @@ from eigenstream.core.heads.worker_side import next_findings
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.transfers import to_device
 from eigenstream.proto.streams import StreamSpec
-from eigenstream.store.arrays import RawFile
 from eigenstream.store.dataset import Dataset, Piece
+from eigenstream.store.formats.raw import RawFile
 from eigenstream.store.results import ROWS_STREAM
 from eigenstream.worker.client.scoring import publish_scores
 from eigenstream.worker.tasks.shards import Shard

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.arrays import Run, choose, tensor_of
+from eigenstream.store.arrays import tensor_of
+from eigenstream.store.formats.base import Run, choose
 
 _BATCH_VALUES = 1 << 20  # decoded at a time: 4 MB of float32
 
