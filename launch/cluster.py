@@ -13,7 +13,7 @@ import torch
 
 from eigenstream.core.errors import IncompleteError, InputError, UnavailableError
 from eigenstream.launch import head_words
-from eigenstream.launch.console import say, size
+from eigenstream.launch.console import counted, say, size
 from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
 from eigenstream.launch.options import Launch
 from eigenstream.launch.progress import job_reading, job_status, showing_progress
@@ -23,8 +23,10 @@ from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, split_address
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.store.atomic import check_writable
+from eigenstream.store.identity import Fingerprint
 from eigenstream.store.results import Result
 from eigenstream.worker.client.uplink import retrying
+from eigenstream.worker.tasks.model import CorpusTask
 from eigenstream.worker.tasks.shards import JobConfig, Task, device_for, work
 
 
@@ -35,10 +37,12 @@ class Plan:
     task: Task
     out: Path
     settings: str  # with `data`, this names a job that was given no name
-    data: str  # a fingerprint of the input
+    data: Fingerprint
     shape: str  # the part of that which is the same on every machine
-    rows: int | None
+    rows: int | None  # that will count, unless their vectors are null
     workers: int  # the fastest number; 1 runs in this process
+    read: str  # for the closing line: how many files, and which column
+    note: str = ""  # and anything more, such as where the labels came from
     finish: Callable[[Result], Result] = lambda result: result
 
 
@@ -85,7 +89,14 @@ def run(plan: Plan, launch: Launch, access: Access) -> None:
         sent = retrying(lambda: job_status(link, config.job), config.patience).pushed_bytes
     for warning in filter(None, (result.notice, head_words.shortfall(heads_of(result)))):
         say(f"warning: {warning}")
-    say(f"{_outcome(result, time.monotonic() - began, sent)}; wrote {plan.out}")
+    count = max(answer.count for answer in result.values())
+    whole = None if isinstance(plan.task, CorpusTask) else total
+    skipped = (
+        f"skipped {counted(whole - count, 'row')} with no vector" if whole and whole > count else ""
+    )
+    done = f"{count:,} rows in {time.monotonic() - began:.1f} s, {size(sent)} sent"
+    said = f"read {plan.read}", plan.note, skipped, done, _outcome(result), f"wrote {plan.out}"
+    say("; ".join(filter(None, said)))
 
 
 def fastest_workers(nbytes: int, *, seekable: bool) -> int:
@@ -103,9 +114,9 @@ def _config(plan: Plan, launch: Launch) -> JobConfig:
         raise InputError("a job with several sites needs --server, --job, --site and --expect")
     if launch.job and not launch.server:
         raise InputError("--job names a job on a server, so it needs --server")
-    digest = hashlib.sha256(f"{plan.settings}{plan.data}".encode()).hexdigest()[:16]
+    digest = hashlib.sha256(f"{plan.settings}{plan.data.digest}".encode()).hexdigest()[:16]
     job, site = launch.job or f"fit-{digest}", launch.site or "main"
-    return JobConfig(job, plan.data, site, launch.expect, launch.patience, launch.wait)
+    return JobConfig(job, plan.data.digest, site, launch.expect, launch.patience, launch.wait)
 
 
 def _finished_result(link: Link, job: str) -> Result:
@@ -132,14 +143,12 @@ def _follow(ranks: Rendezvous, plan: Plan, access: Access) -> None:
     ranks.part()
 
 
-def _outcome(result: Result, seconds: float, sent: int) -> str:
-    answers = list(result.values())
-    done = f"{max(answer.count for answer in answers):,} rows in {seconds:.1f} s, {size(sent)} sent"
+def _outcome(result: Result) -> str:
     if heads := heads_of(result):
-        return f"{done}; {head_words.outcome(heads)}"
+        return head_words.outcome(heads)
     subspaces = [result.subspace(name) for name in result]
     kept = sorted(float(subspace.explained_variance_ratio.sum()) for subspace in subspaces)
     least = f"{'at least ' if subspaces[0].lower_bounds else ''}{kept[0]:.2%}"
     if len(kept) > 1:
-        return f"{done}; {len(kept)} layers keep {least} to {kept[-1]:.2%} of their variance"
-    return f"{done}; rank {len(subspaces[0].components)} keeps {least} of the variance"
+        return f"{len(kept)} layers keep {least} to {kept[-1]:.2%} of their variance"
+    return f"rank {len(subspaces[0].components)} keeps {least} of the variance"

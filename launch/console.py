@@ -9,6 +9,14 @@ from eigenstream.core.errors import EigenstreamError
 
 _EXTRAS = {
     "pyarrow": "parquet",
+    "duckdb": "csv",
+    "h5py": "hdf5",
+    "zarr": "zarr",
+    "deltalake": "delta",
+    "upath": "s3",
+    "fsspec": "s3",
+    "s3fs": "s3",
+    "faiss": "faiss",
     "matplotlib": "plot",
     "transformers": "models",
     "huggingface_hub": "models",
@@ -22,6 +30,10 @@ def printable(text: object) -> str:
 
 def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def size(nbytes: float) -> str:

@@ -12,12 +12,13 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.launch import job_names
 from eigenstream.launch.cluster import Plan, fastest_workers
+from eigenstream.launch.console import counted
 from eigenstream.launch.options import ModelFlags
 from eigenstream.launch.row_flags import RowFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus import find_corpus
 from eigenstream.store.dataset import Dataset
-from eigenstream.store.identity import fingerprint
+from eigenstream.store.identity import Fingerprint, fingerprint
 from eigenstream.store.model_files import check_spares_model
 from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.tasks.batches import TextOptions
@@ -133,12 +134,21 @@ def plan_over_corpus(
         shape=f"{sum(path.stat().st_size for path in task.paths):,} bytes of text",
         rows=rows,
         workers=max(torch.cuda.device_count(), 1),
+        read=counted(len(task.paths), "file"),
     )
 
 
-def plan_over_rows(task: SubspaceTask | HeadTask, settings: str, data: str, out: Path) -> Plan:
+def plan_over_rows(
+    task: SubspaceTask | HeadTask, settings: str, data: Fingerprint, out: Path
+) -> Plan:
     dataset = task.dataset
     nbytes = dataset.count * dataset.width * dataset.dtype.itemsize
     shape = f"{dataset.count:,} rows of width {dataset.width}"
     workers = fastest_workers(nbytes, seekable=dataset.seekable)
-    return Plan(task, out, settings, data, shape, dataset.count, workers)
+    return Plan(task, out, settings, data, shape, dataset.count, workers, files_read(dataset))
+
+
+def files_read(dataset: Dataset) -> str:
+    """For a closing line: how many files, and which column."""
+    columns = dict.fromkeys(filter(None, (getattr(file, "origin", "") for file in dataset.files)))
+    return ", ".join([counted(len(dataset.files), "file"), *columns])

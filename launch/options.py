@@ -46,7 +46,7 @@ OutputType = Literal["float64", "float32", "float16"]
 
 @dataclass(frozen=True)
 class Launch:
-    """Where a fit runs."""
+    """Where a fit runs, and whose rows may join its own."""
 
     workers: Annotated[
         int | None,
@@ -68,6 +68,12 @@ class Launch:
     wait: Annotated[
         float, option("Seconds to wait for a missing site or shard.", CLUSTER, min=0)
     ] = 3600.0
+    summary: Annotated[Path | None, location("Also write the summary that merge takes.")] = None
+
+    @property
+    def alone(self) -> bool:
+        """Whether these are all the rows: none will join them from a site, or in a merge."""
+        return self.expect == 1 and self.summary is None
 
 
 @dataclass(frozen=True)
