@@ -1,17 +1,245 @@
-"""Where a file is: on a disk, or in object storage."""
+"""Where a file is, on a disk or at a URL, and reading it there. See docs/storage.md.
 
+A URL is a `UPath`, which has a `Path`'s names and parts. Its bytes come only through this module.
+"""
+
+import atexit
+import hashlib
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar, cast
+
+from eigenstream.core.errors import InputError
+from eigenstream.store import read_ahead
+from eigenstream.store.mounts import on_network_disk
+from eigenstream.store.read_ahead import THREADS, WINDOW, FarFile
+from eigenstream.store.urls import SCHEME, path_of
+from eigenstream.store.urls import filesystem as filesystem
+from eigenstream.store.urls import reporting as reporting
+
+T = TypeVar("T")
+R = TypeVar("R")
+_VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
 
 
-def locate(name: str | Path) -> Path:
-    return Path(name)
+@dataclass(frozen=True)
+class Stamp:
+    """What changes when a file is rewritten."""
+
+    size: int
+    version: str  # an ETag, or a modification time in nanoseconds
+
+
+_listed: dict[str, Stamp] = {}  # of URLs, as they were when they were found
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """The path that a name or a URL stands for."""
+    if hasattr(name, "storage_options"):  # a UPath, with its owner's own settings
+        return cast(Path, name)
+    if not (match := SCHEME.match(text := os.fspath(name))):
+        return Path(text)
+    scheme = match[1].lower()
+    return Path(text[match.end() :]) if scheme == "file" else path_of(text, scheme)
 
 
 def is_local(path: Path) -> bool:
+    """Whether the operating system can open it."""
     return isinstance(path, Path)
+
+
+def is_far(path: Path) -> bool:
+    """Whether each read costs a round trip, as at a URL or on a network disk."""
+    return not is_local(path) or on_network_disk(path)
+
+
+def in_parallel(call: Callable[[T], R], items: Sequence[T], paths: Iterable[Path]) -> list[R]:
+    """`call` of each item: many at once, if any of the paths that they read is far."""
+    if len(items) < 2 or not any(map(is_far, paths)):
+        return [call(item) for item in items]
+    with ThreadPoolExecutor(THREADS, "eigenstream-open") as pool:
+        return list(pool.map(call, items))
+
+
+def stamp(path: Path) -> Stamp:
+    """Of a file, or of all that is in a folder. A URL's is the one that it was found with."""
+    if is_local(path):
+        return _local_stamp(path)
+    if str(path) not in _listed and not listing(path):
+        raise InputError(f"{path}: no such file")
+    return _listed[str(path)]
+
+
+def fresh_stamps(paths: Sequence[Path]) -> list[Stamp | None]:
+    """As they are now, or None for one that is gone. URLs in one folder share a request."""
+
+    def look(group: list[Path]) -> dict[Path, Stamp | None]:
+        if len(group) == 1:
+            return {group[0]: _stamp_now(group[0])}
+        fs, key = filesystem(group[0].parent)
+        with reporting(group[0].parent):
+            fs.invalidate_cache()
+            infos = {i["name"]: i for i in fs.ls(key, detail=True) if i["type"] == "file"}
+        found = ((path, infos.get(filesystem(path)[1])) for path in group)
+        return {path: _stamp_of(info) if info else _stamp_now(path) for path, info in found}
+
+    groups = defaultdict(list)
+    for path in paths:
+        groups[path if is_local(path) or _is_web(path) else path.parent].append(path)
+    looks = in_parallel(look, list(groups.values()), (p for p in paths if not is_local(p)))
+    now = {path: found for each in looks for path, found in each.items()}
+    return [now[path] for path in paths]
+
+
+def listing(path: Path) -> dict[str, Stamp]:
+    """The files under a URL, by their names from there. If it is a file, its own name is ""."""
+    files = _list(path)
+    prefix = str(path).rstrip("/")
+    remember({f"{prefix}/{name}": found for name, found in files.items() if name})
+    if files:
+        remember({str(path): _stamp_of_all(files)})
+    return files
+
+
+def remember(stamps: Mapping[str, Stamp]) -> None:
+    """Take URLs' stamps as known, as a worker does from the process that found the files."""
+    _listed.update(stamps)
 
 
 def reading(path: Path) -> BinaryIO:
     """The file's bytes, for a library to read and seek in."""
-    return path.open("rb")
+    return cast(BinaryIO, read_ahead.Reader(_far(path))) if is_far(path) else path.open("rb")
+
+
+def read_ranges(path: Path, ranges: Sequence[tuple[int, int]], out: memoryview) -> None:
+    """Fill `out` with the bytes at each offset and length, one range after another."""
+    if is_far(path):
+        reader = read_ahead.Reader(file := _far(path))
+        for offset, length in ranges if sum(size for _, size in ranges) <= WINDOW else ():
+            read_ahead.request(file, offset, offset + length)
+        for offset, length in ranges:
+            reader.seek(offset)
+            if reader.readinto(out[:length]) < length:
+                raise _cut_short(path)
+            out = out[length:]
+        return
+    with path.open("rb", buffering=0) as local:
+        descriptor = local.fileno()
+        for offset, length in ranges:
+            while length:  # one call reads at most 2 GB
+                if not (got := os.preadv(descriptor, [out[:length]], offset)):
+                    raise _cut_short(path)
+                out, offset, length = out[got:], offset + got, length - got
+
+
+def read_whole(path: Path) -> bytes:
+    """The file as it is now."""
+    if is_local(path):
+        return path.read_bytes()
+    with reporting(path):
+        fs, key = filesystem(path)
+        return cast(bytes, fs.cat_file(key))
+
+
+def expect(path: Path, length: int) -> None:
+    """Begin to fetch the first bytes of a far file that is soon to be read."""
+    if is_far(path):
+        read_ahead.request(_far(path), 0, length)
+
+
+def local_copy(path: Path) -> Path:
+    """The file on a disk, for a library that takes only a name. A download is kept until exit."""
+    return path if is_local(path) else _download(path, stamp(path))
+
+
+@cache
+def _download(path: Path, _: Stamp) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="eigenstream-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with reading(path) as source, (folder / path.name).open("wb") as copy:
+        shutil.copyfileobj(source, copy, 8 << 20)
+    return folder / path.name
+
+
+def _far(path: Path) -> FarFile:
+    found = stamp(path)
+    return FarFile((str(path), found), found.size, partial(_fetch, path))
+
+
+def _fetch(path: Path, start: int, stop: int) -> bytes:
+    if is_local(path):
+        with path.open("rb") as file:
+            file.seek(start)
+            data = file.read(stop - start)
+    else:
+        with reporting(path):
+            fs, key = filesystem(path)
+            data = fs.cat_file(key, start=start, end=stop)
+    if len(data) > stop - start:
+        raise InputError(f"{path} is on a server that cannot send part of a file; download it")
+    if len(data) < stop - start:
+        raise _cut_short(path)
+    return data
+
+
+def _cut_short(path: Path) -> InputError:
+    return InputError(f"{path} was cut short while it was being read")
+
+
+def _is_web(path: Path) -> bool:
+    """A web server has no folders, only pages."""
+    return str(path).startswith(("http://", "https://"))
+
+
+def _list(path: Path) -> dict[str, Stamp]:
+    with reporting(path):
+        fs, key = filesystem(path)
+        fs.invalidate_cache()
+        try:
+            info = fs.info(key)  # first, since a reader of one object may not list its bucket
+        except FileNotFoundError:
+            if _is_web(path):
+                raise
+            info = {"type": "directory"}
+        if info["type"] == "file" and info["size"] is None:
+            raise InputError(f"{path} is on a server that does not give its size; download it")
+        if info["type"] == "file":
+            return {"": _stamp_of(info)}
+        inside = fs.find(key, detail=True).items()
+    prefix = key.rstrip("/") + "/"
+    files = ((name, info) for name, info in inside if name.startswith(prefix) and name[-1] != "/")
+    return {name.removeprefix(prefix): _stamp_of(info) for name, info in files}
+
+
+def _stamp_now(path: Path) -> Stamp | None:
+    try:
+        if is_local(path):
+            return _local_stamp(path)
+        return _stamp_of_all(files) if (files := _list(path)) else None
+    except (FileNotFoundError, InputError):
+        return None
+
+
+def _stamp_of(info: Mapping[str, Any]) -> Stamp:
+    return Stamp(info["size"], next((str(info[key]) for key in _VERSIONS if info.get(key)), ""))
+
+
+def _local_stamp(path: Path) -> Stamp:
+    if not path.is_dir():
+        return Stamp((found := path.stat()).st_size, str(found.st_mtime_ns))
+    files = (file for file in path.rglob("*") if file.is_file())
+    return _stamp_of_all({str(file.relative_to(path)): _local_stamp(file) for file in files})
+
+
+def _stamp_of_all(files: Mapping[str, Stamp]) -> Stamp:
+    if "" in files:
+        return files[""]
+    digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:32]
+    return Stamp(sum(found.size for found in files.values()), digest)

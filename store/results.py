@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -21,6 +20,7 @@ from eigenstream.core.heads.result import Head
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.store.arrays import safetensors_header
 from eigenstream.store.atomic import replacing
+from eigenstream.store.locations import locate, read_whole
 
 FORMAT = 3
 _THIN = 2  # rows for each component, below which a subspace is little more than its rows
@@ -129,7 +129,7 @@ class Result(Mapping[str, Subspace | Head]):
         return found
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with replacing(Path(path)) as file:
+        with replacing(locate(path)) as file:
             file.write(self.to_bytes())
 
     def to_bytes(self) -> bytes:
@@ -147,11 +147,16 @@ class Result(Mapping[str, Subspace | Head]):
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "the result") -> Result:
+        summary = False
         try:
             tensors = safetensors.torch.load(data)
             metadata = safetensors_header(data)["__metadata__"]
+            summary = "eigenstream-summary" in metadata
             contents, checksum = metadata["eigenstream"], metadata["sha256"]
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            if summary:
+                remedy = "make one from it with eigenstream merge"
+                raise InputError(f"{name} is a summary, not a result; {remedy}") from None
             raise DamagedError(f"{name} is damaged, or is not an eigenstream result") from error
         if checksum != _checksum(contents, tensors):
             raise DamagedError(f"{name} is damaged: its checksum does not match")
@@ -165,8 +170,8 @@ class Result(Mapping[str, Subspace | Head]):
 
 
 def load(path: str | os.PathLike[str]) -> Result:
-    """Open a result file."""
-    return Result.from_bytes(Path(path).read_bytes(), str(path))
+    """Open a result file, by its path or its URL."""
+    return Result.from_bytes(read_whole(found := locate(path)), str(found))
 
 
 def _describe(value: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from eigenstream.core.errors import InputError, LimitError
+from eigenstream.store.locations import reading
 
 MAX_RECORD = 1 << 24  # characters in a line or a record, which takes gigabytes to tokenise
 MAX_EXPANSION = 200  # by decompression; prose expands 3 to 5 times
 # Characters of running text in one document. A checkpoint's position depends on it.
 _DOCUMENT = 100_000
+_BLOCK = 1 << 18  # characters that are split into lines at a time
 _OPENING, _COMMA, _CLOSED, _EMPTY = (
     re.compile(rf"\s*{mark}\s*") for mark in (r"\[", ",", "]", r"\[\s*]")
 )
@@ -58,7 +60,7 @@ def too_long(where: str) -> LimitError:
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
     first, rest = 1, ""
-    for block in _blocks(path):
+    for block in _blocks(path, _BLOCK):
         *whole, rest = parts = (rest + block).split("\n")
         if len(parts[0]) > MAX_RECORD:  # the others lie within one block
             raise too_long(f"{path}: line {first}")
@@ -114,12 +116,12 @@ def _array_items(path: Path) -> Iterator[tuple[str, Any]]:
         yield f"{path}: item {number}", item
 
 
-def _blocks(path: Path) -> Iterator[str]:
-    with path.open("rb") as stored:
+def _blocks(path: Path, size: int = MAX_RECORD) -> Iterator[str]:
+    with reading(path) as stored:
         codec, expanded = CODECS.get(path.suffix.lower()), 0
         try:
             with io.TextIOWrapper(codec(stored) if codec else stored, "utf-8-sig") as file:
-                while block := file.read(MAX_RECORD):
+                while block := file.read(size):
                     check_expansion(path, stored.tell(), expanded := expanded + len(block))
                     yield block
         except UnicodeDecodeError as error:
