@@ -13,7 +13,7 @@ from eigenstream.core.linalg.blocks import block_size
 from eigenstream.core.linalg.precision import isolated, refuse_non_finite
 from eigenstream.core.linalg.products import new_rows
 from eigenstream.core.method import Contribution
-from eigenstream.core.subspace.methods import SummaryRule
+from eigenstream.core.subspace.methods import SeededSketch, SummaryRule
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceSettings, sketch_height
 from eigenstream.core.subspace.sketch import Sketch
@@ -35,7 +35,7 @@ def golden_order(count: int, start: int, stop: int) -> list[int]:
 
 def piece_rows(settings: SubspaceSettings) -> int:
     """How many rows to read at a time: enough for a round's check, and a few tens of MB."""
-    least = max(8 * (settings.height or settings.rank), 1024)
+    least = 1024 if settings.exact else max(8 * (settings.height or settings.rank), 1024)
     return max(least, min((1 << 22) // settings.width, 16384))
 
 
@@ -49,7 +49,7 @@ def strided_pieces(rows: Tensor, size: int) -> list[Tensor]:
 
 @isolated()
 def fit(
-    rows: Tensor, settings: SubspaceSettings, weights: Tensor | None = None
+    rows: Tensor, settings: SubspaceSettings, weights: Tensor | None = None, seed: int = 0
 ) -> tuple[SummaryRule, Accumulator[Summary], Subspace]:
     """The subspace of the rows, with the method and the accumulator that can go on from them."""
     short = (
@@ -58,7 +58,7 @@ def fit(
     if short:  # more passes cost less than a taller sketch
         settings = replace(settings, height=sketch_height(settings.width, settings.rank))
     method = SummaryRule(settings)
-    accumulator = method.accumulator()
+    accumulator = method.accumulator(seed)
     if settings.exact:
         accumulator.add(Batch(rows, weights=weights))
         return method, accumulator, method.solve({"": Contribution(accumulator.snapshot())}, None)
@@ -66,7 +66,7 @@ def fit(
         refuse_marked(unusable(rows, weights))
     if rows.stride(1) != 1:  # as from a data frame, whose single rows are slow to read
         rows = new_rows(rows, *rows.shape).copy_(rows)
-    accumulator.restore(summary := _sketched(rows, weights, settings, short))
+    accumulator.restore(summary := _sketched(rows, weights, settings, short, seed))
     draft = method.draft({"": Contribution(summary)}, None)
     size = max(1 << 14, (1 << 21) // settings.rank)  # about two million codes
     codes = method.measure(draft, rows.split(size), () if weights is None else weights.split(size))
@@ -85,7 +85,7 @@ def _batches(rows: Tensor, weights: Tensor | None, size: int) -> Iterator[Batch]
 
 
 def _sketched(
-    rows: Tensor, weights: Tensor | None, settings: SubspaceSettings, short: bool
+    rows: Tensor, weights: Tensor | None, settings: SubspaceSettings, short: bool, seed: int
 ) -> Summary:
     """One pass or, for `short` rows, a start on a sample and three passes."""
 
@@ -97,7 +97,8 @@ def _sketched(
             refuse_non_finite(rows)  # names the first such row of all, and not of the piece
         return sketch
 
-    sketch, size = Sketch(settings), max(4 * piece_rows(settings), block_size(rows))
+    sketch: Sketch = SeededSketch(settings, seed)
+    size = max(4 * piece_rows(settings), block_size(rows))
     count = len(rows) if weights is None else int(weights.count_nonzero())
     if not short or count < 3 * settings.height:  # so few are only held, and lose nothing
         return read(sketch, size).snapshot()

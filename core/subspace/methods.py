@@ -103,13 +103,21 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
         return FusedUpdate(self.settings.step or polar.GAIN)
 
 
+class SeededSketch(Sketch):
+    """Each seed draws other test matrices."""
+
+    def __init__(self, settings: SubspaceSettings, seed: int) -> None:
+        super().__init__(settings)
+        self._seed = hash((self._seed, seed)) if seed else self._seed
+
+
 class SummaryRule(SubspaceMethod):
     """Workers push a sketch or a covariance of all their rows. The answer is an eigensolve."""
 
-    def accumulator(self) -> Accumulator[Summary]:
+    def accumulator(self, seed: int = 0) -> Accumulator[Summary]:
         settings = self.settings
         if not settings.exact:
-            return Sketch(settings)
+            return SeededSketch(settings, seed)
         # Each of the fewest components that hold a share is above what that share leaves over.
         checked = 0 if (settings.share or 1) <= 1 - RESOLVED_SHARE else settings.rank
         float64 = settings.method == "exact"
@@ -142,7 +150,10 @@ class SummaryRule(SubspaceMethod):
     def draft(self, contributions: Contributions, live: Any) -> Subspace:
         parts, height = _summaries(contributions), _STACKED_SKETCHES * self.settings.height
         pooled = pool(parts) if self.settings.exact else pool_within(parts, height)
-        return eigensolve(pooled, self.settings)
+        settings = self.settings
+        if settings.share and settings.exact and not pooled.dense:  # few rows span few components
+            settings = replace(settings, rank=min(settings.rank, pooled.height))
+        return eigensolve(pooled, settings)
 
     def settled(self, live: LiveBasis) -> bool:
         return live.drift < _SETTLED
@@ -153,11 +164,13 @@ class SummaryRule(SubspaceMethod):
         sketch = (
             settings.height * settings.dtype.itemsize + LOST_ROWS * settings.lost_dtype.itemsize
         )
-        return settings.width * (8 + (8 * settings.width if settings.exact else sketch))
+        exact = 8 * (settings.height or settings.width)
+        return settings.width * (8 + (exact if settings.exact else sketch))
 
     @property
     def wire_bytes(self) -> int:
-        return self.nbytes // 2 if self.settings.exact else self.nbytes  # one triangle travels
+        dense = self.settings.exact and not self.settings.height
+        return self.nbytes // 2 if dense else self.nbytes  # one triangle travels
 
 
 class PlainRule(SubspaceMethod):

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, fields
+from typing import ClassVar
 
 import torch
 
 from eigenstream.core.checks import at_most, one_of, positive
-from eigenstream.core.errors import InputError
+from eigenstream.core.errors import InputError, LimitError
 
 MAX_WIDTH = 65_536
 MAX_EXACT_WIDTH = 16_384  # a float64 covariance of this width takes 2 GB
 MAX_RANK = 2_048
+UNCAPPED = MAX_WIDTH  # as the rank of a share, it lets that take as many components as it needs
+WIDEST_UNCAPPED = 8_192  # such a share needs a whole eigensolve, which takes minutes at this size
 FEW_ROWS = 1_024  # so few are their own exact summary, and solving them takes about 0.1 s
 # A sketch aims itself from the rows so far, so it is rougher with few rows for each component.
 # With at least these many, a height of 3·k or of 2·k keeps the excess residual near 1e-4.
@@ -63,22 +66,41 @@ class SubspaceOptions:
         asked = {option.name: getattr(self, option.name) for option in fields(SubspaceOptions)}
         rank = min(self.rank, width) if self.share else self.rank
         method, summarised, oversampling = self.method, self.rule == "summary", 2
+        # Rows that never fade are their own exact summary, until there are more than the width.
+        own = width if count is None or self.half_life else min(count + shards, width)
         if count is not None:
             each = count / shards / rank if shuffled else 0
             oversampling = 2 if each >= ROWS_FOR_2K else 3 if each >= ROWS_FOR_3K else 4
-            if method == "auto" and summarised and count <= FEW_ROWS and width <= MAX_EXACT_WIDTH:
-                method = "exact"
+            few = count <= FEW_ROWS and width <= (MAX_RANK if self.half_life else MAX_EXACT_WIDTH)
+            method = "exact" if method == "auto" and summarised and few else method
         height = sketch_height(width, rank, oversampling)
         # A row costs d² operations in a covariance's triangle, and 4·p·d in a sketch.
         cheap = width <= min(max(4 * height, 128), MAX_EXACT_WIDTH)
         exact = summarised and (method == "exact" or (method == "auto" and cheap))
+        if self.share and self.rank >= width:
+            _check_uncapped(width, own, exact, method)
+            rank = rank if exact else own
+            height = sketch_height(width, rank, oversampling)
+        if exact:
+            height = own if own < width else 0
         asked |= {"rank": rank, "method": method}
         return SubspaceSettings(
             **asked,
             width=width,
             float64=dtype == torch.float64,
             exact=exact,
-            height=height if summarised and not exact else 0,
+            height=height if summarised else 0,
+        )
+
+
+def _check_uncapped(width: int, most: int, exact: bool, method: str) -> None:
+    """One pass cannot know how many components a share will take, so it must keep the `most`."""
+    affordable = (method == "exact" or most <= WIDEST_UNCAPPED) if exact else most <= MAX_RANK
+    if not affordable:
+        other = ", or the exact method" if width <= MAX_EXACT_WIDTH else ""
+        raise LimitError(
+            f"at width {width:,}, a share of the variance needs a cap on its components "
+            f"(--max-rank, or max_components in PCA){other}"
         )
 
 
@@ -89,13 +111,15 @@ class SubspaceSettings(SubspaceOptions):
     width: int
     float64: bool  # whether the rows need float64
     exact: bool = field(compare=False)  # whether workers keep the whole covariance
-    height: int = field(compare=False)  # p, the rows of a sketch; zero if there is none
+    # p, the rows of a sketch. Of an exact summary, the rows to expect, if they are under the width.
+    height: int = field(compare=False)
+    widest: ClassVar[int] = MAX_WIDTH
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.rank > self.width:
             raise InputError(f"rank {self.rank} is above the rows' width of {self.width}")
-        at_most("the width", self.width, MAX_WIDTH)
+        at_most("the width", self.width, self.widest)
         if self.exact:
             at_most("the exact method's width", self.width, MAX_EXACT_WIDTH)
         else:
