@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
@@ -58,6 +59,11 @@ class Subspace:
         short = int((self.explained_variance_ratio.cumsum(0) < share).sum())
         return self.truncated(min(short + 1, len(self.components)))
 
+    def falls_short(self, share: float) -> bool:
+        """Whether it would take more components than these to hold `share` of the variance."""
+        more = self.rank == len(self.components) < self.width
+        return more and float(self.explained_variance_ratio.cumsum(0)[-1]) < share
+
     def whitening(self) -> Tensor:
         """The factor that gives each code unit variance, or zero where there is none."""
         return self.explained_variance.rsqrt().nan_to_num(posinf=0)
@@ -79,6 +85,17 @@ class Subspace:
             else:
                 codes = centred_codes(flat, mean, basis)
             return codes.view(*rows.shape[:-1], len(basis))
+
+    def split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """In float64, each row's codes, and its squared distance from the subspace."""
+        with isolated():
+            basis = self.components.to(rows.device, torch.float64)
+            mean, codes, residuals = self.mean.to(basis), [], []
+            for block in rows.split(block_size(rows)):
+                centred = block - mean
+                codes.append(centred @ basis.T)
+                residuals.append(centred.addmm_(codes[-1], basis, alpha=-1).square_().sum(1))
+            return torch.cat(codes), torch.cat(residuals)
 
     def inverse_transform(self, codes: Tensor, *, whiten: bool = False) -> Tensor:
         """The rows that these codes stand for."""
