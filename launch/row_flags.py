@@ -8,18 +8,27 @@ from eigenstream.launch.options import option
 if TYPE_CHECKING:
     from eigenstream.store.formats.base import Selection
 
+_COLUMN = "The column or array of the rows. For a column a dimension: e0:e7, 'e*', or repeat it."
+_SKIP = "Skip and count rows with a null or NaN in their vector, or a null label."
+_EXPANSION = "How many times its size a large compressed file may expand to. By default, 200."
+
 
 @dataclass(frozen=True)
 class RowFlags:
     """Which part of each file is its rows."""
 
-    column: Annotated[str | None, option("The column or array that holds the rows.")] = None
-    skip_missing: Annotated[
-        bool, option("Skip and count rows with a null vector or label.", None, "--skip-missing")
-    ] = False
+    columns: Annotated[list[str] | None, option(_COLUMN, None, "--column")] = None
+    skip_missing: Annotated[bool, option(_SKIP, None, "--skip-missing")] = False
+    max_expansion: Annotated[float | None, option(_EXPANSION, min=1)] = None
+
+    @property
+    def column(self) -> str | tuple[str, ...] | None:
+        if not self.columns:
+            return None
+        return self.columns[0] if len(self.columns) == 1 else tuple(self.columns)
 
     def selection(self, *beside: str) -> "Selection":
         """`beside` names the columns that hold labels, weights or ids."""
         from eigenstream.store.formats.base import Selection
 
-        return Selection(self.column, beside, self.skip_missing)
+        return Selection(self.column, beside, self.skip_missing, self.max_expansion)

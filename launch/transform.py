@@ -22,6 +22,8 @@ from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.streams import stream_name
 from eigenstream.store.atomic import check_not_among, check_writable
 from eigenstream.store.dataset import Dataset
+from eigenstream.store.formats import describe
+from eigenstream.store.identity import fingerprint
 from eigenstream.store.outputs import Columns, write_mapped
 from eigenstream.store.results import load
 from eigenstream.worker.tasks.shards import device_for
@@ -47,12 +49,10 @@ def transform_rows(
     options: TransformOptions,
     out: Path,
 ) -> None:
-    began, result, dataset = (
-        time.monotonic(),
-        load(path),
-        Dataset.open(patterns, reading.selection()),
-    )
+    began, result = time.monotonic(), load(path)
     check_writable(out)
+    dataset = Dataset.open(patterns, reading.selection())
+    watching = fingerprint(dataset.paths).unchanged()
     check_not_among(out, dataset.paths)
     tune_malloc()
     model, device, done = result[stream_name(result, stream)], device_for(0), 0
@@ -66,10 +66,12 @@ def transform_rows(
         return _mapped(model, rows.to(device), options)
 
     with showing_progress(lambda: ("transforming", done), dataset.count):
-        write_mapped(dataset, mapper, out, _columns(model, options))
+        skipped = write_mapped(dataset, mapper, out, _columns(model, options), watching)
     if isinstance(model, Head) and _lacks_names(model, options, out):
         say(f"the labels, in order, are {json.dumps(model.labels, ensure_ascii=False)}")
-    say(f"{dataset.count:,} rows in {time.monotonic() - began:.1f} s; wrote {out}")
+    blank = f", {skipped:,} of them missing and left blank" if skipped else ""
+    read = f"{dataset.count:,} rows{blank} ({describe(dataset.files)})"
+    say(f"{read} in {time.monotonic() - began:.1f} s; wrote {out}")
 
 
 def _check_options(model: Subspace | Head, options: TransformOptions) -> None:

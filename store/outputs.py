@@ -1,103 +1,166 @@
 """Streaming a function of rows to a .npy or Parquet file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
+from eigenstream.core.heads.targets import IGNORED_LABEL
 from eigenstream.store.atomic import replacing
 from eigenstream.store.dataset import Dataset, Piece
+from eigenstream.store.formats.base import DERIVED, RowFile, blank_missing
+from eigenstream.store.formats.npy import write_derived_header
 
 Mapper = Callable[[Tensor], NDArray[Any]]
 # In Parquet: a name for the column of each row's values, or a name for each of them.
 Columns = str | tuple[str, ...] | None
 
 
-def write_mapped(dataset: Dataset, mapper: Mapper, out: Path, column: Columns = None) -> None:
-    """Write `mapper` of every row, in order.
+@dataclass(frozen=True)
+class _Block:
+    values: NDArray[Any]
+    missing: NDArray[np.bool_] | None
+    carried: Sequence[Any] = ()
 
-    Parquet output keeps Parquet input's other columns. The vectors' place goes to `column`, which
-    by default has their name.
+
+def write_mapped(
+    dataset: Dataset,
+    mapper: Mapper,
+    out: Path,
+    column: Columns,
+    watching: AbstractContextManager[object],
+) -> int:
+    """Write `mapper` of every row, in order, and return how many rows were missing.
+
+    Parquet output keeps a table's other columns. The vectors' place goes to `column`, which by
+    default has their name. An error from `watching` leaves any earlier output as it was.
     """
-    writers = {".npy": _write_npy, ".parquet": _write_parquet}
-    if out.suffix.lower() not in writers:
+    if (suffix := out.suffix.lower()) not in (".npy", ".parquet"):
         raise InputError(f"{out} must end in .npy or .parquet")
-    with replacing(out) as file:
-        writers[out.suffix.lower()](dataset, mapper, file, column)
+    writer = _Npy(dataset, mapper) if suffix == ".npy" else _Parquet(dataset, mapper, column)
+    blocks, skipped = writer.blocks(), 0
+    first = next(blocks)
+
+    def counted() -> Iterator[_Block]:
+        nonlocal skipped
+        for block in chain([first], blocks):
+            skipped += 0 if block.missing is None else int(block.missing.sum())
+            yield block
+
+    # Parquet packs labels, but hardly codes.
+    packed = suffix == ".parquet" and first.values.dtype.kind != "f"
+    size = 0 if packed else dataset.count * first.values[:1].nbytes
+    with replacing(out, size=size) as file, watching:
+        writer.write(counted(), file)
+    return skipped
 
 
-def _mapped(dataset: Dataset, mapper: Mapper, piece: Piece) -> NDArray[Any]:
+def _mapped(dataset: Dataset, mapper: Mapper, piece: Piece, carried: Sequence[Any] = ()) -> _Block:
     with dataset.naming_rows(piece):
-        return mapper(piece.rows)
+        values = mapper(piece.rows)
+    return _Block(values, None if piece.missing is None else piece.missing.numpy(), carried)
 
 
-def _pieces(dataset: Dataset) -> Iterator[Piece]:
-    return dataset.pieces(max(512, (1 << 21) // dataset.width))
+def _plain_blocks(dataset: Dataset, mapper: Mapper) -> Iterator[_Block]:
+    pieces = dataset.pieces(max(512, (1 << 21) // dataset.width))
+    return (_mapped(dataset, mapper, piece) for piece in pieces)
 
 
-def _write_npy(dataset: Dataset, mapper: Mapper, file: BinaryIO, _: Columns) -> None:
-    for piece in _pieces(dataset):
-        values = np.ascontiguousarray(_mapped(dataset, mapper, piece))
-        if not file.tell():
-            header = np.lib.format.header_data_from_array_1_0(values)
-            header["shape"] = (dataset.count, *values.shape[1:])
-            np.lib.format.write_array_header_1_0(file, header)
-        file.write(values.data)
+@dataclass(frozen=True)
+class _Npy:
+    dataset: Dataset
+    mapper: Mapper
+
+    def blocks(self) -> Iterator[_Block]:
+        return _plain_blocks(self.dataset, self.mapper)
+
+    def write(self, blocks: Iterator[_Block], file: BinaryIO) -> None:
+        for number, block in enumerate(blocks):
+            values = np.ascontiguousarray(block.values)
+            if not number:
+                write_derived_header(file, (self.dataset.count, *values.shape[1:]), values.dtype)
+            if block.missing is not None and block.missing.any():
+                values[block.missing] = _blank(values.dtype)
+            file.write(values.data)
 
 
-def _write_parquet(dataset: Dataset, mapper: Mapper, file: BinaryIO, column: Columns) -> None:
-    import pyarrow.parquet as pq
-
-    batches = _record_batches(dataset, mapper, column)
-    _, first = next(batches)
-    with pq.ParquetWriter(file, first.schema, use_dictionary=False) as writer:
-        writer.write_batch(first)
-        for path, batch in batches:
-            if sorted(batch.schema.names) != sorted(first.schema.names):
-                raise InputError(f"{path} has other columns than {dataset.paths[0]}")
-            try:
-                writer.write_batch(batch.select(first.schema.names).cast(first.schema))
-            except (ValueError, NotImplementedError) as error:
-                raise InputError(
-                    f"{path} has other column types than {dataset.paths[0]}"
-                ) from error
+def _blank(dtype: np.dtype[Any]) -> float | str:
+    """What stands for a missing row, in a format that has no nulls."""
+    if dtype.kind not in "fiU":
+        raise InputError("a .npy file of flags cannot mark a missing row; write a .parquet file")
+    return "" if dtype.kind == "U" else np.nan if dtype.kind == "f" else IGNORED_LABEL
 
 
-def _record_batches(
-    dataset: Dataset, mapper: Mapper, column: Columns
-) -> Iterator[tuple[Path, Any]]:
-    import pyarrow as pa
+class _Parquet:
+    def __init__(self, dataset: Dataset, mapper: Mapper, column: Columns) -> None:
+        from eigenstream.store.formats.carried import carried_schema, place_of_rows
+        from eigenstream.store.formats.tabular import TableRows
 
-    from eigenstream.store.formats.parquet import ParquetFile
+        self.dataset, self.mapper, first = dataset, mapper, dataset.files[0]
+        self.schema = carried_schema(dataset.files)
+        self.place = place_of_rows(first, self.schema)
+        named = first.columns[0] if isinstance(first, TableRows) and not first.wide else "vector"
+        self.names = column or named
+        made = {self.names} if isinstance(self.names, str) else set(self.names)
+        if clash := made & set(self.schema.names):
+            raise InputError(f"{first.path} already has a column named {min(clash)!r}")
 
-    for file in dataset.files:
+    def blocks(self) -> Iterator[_Block]:
+        if not self.schema:
+            return _plain_blocks(self.dataset, self.mapper)
+        return chain.from_iterable(map(self._carrying, self.dataset.files))
+
+    def _carrying(self, file: RowFile) -> Iterator[_Block]:
+        from eigenstream.store.formats.carried import rows_with_columns
+        from eigenstream.store.formats.tabular import TableRows
+
+        assert isinstance(file, TableRows)  # since it has the columns that all have
         alone = Dataset([file])
-        if not isinstance(file, ParquetFile):
-            for piece in _pieces(alone):
-                made = _arrays(_mapped(alone, mapper, piece), column or "vector")
-                yield file.path, pa.record_batch(made)
-            continue
-        for first, batch in file.batches():
-            piece = Piece(file.rows_of(batch, first), [(first, first + len(batch))], 0)
-            made = _arrays(_mapped(alone, mapper, piece), column or file.column)
-            if clash := (made.keys() & batch.schema.names) - {file.column}:
-                raise InputError(f"{file.path} already has a column named {min(clash)!r}")
-            fields, arrays = list(batch.schema), batch.columns
-            place = slice(index := batch.schema.get_field_index(file.column), index + 1)
-            fields[place] = [pa.field(name, array.type) for name, array in made.items()]
-            arrays[place] = made.values()
-            # The old schema's metadata describes the old vectors, and would mislead its readers.
-            yield file.path, pa.record_batch(arrays, schema=pa.schema(fields))
+        for first, found, carried in rows_with_columns(file, self.schema):
+            rows = torch.tensor(found, dtype=self.dataset.dtype)
+            missing = blank_missing(rows) if file.skip_missing else None
+            piece = Piece(rows, [(first, first + len(rows))], 0, missing)
+            yield _mapped(alone, self.mapper, piece, carried)
 
+    def write(self, blocks: Iterator[_Block], file: BinaryIO) -> None:
+        import pyarrow.parquet as pq
 
-def _arrays(values: NDArray[Any], names: str | tuple[str, ...]) -> dict[str, Any]:
-    import pyarrow as pa
+        batches = map(self._batch, blocks)
+        first = next(batches)
+        with pq.ParquetWriter(file, first.schema, use_dictionary=False) as writer:
+            for batch in chain([first], batches):
+                writer.write_batch(batch)
 
-    if not isinstance(names, str):
-        return dict(zip(names, map(pa.array, np.ascontiguousarray(values.T)), strict=True))
-    flat, width = pa.array(values.reshape(-1)), len(values.T)
-    return {names: flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, width)}
+    def _batch(self, block: _Block) -> Any:
+        import pyarrow as pa
+
+        columns = list(zip(self.schema.names, block.carried, strict=True))
+        columns[self.place : self.place] = self._arrays(block).items()
+        # The old schema's metadata describes the old vectors, and would mislead its readers.
+        return pa.record_batch(dict(columns), metadata=DERIVED)
+
+    def _arrays(self, block: _Block) -> dict[str, Any]:
+        import pyarrow as pa
+
+        values, missing = block.values, block.missing
+        if not isinstance(self.names, str):
+            parts = (pa.array(part, mask=missing) for part in np.ascontiguousarray(values.T))
+            return dict(zip(self.names, parts, strict=True))
+        if values.ndim == 1:
+            return {self.names: pa.array(values, mask=missing)}
+        if not self.dataset.files[0].skip_missing:
+            flat = pa.array(values.reshape(-1))
+            return {self.names: pa.FixedSizeListArray.from_arrays(flat, values.shape[1])}
+        # Many readers of Parquet refuse a null among lists of a fixed size.
+        null = np.zeros(len(values), bool) if missing is None else missing
+        ends = np.append(0, np.cumsum(~null) * values.shape[1]).astype(np.int32)
+        flat = pa.array(values[~null].reshape(-1))
+        return {self.names: pa.ListArray.from_arrays(ends, flat, mask=pa.array(null))}

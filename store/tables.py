@@ -9,19 +9,24 @@ from typing import Any
 import pyarrow as pa
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.formats.parquet import opened
+from eigenstream.store.formats.arrow import ArrowTable
+from eigenstream.store.formats.base import Source
+from eigenstream.store.formats.parquet import ParquetTable
+from eigenstream.store.formats.tabular import BatchTable
+from eigenstream.store.locations import stamp
 from eigenstream.store.text import check_expansion
 
-_ROWS = 64  # decoded at a time
-_ARROW_FILE = b"ARROW1"  # how Arrow's file format begins; `datasets` writes the stream format
+_ROWS = 64  # turned into Python objects at a time
 
 
 def table_records(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """Each row after its place, with those of the columns that the file has."""
-    read = _parquet_batches if path.suffix.lower() == ".parquet" else _arrow_batches
+    table = (ParquetTable if path.suffix.lower() == ".parquet" else ArrowTable)(Source(path))
+    # With none of them, the first column stands in, so that its rows are refused.
+    names = [name for name in table.schema.names if name in columns] or table.schema.names[:1]
     numbers = count()
     try:
-        for batch in read(path, columns):
+        for batch in _batches(table, names):
             kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
             for row in batch.to_pylist():
                 record = {name: _as_saved(value, kinds[name]) for name, value in row.items()}
@@ -30,33 +35,14 @@ def table_records(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any
         raise InputError(f"{path} holds text that is not UTF-8, or broken JSON") from error
 
 
-def _parquet_batches(path: Path, columns: Sequence[str]) -> Iterator[Any]:
-    with opened(path) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_expansion(path, path.stat().st_size, sum(group.total_byte_size for group in groups))
-        yield from file.iter_batches(_ROWS, columns=_among(file.schema_arrow, columns))
-
-
-def _arrow_batches(path: Path, columns: Sequence[str]) -> Iterator[Any]:
-    try:
-        with pa.memory_map(str(path)) as file:
-            if file.read_at(len(_ARROW_FILE), 0) == _ARROW_FILE:
-                reader = pa.ipc.open_file(file)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(file)
-            for batch in batches:
-                check_expansion(path, file.size(), batch.nbytes)
-                own = batch.select(_among(batch.schema, columns))
-                own.validate(full=True)  # Arrow trusts a file's offsets
-                yield from (own.slice(first, _ROWS) for first in range(0, len(own), _ROWS))
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} is truncated or damaged, or is not an Arrow file") from error
-
-
-def _among(schema: Any, columns: Sequence[str]) -> list[str]:
-    """With none of them, the first column stands in, so that its rows are refused."""
-    return [name for name in schema.names if name in columns] or schema.names[:1]
+def _batches(table: BatchTable, names: Sequence[str]) -> Iterator[Any]:
+    """Text is held to a tighter limit than vectors are, since a tokeniser needs far more memory."""
+    size = stamp(table.path).size
+    if isinstance(table, ParquetTable):
+        check_expansion(table.path, size, table.expanded_size(names))
+    for _, batch in table.batches(names):
+        check_expansion(table.path, size, batch.nbytes)
+        yield from (batch.slice(first, _ROWS) for first in range(0, len(batch), _ROWS))
 
 
 def _as_saved(value: Any, kind: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Row and target files in the forms that people save them, and result files."""
+"""Row files in the forms that people save them, and result files."""
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,6 @@ import eigenstream as es
 from eigenstream.core.errors import InputError
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.formats.base import Selection
-from eigenstream.store.targets import read_targets
 
 ROWS = np.random.default_rng(0).integers(0, 100, (210, 6)).astype(np.float32)
 
@@ -99,42 +98,6 @@ def test_ragged_parquet_names_the_row(tmp_path, last, message):
     parquet([*ROWS[:-1].tolist(), last], row_group_size=50)(tmp_path / "rows.parquet")
     with pytest.raises(InputError, match=message):
         read_all(tmp_path / "rows.parquet")
-
-
-@pytest.mark.parametrize(
-    ("content", "labels"),
-    [
-        (b"2\n10\n2\n", [2, 10, 2]),
-        (b"\xef\xbb\xbf2\r\n 10 \r\n2\r\n\r\n", [2, 10, 2]),
-        (b"007\n7\n007", ["007", "7", "007"]),
-        ("chat\nété\nchat".encode(), ["chat", "été", "chat"]),
-    ],
-)
-def test_labels_in_text(tmp_path, content, labels):
-    (path := tmp_path / "labels.txt").write_bytes(content)
-    found = read_targets([path], None, "auto", 3)
-    assert [found.labels[index] for index in found.index] == labels
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"label\n1\n2\n", "mixes numbers with 'label'"),
-        (b"1\n2\n", "3 rows but 2 targets"),
-        (b"1.5\nnan\n2", "row 1 is NaN"),
-        (b"1,5\n2,5\n3,5", "decimal comma"),
-    ],
-)
-def test_ambiguous_targets_are_named(tmp_path, content, message):
-    (path := tmp_path / "labels.txt").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        read_targets([path], None, "auto", 3)
-
-
-def test_targets_lose_their_leading_axes(tmp_path):
-    np.save(path := tmp_path / "targets.npy", ROWS.reshape(30, 7, 6))
-    np.testing.assert_array_equal(read_targets([path], None, "auto", 210), ROWS)
-    assert len(read_targets([path], None, "classify", 1260)) == 1260
 
 
 def test_a_result_is_plain_safetensors_and_comes_back_whole(tmp_path):

@@ -1,22 +1,113 @@
-"""Opening a file by its format."""
+"""Opening a file by its format. A format's library is imported only when one of its files is."""
+
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.formats.base import RowFile, Selection, Source
-from eigenstream.store.formats.npy import open_npy
-from eigenstream.store.formats.safetensors import open_safetensors
+from eigenstream.store.formats.base import RowFile, Selection, Source, Table
+from eigenstream.store.formats.safetensors import written_by_eigenstream
+from eigenstream.store.locations import is_local, listing
+from eigenstream.store.text import format_of
 
-SUFFIXES = (".npy", ".safetensors", ".parquet")
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    suffixes: tuple[str, ...]
+    opener: str  # in this package, as module:name
+    extra: str = ""
+
+
+CSV = Format("CSV", (".csv", ".tsv"), "csv:CsvTable", "csv")
+ZARR = Format("Zarr", (".zarr",), "zarr:open_zarr", "zarr")
+FORMATS = (
+    Format(".npy", (".npy",), "npy:open_npy"),
+    Format(".npz", (".npz",), "npy:open_npz"),
+    Format("safetensors", (".safetensors",), "safetensors:open_safetensors"),
+    Format(".pt", (".pt", ".pth"), "pt:open_pt"),
+    Format("Parquet", (".parquet", ".parq", ".pq", ".pqt"), "parquet:ParquetTable", "parquet"),
+    Format("Arrow", (".arrow", ".arrows", ".feather", ".ipc"), "arrow:ArrowTable", "parquet"),
+    CSV,
+    Format("HDF5", (".h5", ".hdf5", ".hdf"), "hdf5:open_hdf5", "hdf5"),
+    ZARR,
+    Format(".fvecs", (".fvecs",), "vecs:open_vecs"),
+    Format(".bvecs", (".bvecs",), "vecs:open_vecs"),
+)
+SUFFIXES = tuple(suffix for known in FORMATS for suffix in known.suffixes)
+KINDS = f"{', '.join(known.name for known in FORMATS[:-1])} or {FORMATS[-1].name}"
+_STORE_MARKS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def is_data(path: Path) -> bool:
+    """By name alone. Of compressed files only CSV can be read, and the others are refused."""
+    return format_of(path) in SUFFIXES
+
+
+def is_store(names: Collection[str]) -> bool:
+    """Whether a folder with these entries is a Zarr store, and so one source."""
+    return any(mark in names for mark in _STORE_MARKS)
+
+
+def is_own(path: Path) -> bool:
+    """Whether a file is an eigenstream result or summary."""
+    return written_by_eigenstream(path)
+
+
+def open_table(source: Source, header: bool | None = None) -> Table:
+    """`header` says whether a CSV file's first line names its columns, where that is known."""
+    path, found = source.path, _format(source.path)
+    if found is not CSV and format_of(path) != path.suffix.lower():
+        raise InputError(f"{path} is compressed as a whole, which only CSV may be; unpack it")
+    module, _, name = found.opener.partition(":")
+    try:
+        opener = getattr(import_module(f"{__name__}.{module}"), name)
+    except ModuleNotFoundError as error:
+        remedy = f"install eigenstream with its [{found.extra}] extra"
+        raise InputError(f"{path} needs {error.name}: {remedy}") from error
+    try:
+        table: Table = opener(source, header) if found is CSV else opener(source)
+    except InputError:
+        if found is not ZARR and written_by_eigenstream(path):
+            raise InputError(f"{path} is an eigenstream result or summary, not rows") from None
+        raise
+    return table
 
 
 def open_rows(source: Source, selection: Selection) -> RowFile:
-    path, column = source.path, selection.column
-    match path.suffix.lower():
-        case ".npy":
-            return open_npy(path)
-        case ".safetensors":
-            return open_safetensors(path, column)
-        case ".parquet":
-            from eigenstream.store.formats.parquet import ParquetFile
+    rows = (table := open_table(source)).rows(selection)
+    rows.skip_missing, rows.derived = selection.skip_missing, table.derived
+    return rows
 
-            return ParquetFile(path, column)
-    raise InputError(f"{path} is not a {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file")
+
+def aligned(files: Sequence[RowFile]) -> Sequence[RowFile]:
+    """The files of one dataset, with the same columns in the same order, or an error."""
+    if tabular := sys.modules.get(f"{__name__}.tabular"):  # which needs pyarrow
+        tabular.align(files)
+    return files
+
+
+def describe(files: Sequence[RowFile]) -> str:
+    """What was read, such as "3 Parquet files, column 'embedding'"."""
+    names = list(dict.fromkeys(_format(file.path).name for file in files))
+    noun = ("store" if names == [ZARR.name] else "file") + "s" * (len(files) != 1)
+    parts = [part for part in dict.fromkeys(file.description for file in files) if part]
+    parts[2:] = ["others"] if parts[2:] else []
+    counted = f"{len(files):,} {' and '.join(names)} {noun}"
+    return f"{counted}, {' and '.join(parts)}" if parts else counted
+
+
+def _entries(path: Path) -> Collection[str]:
+    if is_local(path):
+        return [entry.name for entry in path.iterdir()] if path.is_dir() else []
+    return listing(path)
+
+
+def _format(path: Path) -> Format:
+    if found := next((known for known in FORMATS if format_of(path) in known.suffixes), None):
+        return found
+    if is_store(_entries(path)):
+        return ZARR
+    raise InputError(f"{path} is not a {KINDS} file")

@@ -1,18 +1,24 @@
 """What every format gives: a file's rows, and its other columns."""
 
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from eigenstream.core.errors import InputError
+from eigenstream.core.errors import EigenstreamError, InputError, first_line
+from eigenstream.store.arrays import tensor_of
 
 Run = tuple[int, int]  # rows from one index up to another
+Values = np.ma.MaskedArray[Any, Any]
+BLOCK_VALUES = 1 << 20  # decoded at a time: 4 MB of float32
+DERIVED = {b"eigenstream": b"transform"}  # marks what `transform` wrote, in a schema's metadata
 
 
 @dataclass(frozen=True)
@@ -27,52 +33,140 @@ class Source:
 class Selection:
     """Which part of each file is its rows."""
 
-    column: str | None = None
+    column: str | tuple[str, ...] | None = None  # names, globs or ranges
     beside: tuple[str, ...] = ()  # columns of labels, weights or ids, which are never in a row
     skip_missing: bool = False
+    max_expansion: float | None = None  # in place of the usual limit
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return (self.column,) if isinstance(self.column, str) else self.column or ()
 
 
-class RowFile(Protocol):
+@dataclass
+class RowFile(ABC):
     """One file of any format, which reads runs of its rows into a buffer."""
 
+    path: Path
+    count: int
+    width: int
+    dtype: torch.dtype
+    description: str = field(default="", kw_only=True)  # of the part that is read
+    skip_missing: bool = field(default=False, kw_only=True)
+    derived: bool = field(default=False, kw_only=True)  # whether `transform` wrote it
+
     @property
-    def path(self) -> Path: ...
-    @property
-    def count(self) -> int: ...
-    @property
-    def width(self) -> int: ...
-    @property
-    def dtype(self) -> torch.dtype: ...
+    def seekable(self) -> bool:
+        """Whether the format lets a few rows be read cheaply from anywhere."""
+        return False
 
     def read(self, runs: Sequence[Run], out: Tensor) -> Tensor | None:
-        """Fill `out`. Under `skip_missing` a null row is zeros, and is flagged in the answer."""
+        """Fill `out`. Under `skip_missing` a row with a null or NaN is zeros, and is flagged."""
+        self.fill(runs, out)
+        return blank_missing(out) if self.skip_missing else None
+
+    @abstractmethod
+    def fill(self, runs: Sequence[Run], out: Tensor) -> None:
+        """A null that is to be skipped becomes NaN."""
 
 
-class Table(Protocol):
-    """One file of any format, as named columns of equal length."""
+class SequentialFile(RowFile):
+    """Rows that are decoded in order. A read goes on from where the last one stopped."""
+
+    _cursor: tuple[int, NDArray[Any], Iterator[NDArray[Any]]] | None = None
+
+    @abstractmethod
+    def blocks(self, start: int) -> Iterator[NDArray[Any]]:
+        """The rows from `start` on."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cursor": None}
+
+    def fill(self, runs: Sequence[Run], out: Tensor) -> None:
+        for start, stop in runs:
+            cursor, self._cursor = self._cursor, None
+            if cursor is None or cursor[0] != start:
+                cursor = start, np.empty(0), self.blocks(start)
+            _, rows, blocks = cursor
+            while start < stop:
+                if not len(rows):
+                    rows = next(blocks, rows)
+                if not (taken := min(len(rows), stop - start)):
+                    raise cut_short(self.path)
+                out[:taken], rows = tensor_of(rows[:taken]), rows[taken:]
+                out, start = out[taken:], start + taken
+            if stop < self.count:
+                self._cursor = stop, rows, blocks
+
+
+class Table(ABC):
+    """One file of any format, as named columns."""
+
+    derived = False
+    textual = False  # whether every cell is text, whatever it spells
+    headed = True  # whether the file names its columns; if not, they are "0", "1" and so on
+
+    def __init__(self, source: Source, stored: Sequence[str]) -> None:
+        self.path, self.stored = source.path, list(stored)
+        self.partitions = {k: v for k, v in source.partitions.items() if k not in self.stored}
 
     @property
-    def path(self) -> Path: ...
-    @property
-    def names(self) -> Sequence[str]: ...
+    def names(self) -> Sequence[str]:
+        return [*self.stored, *self.partitions]
 
-    def count(self, name: str) -> int: ...
+    def count(self, name: str) -> int:
+        return self._count(None if name in self.partitions else self._known(name))
 
-    def values(self, name: str, start: int = 0) -> Iterator[np.ma.MaskedArray[Any, Any]]:
+    def values(self, name: str, start: int = 0) -> Iterator[Values]:
         """The column from a row on, in batches. Text is of kind U, and a null is masked."""
+        if name not in self.partitions:
+            yield from self._values(self._known(name), start)
+            return
+        value, count = self.partitions[name], self._count(None)
+        for first in range(start, count, 1 << 16):
+            same = np.full(min(1 << 16, count - first), value or "")
+            yield np.ma.masked_array(same, value is None)
+
+    @abstractmethod
+    def rows(self, selection: Selection) -> RowFile: ...
+
+    @abstractmethod
+    def _count(self, name: str | None) -> int:
+        """The length of a stored column, or of the whole table."""
+
+    @abstractmethod
+    def _values(self, name: str, start: int) -> Iterator[Values]: ...
+
+    def _known(self, name: str) -> str:
+        if name not in self.stored:
+            raise InputError(f"{self.path} has no column {name!r}, only {some(self.names)}")
+        return name
 
 
-def choose(path: Path, kind: str, names: Sequence[str], wanted: str | None) -> str:
-    """The one tensor or column that holds the rows."""
-    if wanted in names or (wanted is None and len(names) == 1):
-        return wanted or names[0]
-    if not names:
-        raise InputError(f"{path} has no {kind} of numeric vectors")
-    problem = f"no {kind} of vectors named {wanted!r}" if wanted else f"more than one {kind}"
-    raise InputError(f"{path} has {problem}; pass --column with one of {', '.join(sorted(names))}")
+def blank_missing(rows: Tensor) -> Tensor:
+    """Zero the rows that hold NaN, and flag them."""
+    missing = rows.amax(1).isnan()
+    rows[missing] = 0
+    return missing
 
 
-def rows_and_width(path: Path, shape: Sequence[int]) -> tuple[int, int]:
-    if len(shape) < 2 or shape[-1] == 0:
-        raise InputError(f"{path} has shape {tuple(shape)}, but rows need (..., width)")
-    return math.prod(shape[:-1]), shape[-1]
+def some(names: Sequence[str]) -> str:
+    """Names for a message of one line."""
+    shown = [name[:60] if name and name.isprintable() else repr(name[:60]) for name in names]
+    return ", ".join(shown if len(shown) <= 10 else [*shown[:6], "…", *shown[-3:]])
+
+
+def cut_short(path: Path) -> InputError:
+    return InputError(f"{path} was cut short or changed while it was being read")
+
+
+@contextmanager
+def decoding(path: Path, kind: str) -> Iterator[None]:
+    """Name the file when a library fails on it. Damage can make a parser raise anything."""
+    try:
+        yield
+    except (EigenstreamError, ImportError, PermissionError, FileNotFoundError):
+        raise
+    except Exception as error:
+        cause = first_line(error)[:200]
+        raise InputError(f"{path} is truncated or damaged, or is not {kind}: {cause}") from error

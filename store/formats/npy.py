@@ -1,57 +1,85 @@
-"""Rows in a .npy file."""
+"""NumPy's .npy and .npz files."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import zipfile
+from dataclasses import replace
+from itertools import accumulate
+from operator import mul
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.arrays import tensor_of
-from eigenstream.store.formats.base import Run, rows_and_width
-from eigenstream.store.formats.raw import RawFile
+from eigenstream.store.formats.array import UNNAMED, ArrayTable
+from eigenstream.store.formats.base import Source, decoding
+from eigenstream.store.formats.laid import LaidArray, member_offset
+from eigenstream.store.formats.laid import MappedFile as MappedFile
+from eigenstream.store.locations import reading
 
-
-@dataclass(frozen=True)
-class MappedFile:
-    """A .npy file in Fortran order or extended precision, which NumPy gathers from a map."""
-
-    path: Path
-    count: int
-    width: int
-    dtype: torch.dtype
-
-    def read(self, runs: Sequence[Run], out: Tensor) -> None:
-        array, place = load_npy(self.path), 0
-        if array.ndim > 2:
-            index = np.concatenate([np.arange(*run) for run in runs])
-            out.copy_(tensor_of(array[np.unravel_index(index, array.shape[:-1])]))
-            return
-        for start, stop in runs:
-            out[place : place + stop - start] = tensor_of(np.array(array[start:stop]))
-            place += stop - start
+_DERIVED = b" # eigenstream"
 
 
 def load_npy(path: Path) -> NDArray[Any]:
-    try:
+    with decoding(path, "a .npy file of numbers"):
         array: NDArray[Any] = np.lib.format.open_memmap(path, "r")
-    except (ValueError, EOFError, TokenError, SyntaxError) as error:
-        cause = "truncated" if "mmap length" in str(error) else "not a .npy file of numbers"
-        raise InputError(f"{path} is {cause}") from error
     return array
 
 
-def open_npy(path: Path) -> RawFile | MappedFile:
-    array: Any = load_npy(path)
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"{path} holds {array.dtype} values, not real numbers")
-    shape = rows_and_width(path, array.shape)
-    dtype = tensor_of(np.empty(0, array.dtype)).dtype
-    if not array.flags.c_contiguous or array.itemsize > 8:
-        return MappedFile(path, *shape, dtype)
-    return RawFile(path, *shape, dtype, array.offset, swapped=not array.dtype.isnative)
+def open_npy(source: Source) -> ArrayTable:
+    with reading(source.path) as file:
+        size = file.seek(0, 2)
+        file.seek(0)
+        array = _array(source.path, file, size)
+        table = ArrayTable(source, {UNNAMED: array}, noun="")
+        file.seek(0)
+        table.derived = _DERIVED in file.read(array.offset)
+    return table
+
+
+def write_derived_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """NumPy reads a header as Python, so a comment in it marks the file and does no harm."""
+    text = repr({"descr": dtype.str, "fortran_order": False, "shape": shape}).encode() + _DERIVED
+    text += b" " * (-(len(text) + 11) % 64) + b"\n"
+    file.write(np.lib.format.magic(1, 0) + len(text).to_bytes(2, "little") + text)
+
+
+def open_npz(source: Source) -> ArrayTable:
+    path, arrays = source.path, {}
+    with reading(path) as file, decoding(path, "a .npz file"), zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if (name := member.filename.removesuffix(".npy")) == member.filename:
+                continue
+            if name in arrays or member.compress_type > zipfile.ZIP_DEFLATED:
+                raise InputError(f"{path} was not written by NumPy; save it with np.savez")
+            with archive.open(member) as own:
+                array = _array(path, own, member.file_size)
+            if member.compress_type == zipfile.ZIP_STORED:
+                arrays[name] = replace(array, offset=member_offset(file, member) + array.offset)
+            else:
+                arrays[name] = replace(array, member=member.filename)
+    return ArrayTable(source, arrays)
+
+
+def _array(path: Path, file: IO[bytes], size: int) -> LaidArray:
+    formats = np.lib.format
+    try:
+        short = formats.read_magic(file) == (1, 0)
+        read = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
+        shape, fortran, dtype = read(file)
+        if min(shape, default=0) < 0:
+            raise ValueError(shape)
+    except (ValueError, EOFError, TokenError, SyntaxError, TypeError) as error:
+        raise InputError(f"{path} is not a .npy file of numbers") from error
+    strides = tuple(accumulate([dtype.itemsize, *shape[:-1]], mul)) if fortran else None
+    array = LaidArray(path, shape or (1,), dtype, file.tell(), strides)
+    extra = 0 if dtype.hasobject else size - array.offset - array.nbytes
+    if extra < 0:
+        raise InputError(f"{path} is truncated")
+    if extra:
+        raise InputError(
+            f"{path} has {extra:,} bytes after its array, as when np.save is called twice on "
+            "one file; save each array to a file of its own"
+        )
+    return array

@@ -1,104 +1,80 @@
-"""Rows in a Parquet vector column. They can be read only in order, a batch at a time."""
+"""Parquet files, through pyarrow."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import torch
-from torch import Tensor
 
-from eigenstream.core.errors import InputError
-from eigenstream.store.arrays import tensor_of
-from eigenstream.store.formats.base import Run, choose
+from eigenstream.store.formats.base import BLOCK_VALUES, Source, decoding
+from eigenstream.store.formats.limits import check_expansion
+from eigenstream.store.formats.tabular import BatchTable
+from eigenstream.store.locations import is_far, reading
 
-_BATCH_VALUES = 1 << 20  # decoded at a time: 4 MB of float32
+_WHOLE_GROUP = 1 << 27  # bytes of a row group that are fetched together, for many far columns
+_BUFFERS = 1 << 25  # bytes that the columns of a larger one share
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
+def opened(path: Path, **options: Any) -> Iterator[Any]:
+    with (
+        reading(path) if is_far(path) else nullcontext(path) as source,
+        decoding(path, "a Parquet file"),
+        pq.ParquetFile(source, page_checksum_verification=True, **options) as file,
+    ):
+        yield file
+
+
+class ParquetTable(BatchTable):
+    def __init__(self, source: Source) -> None:
+        with opened(source.path) as file:
+            super().__init__(source, file.schema_arrow, file.metadata.num_rows)
+            groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+            self._lengths = [group.num_rows for group in groups]
+            # For each column: its bytes once decoded, and as they are stored.
+            self._expanded, self._packed = Counter[str](), Counter[str]()
+            owners = [field.name for field in self.schema for _ in range(_leaves(field.type))]
+            for group in groups:
+                for leaf, name in enumerate(owners):
+                    chunk = group.column(leaf)
+                    self._expanded[name] += max(chunk.total_uncompressed_size, 4 * chunk.num_values)
+                    self._packed[name] += chunk.total_compressed_size
+
+    def check_expansion(self, names: Sequence[str], limit: float | None) -> None:
+        check_expansion(self.path, self.expanded_size(names), limit)
+
+    def expanded_size(self, names: Sequence[str]) -> int:
+        return sum(self._expanded[name] for name in names)
+
+    def head(self, name: str) -> Any:
+        return next(self._read([name], 0, 64, whole=False))[1].column(0)
+
+    def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
+        values = self.expanded_size(names) // 4
+        size = min(BLOCK_VALUES * self.length // max(values, 1), 1 << 16)
+        # Each column of a batch has a cost, however few its rows.
+        size = max(size, min(len(names) * 8, 4096), 1)
+        packed = sum(self._packed[name] for name in names) * max(self._lengths, default=0)
+        whole = is_far(self.path) and len(names) > 1 and packed <= _WHOLE_GROUP * self.length
+        return self._read(names, start, size, whole=whole)
+
+    def _read(self, names: Sequence[str], start: int, size: int, *, whole: bool) -> Iterator[Any]:
         # Buffered, so that one huge row group is never held whole.
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            yield file
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} is truncated or damaged, or is not a Parquet file") from error
+        buffer = 0 if whole else max(min(_BUFFERS // len(names), 1 << 20), 1 << 16)
+        with opened(self.path, pre_buffer=whole, buffer_size=buffer) as file:
+            row = 0
+            for group, length in enumerate(self._lengths):
+                if row + length <= start:
+                    row += length
+                    continue
+                for batch in file.iter_batches(size, [group], names, use_threads=len(names) > 1):
+                    yield row, batch
+                    row += len(batch)
 
 
-def _is_vector(kind: Any) -> bool:
+def _leaves(kind: Any) -> int:
+    """How many of Parquet's columns hold one of Arrow's."""
     kind = getattr(kind, "storage_type", kind)
-    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType
-    return isinstance(kind, lists) and (
-        pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
-    )
-
-
-class ParquetFile:
-    """One column of vectors, which can only be read in order."""
-
-    def __init__(self, path: Path, column: str | None) -> None:
-        self.path = path
-        self.width, self.dtype = 0, torch.float32
-        self._next, self._rest = 0, torch.empty(0)
-        self._batches: Iterator[Tensor] | None = None
-        with opened(path) as file:
-            vectors = [field.name for field in file.schema_arrow if _is_vector(field.type)]
-            self.column = choose(path, "column", vectors, column)
-            self.count: int = file.metadata.num_rows
-            if self.count:
-                first = self.rows_of(next(file.iter_batches(1, columns=[self.column])), 0)
-                self.width, self.dtype = first.shape[1], first.dtype
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_batches": None}
-
-    def read(self, runs: Sequence[Run], out: Tensor) -> None:
-        for start, stop in runs:
-            if self._batches is None or start != self._next:
-                self._batches, self._rest = self._rows_from(start), torch.empty(0)
-            while start < stop:
-                rows = self._rest if len(self._rest) else next(self._batches)
-                taken = min(len(rows), stop - start)
-                out[:taken], self._rest = rows[:taken], rows[taken:]
-                out, start = out[taken:], start + taken
-            self._next = stop
-        if self._next == self.count:
-            self._batches, self._rest = None, torch.empty(0)
-
-    def batches(
-        self, start: int = 0, columns: list[str] | None = None
-    ) -> Iterator[tuple[int, Any]]:
-        """Record batches from the row group that holds `start`, each with its first row's index."""
-        with opened(self.path) as file:
-            groups = range(file.num_row_groups)
-            ends = np.cumsum([0, *(file.metadata.row_group(group).num_rows for group in groups)])
-            skipped = int(np.searchsorted(ends, start, "right")) - 1
-            row, size = int(ends[skipped]), max(16, _BATCH_VALUES // max(self.width, 1))
-            for batch in file.iter_batches(size, groups[skipped:], columns, use_threads=False):
-                yield row, batch
-                row += len(batch)
-
-    def rows_of(self, batch: Any, first: int) -> Tensor:
-        """A batch's vectors. `first` is its first row's index, for messages."""
-        vectors = batch.column(self.column)
-        vectors = getattr(vectors, "storage", vectors)
-        lengths = pc.list_value_length(vectors).fill_null(0).to_numpy()
-        width = self.width or int(lengths[0])
-        if (wrong := np.flatnonzero((lengths != width) | (lengths == 0))).size:
-            length = lengths[wrong[0]]
-            found = f"{length} numbers, not {width}" if length else "no vector"
-            raise InputError(f"{self.path}: row {first + wrong[0]} has {found}")
-        values = vectors.flatten()
-        if values.null_count:
-            row = first + pc.index(values.is_null(), True).as_py() // width
-            raise InputError(f"{self.path}: row {row} has a missing number")
-        return tensor_of(values.to_numpy()).view(len(batch), width)
-
-    def _rows_from(self, start: int) -> Iterator[Tensor]:
-        for first, batch in self.batches(start, [self.column]):
-            if first + len(batch) > start:
-                yield self.rows_of(batch, first)[max(start - first, 0) :]
+    return sum(_leaves(kind.field(index).type) for index in range(kind.num_fields)) or 1

@@ -1,0 +1,91 @@
+"""Arrow's file and stream formats, which are also those of Feather and of `save_to_disk`."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain
+from typing import Any
+
+import pyarrow as pa
+
+from eigenstream.core.errors import InputError
+from eigenstream.store.formats.arrow_layout import BATCH, SCHEMA, Message, expanded_size, messages
+from eigenstream.store.formats.base import Source, cut_short, decoding
+from eigenstream.store.formats.limits import check_expansion, check_piece
+from eigenstream.store.formats.tabular import BatchTable
+from eigenstream.store.locations import is_far, reading
+
+_KIND = "an Arrow file"
+
+
+class ArrowTable(BatchTable):
+    def __init__(self, source: Source) -> None:
+        path = source.path
+        self._limit: float | None = None
+        with reading(path) as file, decoding(path, _KIND):
+            if file.read(4) == b"FEA1":
+                raise InputError(f"{path} is in Feather's first format; save it again")
+            found, ended = messages(file)
+            if not ended:
+                raise InputError(f"{path} is truncated, or its writer was never closed")
+            self._size = file.seek(0, 2)
+            file.seek(0)
+            stream = bool(found) and found[0].kind == SCHEMA
+            schema = (pa.ipc.open_stream if stream else pa.ipc.open_file)(file).schema
+            self._messages = [message for message in found if message.kind != SCHEMA]
+            super().__init__(source, schema, sum(message.rows for message in found))
+
+    def check_expansion(self, names: Sequence[str], limit: float | None) -> None:
+        self._limit = limit
+
+    def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
+        ends = accumulate(message.rows for message in self._messages)
+        pairs = list(zip(self._messages, ends, strict=True))
+        wanted = [message for message, end in pairs if end > start or message.kind != BATCH]
+        row = max((end for _, end in pairs if end <= start), default=0)
+        fields = sorted(map(self.schema.get_field_index, names))
+        options = pa.ipc.IpcReadOptions(included_fields=fields)
+        with self._opened() as file, decoding(self.path, _KIND):
+            joined = _Joined(chain([self.schema.serialize()], self._checked(file, wanted)))
+            for batch in pa.ipc.open_stream(joined, options=options):
+                batch.validate(full=True)  # Arrow trusts a file's offsets
+                yield row, batch
+                row += len(batch)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        local = not is_far(self.path)
+        with pa.memory_map(str(self.path)) if local else reading(self.path) as file:
+            if file.seek(0, 2) != self._size:
+                raise cut_short(self.path)
+            yield file if local else pa.PythonFile(file, "r")
+
+    def _checked(self, file: Any, wanted: Iterable[Message]) -> Iterator[Any]:
+        expanded = 0
+        for message in wanted:
+            if is_far(self.path):  # where it would be mapped
+                check_piece(self.path, message.size, "record batch")
+            file.seek(message.offset)
+            data = file.read_buffer(message.size)
+            if message.compressed:
+                size = expanded_size(message, memoryview(data).cast("B"))
+                expanded += size
+                check_piece(self.path, size, "record batch")
+                check_expansion(self.path, expanded, self._limit)
+            yield data
+
+
+class _Joined(io.RawIOBase):
+    """Messages as one stream, with no copy. Arrow never reads across the end of one."""
+
+    def __init__(self, buffers: Iterator[Any]) -> None:
+        self._buffers, self._rest = buffers, pa.py_buffer(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> Any:
+        if size and not self._rest.size:
+            self._rest = next(self._buffers, self._rest)
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken

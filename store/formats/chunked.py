@@ -1,0 +1,29 @@
+"""What HDF5 and Zarr share: arrays that a library decodes a chunk at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from eigenstream.store.formats.array import Array, sliced
+from eigenstream.store.formats.base import BLOCK_VALUES
+from eigenstream.store.formats.limits import check_piece
+
+_BAND_BYTES = 1 << 28  # past which a band of chunks is read in parts, and so decoded again
+
+
+@dataclass
+class ChunkedArray(Array):
+    name: str
+    chunks: tuple[int, ...]
+
+    def bands(self, opened: Any, lead: int, start: int, least: int) -> Iterator[NDArray[Any]]:
+        """Whole bands of chunks across the array, of `least` blocks' values or more."""
+        itemsize = max(self.dtype.itemsize, 1)
+        check_piece(self.path, math.prod(self.chunks) * itemsize, "chunk")
+        tall = next((axis for axis in range(lead) if self.chunks[axis] > 1), lead - 1)
+        band = self.chunks[tall] * math.prod(self.shape[tall + 1 :])
+        most = max(_BAND_BYTES // itemsize, math.prod(self.chunks))
+        return sliced(opened, lead, start, max(least * BLOCK_VALUES, min(band, most)), self.chunks)

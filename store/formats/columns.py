@@ -1,0 +1,151 @@
+"""Which of a table's columns are its rows. See docs/files.md."""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from eigenstream.core.errors import InputError
+from eigenstream.store.formats.base import some
+
+_ABOUT_ROWS = re.compile(
+    r"(|unnamed: \d+|__index_level_\d+__|level_\d+|y|row|key|fold|split"
+    r"|(.*[\W_])?(ids?|idx|index|indices|labels?|targets?|class|tokens?|mask))",
+    re.IGNORECASE,
+)
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.DOTALL)
+
+
+class Kind(Enum):
+    VECTORS = auto()
+    INTEGER_LISTS = auto()  # wide enough to be token ids
+    NUMBERS = auto()
+    NULLS = auto()
+    OTHER = auto()
+
+    @property
+    def is_numeric(self) -> bool:
+        return self not in (Kind.NULLS, Kind.OTHER)
+
+
+_LISTS = (Kind.VECTORS, Kind.INTEGER_LISTS)
+
+
+def is_about_rows(name: str) -> bool:
+    """Whether a name is that of ids, an index, labels or tokens."""
+    return bool(_ABOUT_ROWS.fullmatch(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)))
+
+
+def matching(path: Path, kinds: Mapping[str, Kind], patterns: Sequence[str]) -> list[str]:
+    """The columns that names, ranges and globs stand for: one of vectors, or any of numbers."""
+    names, chosen = list(kinds), list[str]()
+    for pattern in patterns:
+        first, _, last = pattern.partition(":")
+        if pattern in kinds:
+            found = [pattern]
+        elif first in kinds and last in kinds:
+            found = _between(names, first, last)
+        else:
+            found = [n for n in names if fnmatchcase(n, pattern) and not is_about_rows(n)]
+            stems = {_stem(name) for name in found if kinds[name] is Kind.NUMBERS} - {
+                None,
+                ("", ""),
+            }
+            # Text among numbered columns is damage to refuse, and no column to pass over.
+            found = [n for n in found if kinds[n] is not Kind.OTHER or _stem(n) in stems]
+            found = _by_number(found) if len(set(map(_stem, found))) == 1 else found
+        if not found:
+            raise InputError(
+                f"{path} has no column of vectors named {pattern!r}; its columns are {some(names)}"
+            )
+        chosen += found
+    chosen = list(dict.fromkeys(chosen))
+    for name in chosen:
+        if kinds[name] is Kind.OTHER:
+            raise InputError(f"{path}: column {name!r} holds neither numbers nor vectors of them")
+        if kinds[name] in _LISTS and len(chosen) > 1:
+            raise InputError(f"{path}: column {name!r} holds vectors, so must be the only --column")
+    return chosen
+
+
+def evident(
+    path: Path,
+    kinds: Mapping[str, Kind],
+    width_of: Callable[[str], int],
+    is_whole: Callable[[str], bool],
+) -> list[str]:
+    """The columns that must be the rows, where the file leaves no doubt."""
+    lists = [name for name, kind in kinds.items() if kind in _LISTS]
+    vectors = [name for name in lists if kinds[name] is Kind.VECTORS or not is_about_rows(name)]
+    numbers = [n for n, kind in kinds.items() if kind is Kind.NUMBERS and not is_about_rows(n)]
+    family = _largest_family(kinds)
+    if len(vectors) == 1:
+        # Integers may be tokens beside the real features, and a short list may be a box or a point.
+        if kinds[vectors[0]] is Kind.INTEGER_LISTS:
+            if sum(not is_whole(name) for name in numbers[:8]) < 2 and not family:
+                return vectors
+        elif not family or len(family) < width_of(vectors[0]):
+            return vectors
+    elif not vectors and family and set(numbers) <= set(family):
+        if _stem(family[0]) == ("", ""):
+            _check_ends(path, family, is_whole)
+        return matching(path, kinds, [f"{family[0]}:{family[-1]}"])
+    elif not lists and not numbers:
+        if len(nulls := [name for name, kind in kinds.items() if kind is Kind.NULLS]) == 1:
+            return nulls  # a part in which every vector is missing
+        raise InputError(f"{path} has no column of numeric vectors among {some(list(kinds))}")
+    wide = family or numbers
+    offers = sorted(lists) + ([_range(wide)] if len(wide) > 1 or not lists else [])
+    raise InputError(
+        f"{path} leaves in doubt which columns are the rows; pass --column with one of "
+        f"{some(offers)}" + ("" if vectors else f" (its columns are {some(list(kinds))})")
+    )
+
+
+def _check_ends(path: Path, family: Sequence[str], is_whole: Callable[[str], bool]) -> None:
+    """Where columns have no names, ids and labels show only as whole numbers at either end."""
+    first, last = is_whole(family[0]), is_whole(family[-1])
+    if first or last:
+        rest = family[first : len(family) - last]
+        raise InputError(
+            f"{path} names no columns, and column {family[0 if first else -1]} holds whole "
+            f"numbers, as ids and labels do; pass --column {_range(family)} for all"
+            + (f", or {_range(rest)} for the others" if rest else "")
+        )
+
+
+def _stem(name: str) -> tuple[str, str] | None:
+    """What stands before and after the number in a name such as e12."""
+    found = _NUMBERED.fullmatch(name)
+    return (found[1], found[3]) if found else None
+
+
+def _by_number(names: Sequence[str]) -> list[str]:
+    return sorted(names, key=lambda name: int(m[2]) if (m := _NUMBERED.fullmatch(name)) else 0)
+
+
+def _between(names: Sequence[str], first: str, last: str) -> list[str]:
+    """Numbered columns go by their numbers, and others by their places."""
+    if (stem := _stem(first)) and stem == _stem(last):
+        names = _by_number([name for name in names if _stem(name) == stem])
+    return list(names[names.index(first) : names.index(last) + 1])
+
+
+def _largest_family(kinds: Mapping[str, Kind]) -> list[str]:
+    """Two or more columns of numbers whose names differ only by a number."""
+    families: dict[tuple[str, str], list[str]] = {}
+    for name, kind in kinds.items():
+        if kind is Kind.NUMBERS and (stem := _stem(name)) and not is_about_rows(name):
+            families.setdefault(stem, []).append(name)
+    stem = max(families, key=lambda stem: len(families[stem]), default=None)
+    if stem is None or len(families[stem]) < 2:
+        return []
+    if stem == ("", ""):  # text at either end of a file with no header is its ids or labels
+        return _by_number(families[stem])
+    return _by_number([name for name in kinds if _stem(name) == stem])
+
+
+def _range(names: Sequence[str]) -> str:
+    return shlex.quote(f"{names[0]}:{names[-1]}" if len(names) > 1 else names[0])
