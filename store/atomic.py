@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.locations import filesystem, is_local, reporting
-from eigenstream.store.urls import S3
+from eigenstream.store.urls import S3, is_web
 
 # In these an upload is all or nothing. Elsewhere, as over SFTP, a file is renamed into place.
 _OBJECT_STORES = (*S3, "gs", "gcs", "az", "abfs", "abfss", "hf")
@@ -143,7 +143,7 @@ def _uploading(path: Path) -> Iterator[BinaryIO]:
 
 def _check_url(path: Path) -> None:
     """Only a write shows that one is allowed."""
-    if str(path).startswith(("http://", "https://")):
+    if is_web(path):
         raise InputError(f"cannot write {path}: a web server's files can only be read")
     with reporting(path):
         fs, key = filesystem(path)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +19,12 @@ from torch import Tensor
 from eigenstream.core.errors import InputError, NonFiniteRowError
 from eigenstream.core.linalg.precision import working_type
 from eigenstream.core.subspace.in_memory import golden_order
+from eigenstream.store import listings
 from eigenstream.store.files import find_sources
-from eigenstream.store.formats import open_rows
-from eigenstream.store.formats.base import RowFile, Run, Selection
-from eigenstream.store.formats.npy import MappedFile
-from eigenstream.store.formats.raw import RawFile
+from eigenstream.store.formats import aligned, open_rows
+from eigenstream.store.formats.base import RowFile, Run, Selection, Source
+from eigenstream.store.locations import expect, in_parallel, is_far, is_local, stamp
+from eigenstream.store.read_ahead import THREADS, WINDOW
 
 # Rows that are read together in a shuffled pass. Checkpoints count a shard's position in these,
 # along `golden_order`, so neither can change without a new format.
@@ -40,28 +44,50 @@ class Piece:
         """Each row's place in the whole dataset."""
         return torch.cat([torch.arange(*run) for run in self.runs])
 
+    def present(self) -> Tensor:
+        """The rows that are not missing."""
+        return self.rows if self.missing is None else self.rows[~self.missing]
+
 
 class Dataset:
     """Files of one width, as if they were joined end to end."""
 
-    def __init__(self, files: Sequence[RowFile]) -> None:
+    def __init__(self, files: Sequence[RowFile], sources: Sequence[Source] = ()) -> None:
         self.files = [file for file in files if file.count]
         if not self.files:
             raise InputError(f"{files[0].path} is empty: it holds no rows")
-        first = self.files[0]
-        for file in self.files:
-            if file.width != first.width:
-                widths = f"{file.path} has width {file.width}, but {first.path} has {first.width}"
-                raise InputError(widths)
+        given = {source.path: source for source in sources}
+        self.sources = [given.get(path) or Source(path) for path in self.paths]
+        _check_alike(self.files)
         self._starts = [0, *accumulate(file.count for file in self.files)]
-        self.count, self.width = self._starts[-1], first.width
+        self.count, self.width = self._starts[-1], self.files[0].width
         self.dtype = reduce(torch.promote_types, (working_type(file.dtype) for file in self.files))
-        self.seekable = all(isinstance(file, RawFile | MappedFile) for file in self.files)
+        self.far = any(map(is_far, self.paths))
+        self.shufflable = all(file.seekable for file in self.files)
+        self.seekable = self.shufflable and not self.far  # whether a shuffle is cheap, too
+        self._offsets = [0, *accumulate(stamp(path).size for path in self.paths if self.far)]
+        self._reading = threading.Lock()  # a file may keep its place between reads
 
     @classmethod
-    def open(cls, patterns: Sequence[str], selection: Selection | None = None) -> Dataset:
-        selection = selection or Selection()
-        return cls([open_rows(source, selection) for source in find_sources(patterns)])
+    def open(
+        cls,
+        patterns: Sequence[str],
+        selection: Selection | None = None,
+        without: Collection[Path] = (),
+    ) -> Dataset:
+        """`without` names files, such as labels, that may lie among the rows."""
+        sources = find_sources(patterns, without=without)
+        opener = partial(open_rows, selection=selection or Selection())
+        files = in_parallel(opener, sources, (source.path for source in sources))
+        return cls(aligned(files), sources)
+
+    def __getstate__(self) -> dict[str, Any]:
+        stamps = {str(path): stamp(path) for path in self.paths if not is_local(path)}
+        return vars(self) | {"_reading": None, "stamps": stamps}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        listings.known.update(state.pop("stamps"))  # so that a worker need not ask for each again
+        vars(self).update(state, _reading=threading.Lock())
 
     @property
     def paths(self) -> list[Path]:
@@ -84,43 +110,103 @@ class Dataset:
     ) -> Iterator[Piece]:
         """A shard's rows from `position` on, about `size` at a time.
 
-        Shuffled shards each sample the whole dataset. The others are its consecutive parts.
+        Shuffled shards each sample the whole dataset. The others are its consecutive parts. While
+        the caller works on one piece, a thread reads the next.
         """
         chunks, step = -(-self.count // CHUNK), -(-size // CHUNK)
         first, last = (-(-row // CHUNK) for row in self.span(shard, shards))
-        buffer = torch.empty(min(step, last - first) * CHUNK, self.width, dtype=self.dtype)
-        for start in range(first + position, last, step):
-            stop = min(start + step, last)
+        starts, buffers = range(first + position, last, step), dict[int, Tensor]()
+        coming = self._expecting(last * CHUNK) if self.far and not shuffled else None
+
+        def read(number: int) -> Piece:
+            start, stop = starts[number], min(starts[number] + step, last)
             spans = [(start, stop)]
             if shuffled:
                 spans = [(c, c + 1) for c in sorted(golden_order(chunks, start, stop))]
             runs = [(low * CHUNK, min(high * CHUNK, self.count)) for low, high in spans]
-            rows, missing = self._read(runs, buffer)
-            yield Piece(rows, runs, stop - first, missing)
+            if number < 2:
+                buffers[number] = torch.empty((stop - start) * CHUNK, self.width, dtype=self.dtype)
+            with self._reading:
+                rows, missing = self._read(runs, buffers[number % 2], coming)
+            return Piece(rows, runs, stop - first, missing)
+
+        with ThreadPoolExecutor(1, "eigenstream-read") as reader:
+            for number in range(len(starts)):
+                if not number:
+                    following = reader.submit(read, 0)
+                piece = following.result()
+                if number + 1 < len(starts):
+                    following = reader.submit(read, number + 1)
+                yield piece
 
     @contextmanager
-    def naming_rows(self, piece: Piece) -> Iterator[None]:
-        """Reword an error about a piece's row so that it names the file, and the row in that."""
+    def naming_rows(self, piece: Piece, *, present: bool = False) -> Iterator[None]:
+        """Reword an error about a piece's row so that it names the file, and the row in that.
+
+        With `present`, the error counts only the rows that are not missing.
+        """
         try:
             yield
         except NonFiniteRowError as error:
-            row = int(piece.index()[error.row])
-            file = bisect_right(self._starts, row) - 1
+            index = piece.index()
+            if present and piece.missing is not None:
+                index = index[~piece.missing]
+            file = self._file_of(row := int(index[error.row]))
             cause = NonFiniteRowError(row - self._starts[file])
             raise InputError(f"{self.files[file].path}: {cause}") from None
 
-    def _read(self, runs: list[Run], buffer: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _file_of(self, row: int) -> int:
+        return bisect_right(self._starts, row) - 1
+
+    def _expecting(self, stop: int) -> Callable[[int, int], None]:
+        """A call to make at each file and row, which fetches the start of the files to come."""
+        last, asked = self._file_of(min(stop, self.count) - 1), 0
+
+        def reach(file: int, row: int) -> None:
+            nonlocal asked
+            start, end = self._offsets[file : file + 2]
+            horizon = start + (end - start) * row // self.files[file].count + WINDOW // 2
+            furthest = min(bisect_right(self._offsets, horizon) - 1, file + 4 * THREADS, last)
+            for each in self.files[max(asked, file) + 1 : furthest + 1]:
+                expect(each.path, WINDOW // 4)
+            asked = max(asked, furthest)
+
+        return reach
+
+    def _read(
+        self, runs: list[Run], buffer: Tensor, coming: Callable[[int, int], None] | None
+    ) -> tuple[Tensor, Tensor | None]:
         by_file: dict[int, list[Run]] = {}
         for start, stop in runs:
             while start < stop:
-                file = bisect_right(self._starts, start) - 1
+                file = self._file_of(start)
                 offset, end = self._starts[file], min(stop, self._starts[file + 1])
                 by_file.setdefault(file, []).append((start - offset, end - offset))
                 start = end
         filled, missing = 0, torch.zeros(len(buffer), dtype=torch.bool)
         for file, own in by_file.items():
+            if coming:
+                coming(file, own[0][0])
             count = sum(stop - start for start, stop in own)
             if (null := self.files[file].read(own, buffer[filled : filled + count])) is not None:
                 missing[filled : filled + count] = null
             filled += count
         return buffer[:filled], missing[:filled] if missing.any() else None
+
+
+def _check_alike(files: Sequence[RowFile]) -> None:
+    """Refuse files that cannot all be parts of one set of rows."""
+    first, stems = files[0], dict[tuple[str, int], Path]()
+    remedy = "choose the files to read with a glob"
+    for file in files:
+        if file.derived != first.derived:
+            made, other = (file, first) if file.derived else (first, file)
+            raise InputError(
+                f"{made.path} was written by transform, but {other.path} was not; {remedy}"
+            )
+        if file.width != first.width:
+            widths = f"{file.path} has width {file.width}, but {first.path} has {first.width}"
+            raise InputError(widths)
+        stem = str(file.path).removesuffix(file.path.suffix), file.count
+        if (twin := stems.setdefault(stem, file.path)) != file.path:
+            raise InputError(f"{twin} and {file.path} look like copies of the same rows; {remedy}")

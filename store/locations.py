@@ -4,40 +4,30 @@ A URL is a `UPath`, which has a `Path`'s names and parts. Its bytes come only th
 """
 
 import atexit
-import hashlib
 import os
 import shutil
+import stat
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache, partial
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import BinaryIO, TypeVar, cast
 
 from eigenstream.core.errors import InputError
-from eigenstream.store import read_ahead
+from eigenstream.store import listings, read_ahead
+from eigenstream.store.listings import Stamp as Stamp
 from eigenstream.store.mounts import on_network_disk
 from eigenstream.store.read_ahead import THREADS, WINDOW, FarFile
-from eigenstream.store.urls import SCHEME, path_of
+from eigenstream.store.urls import SCHEME, DeniedError, is_web, path_of
 from eigenstream.store.urls import filesystem as filesystem
 from eigenstream.store.urls import reporting as reporting
 
 T = TypeVar("T")
 R = TypeVar("R")
-_VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
-
-
-@dataclass(frozen=True)
-class Stamp:
-    """What changes when a file is rewritten."""
-
-    size: int
-    version: str  # an ETag, or a modification time in nanoseconds
-
-
-_listed: dict[str, Stamp] = {}  # of URLs, as they were when they were found
+_copies: dict[tuple[Path, Stamp], Path] = {}
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
@@ -72,45 +62,37 @@ def stamp(path: Path) -> Stamp:
     """Of a file, or of all that is in a folder. A URL's is the one that it was found with."""
     if is_local(path):
         return _local_stamp(path)
-    if str(path) not in _listed and not listing(path):
-        raise InputError(f"{path}: no such file")
-    return _listed[str(path)]
+    if str(path) not in listings.known:
+        if (found := _stamp_now(path)) is None:
+            raise InputError(f"{path}: no such file")
+        listings.known[str(path)] = found
+    return listings.known[str(path)]
 
 
-def fresh_stamps(paths: Sequence[Path]) -> list[Stamp | None]:
-    """As they are now, or None for one that is gone. URLs in one folder share a request."""
-
-    def look(group: list[Path]) -> dict[Path, Stamp | None]:
-        if len(group) == 1:
-            return {group[0]: _stamp_now(group[0])}
-        fs, key = filesystem(group[0].parent)
-        with reporting(group[0].parent):
-            fs.invalidate_cache()
-            infos = {i["name"]: i for i in fs.ls(key, detail=True) if i["type"] == "file"}
-        found = ((path, infos.get(filesystem(path)[1])) for path in group)
-        return {path: _stamp_of(info) if info else _stamp_now(path) for path, info in found}
-
-    groups = defaultdict(list)
-    for path in paths:
-        groups[path if is_local(path) or _is_web(path) else path.parent].append(path)
-    looks = in_parallel(look, list(groups.values()), (p for p in paths if not is_local(p)))
-    now = {path: found for each in looks for path, found in each.items()}
-    return [now[path] for path in paths]
-
-
-def listing(path: Path) -> dict[str, Stamp]:
-    """The files under a URL, by their names from there. If it is a file, its own name is ""."""
-    files = _list(path)
-    prefix = str(path).rstrip("/")
-    remember({f"{prefix}/{name}": found for name, found in files.items() if name})
-    if files:
-        remember({str(path): _stamp_of_all(files)})
+def listing(url: Path) -> dict[str, Stamp]:
+    """The files under a URL, by their names from there on. Their stamps are then known."""
+    listings.remember(url, files := listings.files_under(url))
     return files
 
 
-def remember(stamps: Mapping[str, Stamp]) -> None:
-    """Take URLs' stamps as known, as a worker does from the process that found the files."""
-    _listed.update(stamps)
+def fresh_stamps(paths: Sequence[Path]) -> list[Stamp | None]:
+    """As they are now, or None for one that is gone. Many URLs in a folder share a request."""
+
+    def look(group: list[Path]) -> dict[Path, Stamp | None]:
+        beside = {}
+        with suppress(InputError, DeniedError):
+            beside = listings.children(group[0].parent) if len(group) > 1 else {}
+        return {path: beside.get(path.name) or _stamp_now(path) for path in group}
+
+    groups = defaultdict(list)
+    for path in paths:
+        groups[path if is_local(path) or is_web(path) else path.parent].append(path)
+    folders = (
+        folder for folder in {p.parent for p in paths} if not is_local(folder) or folder.is_dir()
+    )
+    looks = in_parallel(look, list(groups.values()), folders)
+    now = {path: found for each in looks for path, found in each.items()}
+    return [now[path] for path in paths]
 
 
 def reading(path: Path) -> BinaryIO:
@@ -150,22 +132,21 @@ def read_whole(path: Path) -> bytes:
 
 def expect(path: Path, length: int) -> None:
     """Begin to fetch the first bytes of a far file that is soon to be read."""
-    if is_far(path):
+    if is_far(path) and not (found := stamp(path)).folder and (path, found) not in _copies:
         read_ahead.request(_far(path), 0, length)
 
 
 def local_copy(path: Path) -> Path:
     """The file on a disk, for a library that takes only a name. A download is kept until exit."""
-    return path if is_local(path) else _download(path, stamp(path))
-
-
-@cache
-def _download(path: Path, _: Stamp) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="eigenstream-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with reading(path) as source, (folder / path.name).open("wb") as copy:
-        shutil.copyfileobj(source, copy, 8 << 20)
-    return folder / path.name
+    if is_local(path):
+        return path
+    if (key := (path, stamp(path))) not in _copies:
+        folder = Path(tempfile.mkdtemp(prefix="eigenstream-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        with reading(path) as source, (folder / path.name).open("wb") as copy:
+            shutil.copyfileobj(source, copy, 8 << 20)
+        _copies[key] = folder / path.name
+    return _copies[key]
 
 
 def _far(path: Path) -> FarFile:
@@ -193,53 +174,17 @@ def _cut_short(path: Path) -> InputError:
     return InputError(f"{path} was cut short while it was being read")
 
 
-def _is_web(path: Path) -> bool:
-    """A web server has no folders, only pages."""
-    return str(path).startswith(("http://", "https://"))
-
-
-def _list(path: Path) -> dict[str, Stamp]:
-    with reporting(path):
-        fs, key = filesystem(path)
-        fs.invalidate_cache()
-        try:
-            info = fs.info(key)  # first, since a reader of one object may not list its bucket
-        except FileNotFoundError:
-            if _is_web(path):
-                raise
-            info = {"type": "directory"}
-        if info["type"] == "file" and info["size"] is None:
-            raise InputError(f"{path} is on a server that does not give its size; download it")
-        if info["type"] == "file":
-            return {"": _stamp_of(info)}
-        inside = fs.find(key, detail=True).items()
-    prefix = key.rstrip("/") + "/"
-    files = ((name, info) for name, info in inside if name.startswith(prefix) and name[-1] != "/")
-    return {name.removeprefix(prefix): _stamp_of(info) for name, info in files}
-
-
 def _stamp_now(path: Path) -> Stamp | None:
     try:
         if is_local(path):
             return _local_stamp(path)
-        return _stamp_of_all(files) if (files := _list(path)) else None
+        return listings.stamp_of_all(files) if (files := listings.files_under(path)) else None
     except (FileNotFoundError, InputError):
         return None
 
 
-def _stamp_of(info: Mapping[str, Any]) -> Stamp:
-    return Stamp(info["size"], next((str(info[key]) for key in _VERSIONS if info.get(key)), ""))
-
-
 def _local_stamp(path: Path) -> Stamp:
-    if not path.is_dir():
-        return Stamp((found := path.stat()).st_size, str(found.st_mtime_ns))
+    if not stat.S_ISDIR((found := path.stat()).st_mode):
+        return Stamp(found.st_size, str(found.st_mtime_ns))
     files = (file for file in path.rglob("*") if file.is_file())
-    return _stamp_of_all({str(file.relative_to(path)): _local_stamp(file) for file in files})
-
-
-def _stamp_of_all(files: Mapping[str, Stamp]) -> Stamp:
-    if "" in files:
-        return files[""]
-    digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:32]
-    return Stamp(sum(found.size for found in files.values()), digest)
+    return listings.stamp_of_all({str(f.relative_to(path)): _local_stamp(f) for f in files})

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from eigenstream.core.errors import InputError, first_line
+from eigenstream.store.formats import is_own
+from eigenstream.store.locations import is_local
 
 # Transformers would load a new file of one of these names in place of the real weights.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
@@ -31,7 +31,7 @@ def check_spares_model(out: Path, model: str) -> None:
     """Refuse an output that is one of the model's files, by any name. An earlier result is not."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    if _is_result(out):
+    if not is_local(out) or (out.is_file() and is_own(out)):
         return
     cache, folders = Path(HF_HUB_CACHE).resolve(), [Path(model)]
     if Path(model).is_dir() and (adapter := read_json(model, "adapter_config.json")):
@@ -45,13 +45,3 @@ def check_spares_model(out: Path, model: str) -> None:
         own = out.name in _WEIGHTS and any(homes)
     if own:
         raise InputError(f"{out} is one of the model's own files; write the output elsewhere")
-
-
-def _is_result(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with safe_open(path, "pt") as file:
-            return "eigenstream" in (file.metadata() or {})
-    except SafetensorError:
-        return False

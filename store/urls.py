@@ -13,7 +13,7 @@ from eigenstream.store.read_ahead import THREADS
 
 SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)(?:::.*)?://")
 # A password may hold a slash. A user alone, as in abfs://container@account, is no secret.
-_SECRET = re.compile(r"://[^/@]*:(?![0-9]+/)[^@]*@|\?[\w-]+=|^https?://([^/]*@|.*\?)", re.I)
+_SECRET = re.compile(r"://[^/@]*:[^@]*@|\?[\w-]+=|^https?://([^/]*@|.*\?)", re.I)
 S3 = ("s3", "s3a")
 _NO_KEYS = (
     "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, "
@@ -24,6 +24,10 @@ _NO_KEYS = (
 
 class StorageError(EigenstreamError):
     """Storage that cannot be used just now. It is no `InputError`, so a fit keeps its state."""
+
+
+class DeniedError(StorageError):
+    """The credentials do not allow it."""
 
 
 def path_of(url: str, scheme: str) -> Path:
@@ -49,6 +53,11 @@ def path_of(url: str, scheme: str) -> Path:
         raise StorageError(f"{url} is not a URL that fsspec knows: {first_line(error)}") from error
 
 
+def is_web(path: Path) -> bool:
+    """A web server has no folders, only pages."""
+    return str(path).startswith(("http://", "https://"))
+
+
 def filesystem(path: Path) -> tuple[Any, str]:
     """A URL's fsspec file system, and its name in that."""
     url: Any = path
@@ -67,7 +76,7 @@ def reporting(path: Path) -> Iterator[None]:
         if type(cause).__name__ == "NoCredentialsError":
             raise StorageError(f"{path}: {_NO_KEYS}") from error
         if isinstance(error, PermissionError) or getattr(cause, "status", 0) in (401, 403):
-            raise StorageError(f"{path}: access is denied ({first_line(cause)})") from error
+            raise DeniedError(f"{path}: access is denied ({first_line(cause)})") from error
         if isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, OSError):
             what = "bucket" if "NoSuchBucket" in str(cause) else "file"
             raise InputError(f"{path}: no such {what}") from error

@@ -8,6 +8,8 @@ from unittest import mock
 
 from werkzeug.serving import make_server
 
+from eigenstream.store import urls
+
 SECRET = "dummy-secret-key"
 
 
@@ -37,6 +39,7 @@ def pointed_at(endpoint):
         mock.patch.dict(os.environ, environment(endpoint), clear=True),
         mock.patch.dict(conf, clear=True),
     ):
+        urls._session.cache_clear()  # a session keeps the keys that it has found
         S3FileSystem.clear_instance_cache()
         try:
             yield

@@ -135,7 +135,10 @@ def test_a_saved_dataset_is_read_without_its_side_files():
     split = datasets.Dataset.from_list(RECORDS)
     datasets.DatasetDict(train=split).save_to_disk("saved", num_shards={"train": 3})
     write_arrow("saved/train/cache-0123.arrow", RECORDS)  # as `load_from_disk(…).map` leaves
-    assert read("saved") == TEXTS
+    assert read("saved") == read("saved/train/*") == TEXTS
+    datasets.DatasetDict(train=split, test=split).save_to_disk("both")
+    with pytest.raises(InputError, match=r"^both holds the splits 'test', 'train'"):
+        read("both")
     Path("saved/train/data-00001-of-00003.arrow").unlink()
     with pytest.raises(InputError, match=r"data-00001-of-00003.arrow is missing"):
         read("saved")
@@ -154,8 +157,10 @@ def test_a_folder_gives_its_corpus_and_names_what_it_leaves(caplog):
     assert not caplog.text
     write("c/logo.png")
     Path("c/linked").symlink_to(Path(write("more/a.txt")).parent.resolve())
-    assert len(found()) == 4
-    assert "not reading 'c/linked', 'c/logo.png'" in caplog.text
-    for name in "c/z.csv", "c/y.tar.gz", "c/x.jsonl.lz4":
+    write("c/_drafts/b.txt")
+    assert found() == ["a-9.parquet", "a-10.jsonl.gz", "b.txt", "a.txt", "state.json"]
+    assert "not reading 'c/logo.png'" in caplog.text
+    assert "not reading 'c/_drafts/b.txt'" in caplog.text
+    for name in "c/z.csv", "c/y.tar.gz", "c/x.jsonl.lz4", "c/part-00000":
         with pytest.raises(InputError, match=f"^{re.escape(write(name))} is not text, JSON"):
             found()

@@ -1,5 +1,6 @@
 """Fitting a subspace to row files."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import torch
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.subspace.in_memory import piece_rows
 from eigenstream.core.subspace.methods import subspace_method
-from eigenstream.core.subspace.settings import FEW_ROWS, SubspaceOptions
+from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.results import ROWS_STREAM, Result
@@ -24,12 +25,17 @@ class SubspaceTask:
     dataset: Dataset
     options: SubspaceOptions
 
+    @property
+    def in_order(self) -> bool:
+        """What a site's first launch settles, since a shard's position counts along its order."""
+        return self.dataset.far
+
     def prepare(
         self, device: torch.device, shards: int, sites: int
     ) -> tuple[list[StreamSpec], bool]:
         dataset, alone = self.dataset, sites == 1
         # Several sites must all come to the same method, whatever rows each has.
-        count, shuffled = (dataset.count, dataset.seekable) if alone else (FEW_ROWS + 1, False)
+        count, shuffled = (dataset.count, dataset.seekable) if alone else (sys.maxsize, False)
         width, dtype = dataset.width, dataset.dtype
         settings = self.options.resolve(width, dtype, count, shards, shuffled=shuffled)
         # Under a half-life there is no fixed set of rows to measure the variances on.
@@ -42,14 +48,19 @@ class SubspaceTask:
         plain = settings.rule == "plain"
         size = PLAIN_BATCH if plain else piece_rows(settings)
         # An exact summary has no use for a shuffle, and a half-life needs the rows' own order.
-        shuffled = self.dataset.seekable and (plain or not (settings.exact or settings.half_life))
+        useful = plain or not (settings.exact or settings.half_life)
+        shuffled = (
+            useful and self.dataset.shufflable and not getattr(shard, "in_order", self.in_order)
+        )
         if plain:  # so that the first gradient is taken where other shards have left the basis
             stream.pulls = True
             shard.uplink.flush()
         pieces = self.dataset.pieces(size, shard.index, shard.count, position, shuffled=shuffled)
         for piece in pieces:
-            with self.dataset.naming_rows(piece):
-                stream.add(Batch(piece.rows.to(shard.device), shuffled=shuffled))
+            if not len(rows := piece.present()):
+                continue
+            with self.dataset.naming_rows(piece, present=True):
+                stream.add(Batch(rows.to(shard.device), shuffled=shuffled))
             stream.publish()
             shard.place(piece.position)
             if plain:
@@ -60,7 +71,7 @@ class SubspaceTask:
             method = subspace_method(shard.stream.spec.method.settings)
             # Any split of the rows will do here, so each shard reads a consecutive part.
             pieces = self.dataset.pieces(piece_rows(method.settings), shard.index, shard.count)
-            rows = (piece.rows.to(shard.device) for piece in pieces)
+            rows = (piece.present().to(shard.device) for piece in pieces)
             codes = method.measure(Result.from_bytes(draft).subspace(ROWS_STREAM), rows)
             shard.stream.publish_parts(measurement=codes)
             shard.finish(draft_id)
