@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from eigenstream.projection import Code as Code
     from eigenstream.projection import Projection as Projection
     from eigenstream.ranks import choose_ranks as choose_ranks
+    from eigenstream.store.faiss_export import faiss_index as faiss_index
+    from eigenstream.store.faiss_export import faiss_transform as faiss_transform
     from eigenstream.store.results import Result as Result
     from eigenstream.store.results import load as load
     from eigenstream.tap import Tap as Tap
@@ -48,6 +50,8 @@ _HOMES = {
     "attach": "tap",
     "choose_ranks": "ranks",
     "export_lora": "lora",
+    "faiss_index": "store.faiss_export",
+    "faiss_transform": "store.faiss_export",
     "load": "store.results",
     "probe": "probes",
 }

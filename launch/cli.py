@@ -47,6 +47,7 @@ def demo(
 
 app.command()(fit_commands.fit)
 app.command()(fit_commands.fit_head)
+app.command()(fit_commands.merge)
 
 
 @app.command()
@@ -103,7 +104,7 @@ def show(
     ] = None,
     stream: o.StreamName = None,
 ) -> None:
-    """Describe a result."""
+    """Describe a result or a summary."""
     from eigenstream.launch.show import show_result
 
     show_result(result, stream, plot)
@@ -163,13 +164,14 @@ def export(
     partial: Annotated[
         bool, option("Take an unfinished fit's rows so far.", None, "--partial")
     ] = False,
+    basis: Annotated[Path | None, o.location("The --basis that its heads were fitted on.")] = None,
     *,
     access: Access,
 ) -> None:
     """Save a job's result."""
     from eigenstream.launch.jobs import export_job
 
-    export_job(server, access, job, out, partial)
+    export_job(server, access, job, out, partial, basis)
 
 
 @app.command()

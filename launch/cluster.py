@@ -1,53 +1,36 @@
 """Running a task to its result: in this process, on local workers, or as one rank of torchrun."""
 
-import hashlib
 import signal
 import sys
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from eigenstream.core.errors import IncompleteError, InputError, UnavailableError
-from eigenstream.launch import head_words
+from eigenstream.launch import outcomes, summaries
 from eigenstream.launch.console import counted, say, size
 from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
 from eigenstream.launch.options import Launch
+from eigenstream.launch.plans import Plan as Plan
+from eigenstream.launch.plans import check_launch, former_job, job_config, resuming
 from eigenstream.launch.progress import job_reading, job_status, showing_progress
-from eigenstream.launch.streams import heads_of
 from eigenstream.launch.torchrun import Invitation, Rendezvous, under_torchrun
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, split_address
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.store.atomic import check_writable
-from eigenstream.store.identity import Fingerprint
 from eigenstream.store.results import Result
 from eigenstream.worker.client.uplink import retrying
 from eigenstream.worker.tasks.model import CorpusTask
-from eigenstream.worker.tasks.shards import JobConfig, Task, device_for, work
+from eigenstream.worker.tasks.shards import JobConfig, device_for, work
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A fit that is ready to run, wherever that will be."""
-
-    task: Task
-    out: Path
-    settings: str  # with `data`, this names a job that was given no name
-    data: Fingerprint
-    shape: str  # the part of that which is the same on every machine
-    rows: int | None  # that will count, unless their vectors are null
-    workers: int  # the fastest number; 1 runs in this process
-    read: str  # for the closing line: how many files, and which column
-    note: str = ""  # and anything more, such as where the labels came from
-    finish: Callable[[Result], Result] = lambda result: result
-
-
-def run(plan: Plan, launch: Launch, access: Access) -> None:
-    began, config = time.monotonic(), _config(plan, launch)
+def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = None) -> None:
+    """`planned_from` is the time, in nanoseconds, at which the plan began to open its files."""
+    began = time.monotonic()
+    check_launch(launch)
+    plan.data.check_since(planned_from or time.time_ns())
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # saves, and cleans up
     tune_malloc()
     if under_torchrun() and launch.workers:
@@ -57,13 +40,16 @@ def run(plan: Plan, launch: Launch, access: Access) -> None:
         _follow(ranks, plan, access)
         return
     check_writable(plan.out)
+    config, former = job_config(plan, launch), former_job(plan, launch)
+    if launch.summary:
+        summaries.check_destination(launch.summary, plan.out, plan.data.paths, config.marks)
     with ExitStack() as stack:
         processes = launch.workers or (plan.workers if plan.workers > 1 else 0)
         link: Link
         if launch.server:
             link, address, shared = _connect(stack, launch.server, access), launch.server, None
         else:
-            link = hub = stack.enter_context(embedded_hub(plan.out, config.job))
+            link = hub = stack.enter_context(embedded_hub(plan.out, {config.job, former}))
             if ranks or processes:
                 from eigenstream.server.service import listening
 
@@ -72,30 +58,37 @@ def run(plan: Plan, launch: Launch, access: Access) -> None:
                 where = "[::]:0" if far else "127.0.0.1:0"
                 address = stack.enter_context(listening(hub, where, own))
                 address = f"{far.first_host}:{split_address(address)[1]}" if far else address
+        config, data = resuming(link, config, former), plan.data
         total = plan.rows if config.sites == 1 else None
-        with showing_progress(lambda: job_reading(link, config.job), total):
+        with data.unchanged(), showing_progress(lambda: job_reading(link, config.job), total):
             if ranks:
-                ranks.invite(Invitation(address, config, plan.shape, shared))
-                work(link, plan.task, config, 0, ranks.world, device_for(ranks.local_rank))
+                ranks.invite(Invitation(address, config, plan.shape, data.contents(), shared))
+                device = device_for(ranks.local_rank)
+                work(link, plan.task, config, 0, ranks.world, device, data.check)
                 ranks.part()
             elif processes:
                 from eigenstream.launch.local import run_workers
 
-                run_workers(processes, address, shared or access, plan.task, config)
+                run_workers(processes, address, shared or access, plan.task, config, data)
             else:
-                work(link, plan.task, config, 0, 1, device_for(0))
-        result = retrying(lambda: _finished_result(link, config.job), config.patience)
-        plan.finish(result).save(plan.out)
+                work(link, plan.task, config, 0, 1, device_for(0), data.check)
+        exported = retrying(lambda: _exported(link, config), config.patience)
+        result = plan.finish(Result.from_bytes(exported.result))
+        result.save(plan.out)
+        if launch.summary:
+            summaries.save_of_fit(exported.summary, result, plan.model(), launch.summary)
         sent = retrying(lambda: job_status(link, config.job), config.patience).pushed_bytes
-    for warning in filter(None, (result.notice, head_words.shortfall(heads_of(result)))):
-        say(f"warning: {warning}")
-    count = max(answer.count for answer in result.values())
-    whole = None if isinstance(plan.task, CorpusTask) else total
-    skipped = (
-        f"skipped {counted(whole - count, 'row')} with no vector" if whole and whole > count else ""
+    count = outcomes.count(result)
+    null = total - count if total and not isinstance(plan.task, CorpusTask) else 0
+    outcomes.warn(result)
+    said = (
+        f"{count:,} rows in {time.monotonic() - began:.1f} s, {size(sent)} sent",
+        outcomes.quality(result),
+        f"read {plan.read}",
+        plan.note,
+        f"skipped {counted(null, 'row')} with no vector" if null > 0 else "",
+        outcomes.written(plan.out, launch.summary),
     )
-    done = f"{count:,} rows in {time.monotonic() - began:.1f} s, {size(sent)} sent"
-    said = f"read {plan.read}", plan.note, skipped, done, _outcome(result), f"wrote {plan.out}"
     say("; ".join(filter(None, said)))
 
 
@@ -108,20 +101,11 @@ def fastest_workers(nbytes: int, *, seekable: bool) -> int:
     return max(1, min(cores, nbytes >> (31 if seekable else 29)))
 
 
-def _config(plan: Plan, launch: Launch) -> JobConfig:
-    shared = launch.expect > 1 or launch.site
-    if shared and not (launch.server and launch.job and launch.site):
-        raise InputError("a job with several sites needs --server, --job, --site and --expect")
-    if launch.job and not launch.server:
-        raise InputError("--job names a job on a server, so it needs --server")
-    digest = hashlib.sha256(f"{plan.settings}{plan.data.digest}".encode()).hexdigest()[:16]
-    job, site = launch.job or f"fit-{digest}", launch.site or "main"
-    return JobConfig(job, plan.data.digest, site, launch.expect, launch.patience, launch.wait)
-
-
-def _finished_result(link: Link, job: str) -> Result:
+def _exported(link: Link, config: JobConfig) -> pb.ExportReply:
     try:
-        return Result.from_bytes(link.export(pb.ExportRequest(protocol=PROTOCOL, job=job)).result)
+        return link.export(
+            pb.ExportRequest(protocol=PROTOCOL, job=config.job, summary=config.summary)
+        )
     except IncompleteError as error:  # the server has restarted, and is finishing the job again
         raise UnavailableError(str(error)) from None
 
@@ -133,22 +117,17 @@ def _connect(stack: ExitStack, address: str, access: Access) -> Link:
 
 
 def _follow(ranks: Rendezvous, plan: Plan, access: Access) -> None:
-    invitation = ranks.await_invitation()
+    contents, invitation = plan.data.contents(), ranks.await_invitation()
     if invitation.shape != plan.shape:
         raise InputError(f"rank {ranks.rank} sees {plan.shape}, but rank 0 sees {invitation.shape}")
-    with ExitStack() as stack:
+    if invitation.contents != contents:
+        where = "one of its files" if len(paths := plan.data.paths) > 1 else paths[0]
+        raise InputError(
+            f"rank {ranks.rank} sees other contents in {where} than rank 0 does; "
+            "for different data on each machine, use sites"
+        )
+    with ExitStack() as stack, plan.data.unchanged():
         link = _connect(stack, invitation.address, invitation.access or access)
         device = device_for(ranks.local_rank)
-        work(link, plan.task, invitation.config, ranks.rank, ranks.world, device)
+        work(link, plan.task, invitation.config, ranks.rank, ranks.world, device, plan.data.check)
     ranks.part()
-
-
-def _outcome(result: Result) -> str:
-    if heads := heads_of(result):
-        return head_words.outcome(heads)
-    subspaces = [result.subspace(name) for name in result]
-    kept = sorted(float(subspace.explained_variance_ratio.sum()) for subspace in subspaces)
-    least = f"{'at least ' if subspaces[0].lower_bounds else ''}{kept[0]:.2%}"
-    if len(kept) > 1:
-        return f"{len(kept)} layers keep {least} to {kept[-1]:.2%} of their variance"
-    return f"rank {len(subspaces[0].components)} keeps {least} of the variance"

@@ -1,5 +1,7 @@
-"""The flags of `fit` and `fit-head`. Each imports its work only when it runs."""
+"""The flags of `fit`, `fit-head` and `merge`. Each imports its work only when it runs."""
 
+import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,7 +20,10 @@ def fit(
     rank: Annotated[float, option("How many components; or, below 1, a share of the variance.")],
     out: o.Out,
     rows: Rows = None,
-    max_rank: Annotated[int, option("The most components that a share may take.", min=1)] = 256,
+    max_rank: Annotated[
+        int | None,
+        option("The most components that a share may take. By default, all it needs.", min=1),
+    ] = None,
     method: Annotated[o.Method, option("exact keeps d×d numbers, sketch about 2k×d.")] = "auto",
     center: Annotated[bool, option("Take the mean off the rows.")] = True,
     *,
@@ -43,7 +48,7 @@ def fit(
     from eigenstream.core.subspace.settings import SubspaceOptions
     from eigenstream.launch import cluster, fitting
 
-    most, share = fitting.rank_and_share(rank, max_rank)
+    began, (most, share) = time.time_ns(), fitting.rank_and_share(rank, max_rank)
     options = SubspaceOptions(most, share, method, center, rule, step, half_life, max_age)
     if source.given:
         text = fitting.text_options(source, target_field)
@@ -53,7 +58,7 @@ def fit(
         )
     else:
         plan = fitting.plan_rows(rows, reading, options, out)
-    cluster.run(plan, launch, access)
+    cluster.run(plan, launch, access, began)
 
 
 @o.grouped
@@ -73,10 +78,33 @@ def fit_head(
     """Fit a linear classifier or regressor to row files, or to each of a model's layers."""
     from eigenstream.launch import cluster, head_fitting
 
+    began = time.time_ns()
     if source.given:
         o.refuse_given("is for row files", files, reading, passes=passes, stream=head.stream)
         plan = head_fitting.plan_probes(rows, source, labels, head, launch, out)
     else:
         o.refuse_given("goes with --model", source, labels)
         plan = head_fitting.plan_head(rows, reading, files, head, passes, launch, out)
-    cluster.run(plan, launch, access)
+    cluster.run(plan, launch, access, began)
+
+
+def merge(
+    summaries: Annotated[
+        list[str], typer.Argument(help="Files from --summary, or folders, globs or URLs of them.")
+    ],
+    out: Annotated[Path | None, o.location("The result to write.")] = None,
+    summary: Annotated[
+        Path | None, o.location("The merged summary to write. It may be one of the inputs.")
+    ] = None,
+    rank: Annotated[
+        float | None,
+        option("Fewer components in the result; or, below 1, a share of the variance."),
+    ] = None,
+    ridge: Annotated[float | None, option("A head's penalty, in place of the fits' own.")] = None,
+) -> None:
+    """Make one result of fits on different rows, without reading those again."""
+    from eigenstream.launch.fitting import rank_and_share
+    from eigenstream.launch.summaries import merge_files
+
+    wanted = None if rank is None else rank_and_share(rank, None)
+    merge_files(summaries, out, summary, wanted, ridge)

@@ -4,21 +4,25 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.subspace.settings import SubspaceOptions
+from eigenstream.core.subspace.settings import UNCAPPED, SubspaceOptions
 from eigenstream.launch import job_names
-from eigenstream.launch.cluster import Plan, fastest_workers
+from eigenstream.launch.cluster import fastest_workers
 from eigenstream.launch.console import counted
 from eigenstream.launch.options import ModelFlags
+from eigenstream.launch.plans import Plan
 from eigenstream.launch.row_flags import RowFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus import find_corpus
 from eigenstream.store.dataset import Dataset
-from eigenstream.store.identity import Fingerprint, fingerprint
+from eigenstream.store.formats import describe, is_own
+from eigenstream.store.identity import Fingerprint, fingerprint, marks
+from eigenstream.store.locations import stamp
 from eigenstream.store.model_files import check_spares_model
 from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.tasks.batches import TextOptions
@@ -54,10 +58,10 @@ def _parts(flag: str) -> list[str | None] | dict[str, tuple[int, int]]:
     raise InputError(f"--parts takes distinct names, as in _,k,v or k=0:64,v=64:96, not {flag!r}")
 
 
-def rank_and_share(rank: float, max_rank: int) -> tuple[int, float | None]:
+def rank_and_share(rank: float, max_rank: int | None) -> tuple[int, float | None]:
     if not 0 < rank < math.inf or (rank > 1 and rank % 1):
         raise InputError(f"--rank takes a whole number or a share below 1, not {rank:g}")
-    return (max_rank, rank) if rank < 1 else (int(rank), None)
+    return (max_rank or UNCAPPED, rank) if rank < 1 else (int(rank), None)
 
 
 def plan_rows(
@@ -67,7 +71,7 @@ def plan_rows(
         raise InputError("give row files, or --model with --text and --layers")
     dataset = Dataset.open(patterns, reading.selection())
     check_not_among(out, dataset.paths)
-    asked = job_names.of_subspace(options.resolve(dataset.width, dataset.dtype))
+    asked = job_names.of_subspace(options, dataset.width, dataset.dtype)
     data = fingerprint(dataset.paths, reading.column)
     return plan_over_rows(SubspaceTask(dataset, options), asked, data, out)
 
@@ -125,16 +129,19 @@ def plan_over_corpus(
 ) -> Plan:
     folder = Path(task.name, task.text_options.subfolder)
     weights = sorted(p for p in folder.glob("*") if p.suffix in (".safetensors", ".bin"))
-    weights = [path for path in weights if path.resolve() != out.resolve()]
+    weights = [path for path in weights if not is_own(path)]
+    fields = [task.text_options.field] * len(task.paths)
     return Plan(
         task=task,
         out=out,
         settings=settings,
         data=fingerprint([*task.paths, *weights], task.name, job_names.of_text(task.text_options)),
-        shape=f"{sum(path.stat().st_size for path in task.paths):,} bytes of text",
+        shape=f"{sum(stamp(path).size for path in task.paths):,} bytes of text",
         rows=rows,
         workers=max(torch.cuda.device_count(), 1),
         read=counted(len(task.paths), "file"),
+        marks=partial(marks, task.paths, fields),
+        model=lambda: repr(marks(weights, [""] * len(weights))) if weights else task.name,
     )
 
 
@@ -145,10 +152,10 @@ def plan_over_rows(
     nbytes = dataset.count * dataset.width * dataset.dtype.itemsize
     shape = f"{dataset.count:,} rows of width {dataset.width}"
     workers = fastest_workers(nbytes, seekable=dataset.seekable)
-    return Plan(task, out, settings, data, shape, dataset.count, workers, files_read(dataset))
+    own = partial(marks, dataset.paths, [file.description for file in dataset.files])
+    return Plan(task, out, settings, data, shape, dataset.count, workers, files_read(dataset), own)
 
 
 def files_read(dataset: Dataset) -> str:
     """For a closing line: how many files, and which column."""
-    columns = dict.fromkeys(filter(None, (getattr(file, "origin", "") for file in dataset.files)))
-    return ", ".join([counted(len(dataset.files), "file"), *columns])
+    return describe(dataset.files)

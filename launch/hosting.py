@@ -8,7 +8,7 @@ import secrets
 import shutil
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -22,6 +22,7 @@ from eigenstream.proto.access import Access
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
+from eigenstream.store.atomic import state_folder
 from eigenstream.worker.tasks.shards import device_for
 
 log = logging.getLogger("eigenstream.server")
@@ -87,11 +88,11 @@ def serve_until_stopped(
 
 
 @contextmanager
-def embedded_hub(out: Path, job: str) -> Iterator[Hub]:
-    """A hub whose state lies beside the output until the fit has ended, so that a rerun resumes."""
-    folder = out.with_name(f".{out.name}.state")
+def embedded_hub(out: Path, jobs: Collection[str]) -> Iterator[Hub]:
+    """A hub whose state is kept until the fit has ended, so that a rerun resumes these jobs."""
+    folder = state_folder(out)
     resumed = any(folder.glob("job-*"))
-    with closing(Checkpoints(folder, only=job)) as checkpoints:
+    with closing(Checkpoints(folder, only=jobs)) as checkpoints:
         hub = Hub(checkpoints, device=device_for(0))
         try:
             with running(hub):

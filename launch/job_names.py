@@ -6,9 +6,11 @@ follows no name in the code. A new flag may appear in it only when it is not at 
 
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.subspace.result import Subspace
-from eigenstream.core.subspace.settings import SubspaceOptions, SubspaceSettings
+from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.tasks.batches import TextOptions
 
@@ -21,11 +23,12 @@ class _Verbatim(str):
     __repr__ = str.__str__
 
 
-def of_subspace(settings: SubspaceSettings) -> str:
+def of_subspace(options: SubspaceOptions, width: int, dtype: torch.dtype) -> str:
+    rank = min(options.rank, width) if options.share else options.rank
     return (
-        "SubspaceSettings(width={0.width}, rank={0.rank}, share={0.share}, method={0.method!r}, "
-        "center={0.center}, float64={0.float64}, oversampling=2, " + _RULE
-    ).format(settings)
+        "SubspaceSettings(width={1}, rank={2}, share={0.share}, method={0.method!r}, "
+        "center={0.center}, float64={3}, oversampling=2, " + _RULE
+    ).format(options, width, rank, dtype == torch.float64)
 
 
 def of_head(settings: HeadSettings) -> str:

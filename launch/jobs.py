@@ -1,22 +1,31 @@
 """The `export` and `delete` commands."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
+from eigenstream.core.errors import InputError
+from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch.console import say
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
+from eigenstream.proto.heads import read_labels
 from eigenstream.proto.link import PROTOCOL
-from eigenstream.store.atomic import check_writable, replacing
+from eigenstream.store.atomic import check_not_among, check_writable
+from eigenstream.store.results import Result, load
+from eigenstream.store.summaries import completed
 from eigenstream.worker.client.remote import Remote
 
 
-def export_job(address: str, access: Access, job: str, out: Path, partial: bool) -> None:
+def export_job(
+    address: str, access: Access, job: str, out: Path, partial: bool, basis: Path | None
+) -> None:
     check_writable(out)
+    check_not_among(out, [basis] if basis else [])
     with closing(Remote(address, access)) as link:
         reply = link.export(pb.ExportRequest(protocol=PROTOCOL, job=job, partial=partial))
-    with replacing(out) as file:
-        file.write(reply.result)
+    bases = _bases(job, reply.bases, basis)
+    completed(Result.from_bytes(reply.result), bases, read_labels(reply.names)).save(out)
     say(f"wrote {out}")
 
 
@@ -24,3 +33,15 @@ def delete_job(address: str, access: Access, job: str) -> None:
     with closing(Remote(address, access)) as link:
         link.delete(pb.DeleteRequest(protocol=PROTOCOL, job=job))
     say(f"deleted job {job!r}")
+
+
+def _bases(job: str, wanted: Mapping[str, str], path: Path | None) -> dict[str, Subspace]:
+    """The subspace in front of each head. The server has only their fingerprints."""
+    if path is None:
+        if wanted:
+            raise InputError(f"job {job!r} was fitted with --basis; give export that file too")
+        return {}
+    given = {s.fingerprint: s for s in load(path).values() if isinstance(s, Subspace)}
+    if not wanted or not set(wanted.values()) <= given.keys():
+        raise InputError(f"job {job!r} was not fitted on the basis in {path}")
+    return {name: given[source] for name, source in wanted.items()}

@@ -15,16 +15,19 @@ from eigenstream.core.errors import EigenstreamError, IncompleteError, InputErro
 from eigenstream.launch.console import cause_of, show_logs
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.proto.access import Access
+from eigenstream.store.identity import Fingerprint
 from eigenstream.worker.client.remote import Remote
 from eigenstream.worker.tasks.shards import JobConfig, Task, device_for, work
 
 
-def run_workers(count: int, address: str, access: Access, task: Task, config: JobConfig) -> None:
+def run_workers(
+    count: int, address: str, access: Access, task: Task, config: JobConfig, data: Fingerprint
+) -> None:
     """Return when all have finished. If one fails, stop the rest and raise its error."""
     # A fork server imports torch once for all the workers, and has never started gRPC or CUDA.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    orders = pickle.dumps((address, access, task, config))  # by pipe: the token is in no argv
+    orders = pickle.dumps((address, access, task, config, data))  # by pipe: no token is in argv
     threads = max(1, torch.get_num_threads() // count)
     running: dict[Connection, tuple[int, BaseProcess]] = {}
     try:
@@ -65,9 +68,9 @@ def _worker(orders: bytes, rank: int, count: int, threads: int, pipe: Connection
     tune_malloc()
     show_logs(timed=False)
     try:
-        address, access, task, config = pickle.loads(orders)
+        address, access, task, config, data = pickle.loads(orders)
         with closing(Remote(address, access)) as link:
-            work(link, task, config, rank, count, device_for(rank))
+            work(link, task, config, rank, count, device_for(rank), data.check)
     except Exception as error:
         if (cause := cause_of(error)) is None:
             raise

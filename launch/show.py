@@ -10,13 +10,18 @@ from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch import head_words, plots
 from eigenstream.launch.head_tables import show_heads
 from eigenstream.launch.streams import heads_of, stream_name
+from eigenstream.launch.summaries import show_summary
 from eigenstream.launch.tables import line, table
 from eigenstream.store.results import load
+from eigenstream.store.summaries import is_summary
 
 _DOMINANT = 0.8  # a share in one direction that outlier rows explain more often than the data do
 
 
 def show_result(path: Path, stream: str | None, plot: Path | None) -> None:
+    if is_summary(path):
+        show_summary(path)
+        return
     result, console = load(path), Console()
     names = [stream_name(result, stream)] if stream else list(result)
     subspaces = {name: found for name in names if isinstance(found := result[name], Subspace)}

@@ -25,6 +25,7 @@ class Invitation:
     address: str
     config: JobConfig
     shape: str  # of rank 0's input, which every rank must see too
+    contents: str
     access: Access | None  # an embedded server's; for another, each rank has its own
 
     def dumps(self) -> str:
@@ -35,7 +36,7 @@ class Invitation:
         found = json.loads(text)
         if access := found["access"]:
             access = Access(**access | {"ca": access["ca"] and access["ca"].encode()})
-        return cls(found["address"], JobConfig(**found["config"]), found["shape"], access)
+        return cls(**found | {"config": JobConfig(**found["config"]), "access": access})
 
 
 def under_torchrun() -> bool:

@@ -42,11 +42,11 @@ class HeadEncoding(Encoding[HeadSettings, LiveHead]):
             out.balanced = True
         elif settings.class_weight:
             labels, weights = zip(*settings.class_weight, strict=True)
-            _write_labels(out.weighted_classes, labels)
+            write_labels(out.weighted_classes, labels)
             out.class_weights.extend(weights)
 
     def read_method(self, message: pb.Stream) -> HeadMethod:
-        given, labels = message.head, _read_labels(message.head.weighted_classes)
+        given, labels = message.head, read_labels(message.head.weighted_classes)
         if len(labels) != len(given.class_weights):
             raise InputError("each weighted class needs one weight")
         weights = (
@@ -63,7 +63,7 @@ class HeadEncoding(Encoding[HeadSettings, LiveHead]):
     def write_contribution(self, message: pb.Cache, contribution: Contribution) -> None:
         if memory := contribution.statistics:
             write_summary(message.summary, memory.summary)
-            _write_labels(message.labels, memory.labels)
+            write_labels(message.labels, memory.labels)
             if memory.samples is not None:
                 tensors.write(message.samples, memory.samples)
             for part in memory.by_class:
@@ -73,7 +73,7 @@ class HeadEncoding(Encoding[HeadSettings, LiveHead]):
             findings.write_findings(message.findings, to_host(contribution.measurement))
         if gradient := to_host(contribution.gradient):
             message.gradient.count, message.gradient.loss = gradient.count, float(gradient.loss)
-            _write_labels(message.gradient.labels, gradient.labels)
+            write_labels(message.gradient.labels, gradient.labels)
             tensors.write(message.gradient.matrix, gradient.matrix)
             tensors.write(message.gradient.anchor, gradient.anchor)
 
@@ -98,7 +98,7 @@ class HeadEncoding(Encoding[HeadSettings, LiveHead]):
         out = message.head
         out.built = live.built
         write_fields(out, live.head, _FIGURES)
-        _write_labels(out.labels, live.head.labels)
+        write_labels(out.labels, live.head.labels)
         if isinstance(live.head.ridge, tuple):
             out.ridges.extend(live.head.ridge)
         else:
@@ -120,7 +120,7 @@ class HeadEncoding(Encoding[HeadSettings, LiveHead]):
     def read_model(
         self, message: pb.Model, settings: HeadSettings, earlier: LiveHead | None
     ) -> LiveHead:
-        given, labels, width = message.head, _read_labels(message.head.labels), settings.width
+        given, labels, width = message.head, read_labels(message.head.labels), settings.width
 
         def parts(affine: pb.Tensor) -> tuple[Tensor, Tensor]:
             both = tensors.read(affine, "the head", settings.outputs + len(labels), width + 1)
@@ -148,12 +148,12 @@ class HeadEncoding(Encoding[HeadSettings, LiveHead]):
         )
 
 
-def _write_labels(message: pb.Labels, labels: tuple[Label, ...]) -> None:
+def write_labels(message: pb.Labels, labels: tuple[Label, ...]) -> None:
     message.texts.extend(label for label in labels if isinstance(label, str))
     message.numbers.extend(label for label in labels if not isinstance(label, str))
 
 
-def _read_labels(message: pb.Labels) -> tuple[Label, ...]:
+def read_labels(message: pb.Labels) -> tuple[Label, ...]:
     labels: tuple[Label, ...] = (*message.numbers, *message.texts)
     if len(united(labels)) < len(labels):
         raise InputError("the labels repeat")
@@ -161,7 +161,7 @@ def _read_labels(message: pb.Labels) -> tuple[Label, ...]:
 
 
 def _read_memory(message: pb.Cache, settings: HeadSettings) -> Memory:
-    labels = _read_labels(message.labels)
+    labels = read_labels(message.labels)
     if bool(labels) == bool(settings.outputs) and (labels or message.summary.count):
         raise InputError("a classifier's memory needs labels, and a regressor's has none")
     width, samples = settings.width + settings.outputs + len(labels), None
@@ -213,7 +213,7 @@ def _read_gradient(message: pb.Gradient, settings: HeadSettings) -> HeadGradient
     at_most("a gradient's count", message.count, MAX_COUNT)
     if settings.loss != "cross-entropy" or not 0 <= message.loss < 1e300:
         raise InputError("a head's gradient needs cross-entropy, and a finite loss")
-    labels = _read_labels(message.labels)
+    labels = read_labels(message.labels)
     shape = len(labels) + settings.outputs, settings.width + 1
     anchor = tensors.read(message.anchor, "the gradient's anchor", *shape)
     matrix = tensors.read(message.matrix, "the gradient", *shape)

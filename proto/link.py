@@ -23,6 +23,14 @@ STATUSES: dict[type[errors.EigenstreamError], str] = {
     errors.EigenstreamError: "INTERNAL",
 }
 
+# Goes with UNAVAILABLE from a server whose disk is full, which a fit does not wait out.
+DISK_FULL = ("eigenstream-cause", "disk-full")
+
+
+class DiskFullError(errors.UnavailableError):
+    """The server has no room for its checkpoints."""
+
+
 # A silent link is noticed in about eight seconds, by both ends.
 KEEPALIVE = [
     ("grpc.keepalive_time_ms", 2_000),

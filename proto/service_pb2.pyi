@@ -136,7 +136,7 @@ class Stream(_message.Message):
     def __init__(self, name: _Optional[str] = ..., subspace: _Optional[_Union[SubspaceSettings, _Mapping]] = ..., head: _Optional[_Union[HeadSettings, _Mapping]] = ..., custom: _Optional[_Union[CustomSettings, _Mapping]] = ..., layer: _Optional[str] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass")
+    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +145,10 @@ class OpenRequest(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SECOND_PASS_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    IN_ORDER_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
@@ -153,17 +157,25 @@ class OpenRequest(_message.Message):
     shards: int
     data: str
     second_pass: bool
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ...) -> None: ...
+    marks: _containers.RepeatedScalarFieldContainer[int]
+    summary: bool
+    in_order: bool
+    names: Labels
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
 
 class OpenReply(_message.Message):
-    __slots__ = ("shards", "streams", "second_pass")
+    __slots__ = ("shards", "streams", "second_pass", "summary", "in_order")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     SECOND_PASS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    IN_ORDER_FIELD_NUMBER: _ClassVar[int]
     shards: int
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
     second_pass: bool
-    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., second_pass: bool = ...) -> None: ...
+    summary: bool
+    in_order: bool
+    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., second_pass: bool = ..., summary: bool = ..., in_order: bool = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("count", "weight", "variance", "mean", "matrix", "lost", "unbiased")
@@ -546,20 +558,35 @@ class ClaimReply(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., others: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
-    __slots__ = ("protocol", "job", "partial")
+    __slots__ = ("protocol", "job", "partial", "summary")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     partial: bool
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., partial: bool = ...) -> None: ...
+    summary: bool
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., partial: bool = ..., summary: bool = ...) -> None: ...
 
 class ExportReply(_message.Message):
-    __slots__ = ("result",)
+    __slots__ = ("result", "summary", "bases", "names")
+    class BasesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    BASES_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     result: bytes
-    def __init__(self, result: _Optional[bytes] = ...) -> None: ...
+    summary: bytes
+    bases: _containers.ScalarMap[str, str]
+    names: Labels
+    def __init__(self, result: _Optional[bytes] = ..., summary: _Optional[bytes] = ..., bases: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("protocol", "job")
@@ -683,15 +710,17 @@ class DeleteReply(_message.Message):
     def __init__(self) -> None: ...
 
 class JobRecord(_message.Message):
-    __slots__ = ("sites", "models", "draft", "draft_id", "result")
+    __slots__ = ("sites", "models", "draft", "draft_id", "result", "summary")
     SITES_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
     sites: _containers.RepeatedCompositeFieldContainer[OpenRequest]
     models: _containers.RepeatedCompositeFieldContainer[Model]
     draft: bytes
     draft_id: str
     result: bytes
-    def __init__(self, sites: _Optional[_Iterable[_Union[OpenRequest, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft: _Optional[bytes] = ..., draft_id: _Optional[str] = ..., result: _Optional[bytes] = ...) -> None: ...
+    summary: bytes
+    def __init__(self, sites: _Optional[_Iterable[_Union[OpenRequest, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft: _Optional[bytes] = ..., draft_id: _Optional[str] = ..., result: _Optional[bytes] = ..., summary: _Optional[bytes] = ...) -> None: ...

@@ -5,13 +5,14 @@ still agree, and a shard's final push costs one write however many shards there 
 """
 
 import copy
+import errno
 import fcntl
 import hashlib
 import logging
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ import torch
 
 from eigenstream.core.errors import ConflictError, DamagedError, UnavailableError
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.link import DiskFullError
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.server import records
 from eigenstream.server.fit_job import FitJob
@@ -29,6 +31,7 @@ from eigenstream.server.live_job import LiveJob
 from eigenstream.store.atomic import sync_folder
 
 log = logging.getLogger("eigenstream.server")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 @dataclass
@@ -44,10 +47,10 @@ class _OnDisk:
 class Checkpoints:
     """Saves jobs, and loads them. It only reads a running job, under the lock that it is given."""
 
-    def __init__(self, folder: Path, only: str | None = None) -> None:
-        """With `only`, load that one job, and leave any others as they are."""
-        self.folder = folder
-        self._pattern = "job-" + (_file_name(only) if only else "[0-9a-f]" * 32)
+    def __init__(self, folder: Path, only: Collection[str] = ()) -> None:
+        """`only` is for a command's own server: it loads those jobs, and leaves others alone."""
+        self.folder, self._only = folder, only
+        self.full = False  # whether the last write found no room
         self.saved_at, self.error = time.time(), ""  # when everything was last on disk
         self._writing = threading.Lock()
         self._on_disk: WeakKeyDictionary[Job, _OnDisk] = WeakKeyDictionary()
@@ -64,7 +67,8 @@ class Checkpoints:
 
     def load(self, device: torch.device, now: float) -> dict[str, Job]:
         jobs = {}
-        for folder in sorted(self.folder.glob(self._pattern)):
+        wanted = map(self._folder_of, self._only)
+        for folder in sorted(wanted if self._only else self.folder.glob("job-" + "[0-9a-f]" * 32)):
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
             with suppress(FileNotFoundError):  # a crash came before the job's first checkpoint
@@ -107,11 +111,14 @@ class Checkpoints:
         try:
             yield
         except OSError as error:
-            message = f"the server cannot write to {self.folder}: {error.strerror}"
-            if message != self.error:
+            who = "" if self._only else "the server "
+            message = f"{who}cannot write to {self.folder}: {error.strerror}"
+            self.full = error.errno in _NO_ROOM
+            if message != self.error and not (self._only and self.full):  # its command will say so
                 log.error("%s", message)
             self.error = message
-            raise UnavailableError(message) from error
+            raise (DiskFullError if self.full else UnavailableError)(message) from error
+        self.full = False
 
     def _folder_of(self, job: str) -> Path:
         return self.folder / f"job-{_file_name(job)}"
@@ -166,7 +173,7 @@ def _file_name(name: str) -> str:
 
 def _outline(job: Job) -> tuple[object, object]:
     """Values that change with a job's record: one with its shape, and one with its models."""
-    sites = len(job.sites) if isinstance(job, FitJob) else 0
+    sites = [site.summary for site in job.sites.values()] if isinstance(job, FitJob) else []
     versions = [stream.live and stream.live.version for stream in job.streams.values()]
     return (job.phase, sites, len(job.streams)), versions
 

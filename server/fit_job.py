@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 from eigenstream.core.checks import at_most
-from eigenstream.core.errors import IncompleteError, InputError, NotFoundError
+from eigenstream.core.errors import ConflictError, IncompleteError, InputError, NotFoundError
+from eigenstream.core.merging import Part, check_mergeable
 from eigenstream.core.method import StreamState
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.encoding import write_fields
@@ -15,8 +16,11 @@ from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name, shard_n
 from eigenstream.server.job import Admit, Job
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.store.results import Result
+from eigenstream.store.summaries import of_fit
 
-_SITE = ("job", "sites", "site", "shards", "data", "second_pass")  # what a checkpoint keeps of one
+# What a checkpoint keeps of a site, with its marks and names.
+_SITE = ("job", "sites", "site", "shards", "data", "second_pass", "in_order")
+_MAX_FILES = 1_000_000
 
 
 class FitJob(Job):
@@ -30,12 +34,13 @@ class FitJob(Job):
         self.phase = pb.PHASE_COLLECT
         self.expected_sites, self.second_pass = request.sites, request.second_pass
         self.sites: dict[str, pb.OpenRequest] = {}
-        self.draft = self.result = b""
+        self.draft = self.result = self.summary = b""
         self.draft_id = self.failure = ""
         self._absent = -1.0, ""
 
     def nbytes(self, slot_growth: int = 0) -> int:
-        return len(self.result) or super().nbytes(slot_growth)
+        marks = 8 * sum(len(site.marks) for site in self.sites.values())
+        return marks + (len(self.result) + len(self.summary) or super().nbytes(slot_growth))
 
     def join(
         self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
@@ -46,9 +51,14 @@ class FitJob(Job):
         if request.site not in self.sites:
             site = self.sites[request.site] = pb.OpenRequest()
             write_fields(site, request, _SITE)
+            site.marks.extend(request.marks)
+            site.names.CopyFrom(request.names)
             for name in (shard_name(site.site, shard) for shard in range(site.shards)):
                 self.slots[name] = Slot(name, seen_at=now)
-        reply.shards, reply.second_pass = self.sites[request.site].shards, self.second_pass
+        site = self.sites[request.site]
+        site.summary |= request.summary
+        write_fields(reply, site, ("shards", "summary", "in_order"))
+        reply.second_pass = self.second_pass
         return reply
 
     def slot(self, name: str) -> Slot:
@@ -77,12 +87,29 @@ class FitJob(Job):
             reply.draft_id = self.draft_id
             reply.draft = b"" if request.draft_id == self.draft_id else self.draft
 
-    def check_exportable(self, *, partial: bool) -> None:
+    def begin_export(self, request: pb.ExportRequest, reply: pb.ExportReply) -> None:
+        """Refuse, or else fill in all but the result."""
         if self.failure:
             raise IncompleteError(self.failure)
-        if not (self.result or partial):
+        if not (self.result or request.partial):
             lacking = self.lacking() or "its last step"
             raise IncompleteError(f"job {self.name!r} is not done: it waits for {lacking}")
+        if request.summary and not self.summary:
+            raise NotFoundError(f"job {self.name!r} has no summary")
+        reply.summary = self.summary if request.summary else b""
+        reply.names.CopyFrom(next(iter(self.sites.values())).names)
+        for name, stream in self.streams.items():
+            if source := getattr(stream.spec.method.settings, "source", ""):
+                reply.bases[name] = source
+
+    def summariser(self) -> Callable[[], bytes]:
+        """A call that makes the summary away from the hub's lock, if it is wanted and due."""
+        if self._drafting or not any(site.summary for site in self.sites.values()):
+            return bytes
+        states = [self.state(stream) for stream in self.streams.values()]
+        layers = {name: s.spec.layer for name, s in self.streams.items() if s.spec.layer}
+        marks = [mark for site in self.sites.values() for mark in site.marks]
+        return lambda: of_fit({s.name: _whole(s) for s in states}, layers, marks).to_bytes()
 
     def solver(self, lacking: str) -> Callable[[], bytes]:
         """In a phase that is ready, the call gives what `advance` takes."""
@@ -91,26 +118,31 @@ class FitJob(Job):
     def lacking(self) -> str:
         return self._missing(self.unfinished())
 
-    def advance(self, result: bytes) -> None:
-        if self.phase == pb.PHASE_COLLECT and self.second_pass:
+    def advance(self, result: bytes, summary: bytes) -> None:
+        if self._drafting:
             self.phase, self.draft = pb.PHASE_REFINE, result
             self.draft_id = hashlib.sha256(result).hexdigest()[:32]
         else:
-            self._finish(result)
+            self._finish(result, summary)
 
     def fail(self, cause: str) -> None:
         self.phase, self.failure = pb.PHASE_FAILED, f"job {self.name!r} failed: {cause}"
 
     def record(self) -> pb.JobRecord:
-        sites, draft = self.sites.values(), self.draft
-        return pb.JobRecord(sites=sites, draft=draft, draft_id=self.draft_id, result=self.result)
+        record = pb.JobRecord(sites=self.sites.values())
+        write_fields(record, self, ("draft", "draft_id", "result", "summary"))
+        return record
 
     def resume(self, record: pb.JobRecord) -> None:
         """Go back to the phase that a checkpoint was in."""
         if record.result:
-            self._finish(record.result)
+            self._finish(record.result, record.summary)
         elif record.draft:
             self.phase, self.draft, self.draft_id = pb.PHASE_REFINE, record.draft, record.draft_id
+
+    @property
+    def _drafting(self) -> bool:
+        return self.phase == pb.PHASE_COLLECT and self.second_pass
 
     def _answering(self) -> Callable[[StreamState], Any]:
         if self.ready() and self.draft:
@@ -118,15 +150,15 @@ class FitJob(Job):
             return lambda state: state.solve(draft=drafts()[state.name])
         return partial(StreamState.solve, drafting=self.ready() and self.second_pass)
 
-    def _finish(self, result: bytes) -> None:
-        """Shrink to the result."""
+    def _finish(self, result: bytes, summary: bytes) -> None:
+        """Shrink to the result, and any summary."""
         for name, answer in Result.from_bytes(result).items():
             stream = self.streams[name]
             method = replace(stream.spec.method)  # a fresh one holds no CUDA graph
             stream.spec = replace(stream.spec, method=method)
             stream.figures = method.figures(answer)
             stream.live, stream.clock, stream.owed = None, answer.count, 0
-        self.phase, self.result, self.draft = pb.PHASE_DONE, result, b""
+        self.phase, self.result, self.summary, self.draft = pb.PHASE_DONE, result, summary, b""
         self.slots, self.slot_bytes = {}, 0
 
     def _missing(self, slots: list[Slot]) -> str:
@@ -141,6 +173,10 @@ class FitJob(Job):
             raise self._conflict("another number of sites")
         if self.streams and self.streams.keys() != {spec.name for spec in specs}:
             raise self._conflict("other streams")
+        if request.summary and self.result and not self.summary:
+            raise self._conflict("finished without a summary")
+        for spec in specs if request.summary else ():
+            check_mergeable(spec.method.settings)
         shards = sum(site.shards for site in self.sites.values())
         if site := self.sites.get(request.site):
             if site.data != request.data:
@@ -149,7 +185,25 @@ class FitJob(Job):
         check_name("site", request.site)
         if not request.shards:
             raise InputError("a site needs at least one shard")
+        self._check_own_files(request)
         if len(self.sites) == self.expected_sites:
             raise self._conflict(f"its {self.expected_sites} sites, without {request.site!r}")
         at_most("the number of shards", max(shards + request.shards, request.sites), MAX_SLOTS)
         return shards + request.shards
+
+    def _check_own_files(self, request: pb.OpenRequest) -> None:
+        at_most("the number of a site's files", len(request.marks), _MAX_FILES)
+        marks = set(request.marks)
+        for site in self.sites.values():
+            if not marks.isdisjoint(site.marks):
+                raise ConflictError(
+                    f"site {request.site!r} has a file that site {site.site!r} has already given "
+                    f"job {self.name!r}, so its rows would count twice"
+                )
+
+
+def _whole(state: StreamState) -> Part:
+    """All the shards' statistics as one. A layer that no row reached has empty ones."""
+    held = [part.statistics for part in state.contributions.values() if part.statistics]
+    parts = held or [state.method.accumulator().snapshot()]
+    return reduce(Part.joined, (Part(state.method.settings, each) for each in parts))

@@ -118,8 +118,11 @@ class Hub:
             due = not request.wait and any(stream.due_at(now) <= now for stream in wanted)
             if due or (accepting and request.progress.collected):
                 self.changed.set()
-        if request.durable and self._checkpoints and outcome != pb.PushReply.OUTCOME_BEHIND:
-            self._checkpoints.save(job, self._lock, request.slot)
+        if self._checkpoints and outcome != pb.PushReply.OUTCOME_BEHIND:
+            # A fit hears of a full disk now, and not once it has read all its rows.
+            doomed = accepting and self._checkpoints.full and isinstance(job, FitJob)
+            if request.durable or doomed:
+                self._checkpoints.save(job, self._lock, request.slot)
         for stream, want in wanted.items():
             if request.wait:
                 self._update(job, stream, settling=False)
@@ -128,10 +131,12 @@ class Hub:
         return reply
 
     def export(self, request: pb.ExportRequest) -> pb.ExportReply:
+        reply = pb.ExportReply()
         with self._lock:
             if isinstance(job := self._job(request.protocol, request.job), FitJob):
-                job.check_exportable(partial=request.partial)
-        return pb.ExportReply(result=self._solve(job))
+                job.begin_export(request, reply)
+        reply.result = self._solve(job)
+        return reply
 
     def status(self, request: pb.StatusRequest) -> pb.StatusReply:
         _check_protocol(request.protocol)
@@ -209,13 +214,16 @@ class Hub:
     def _advance(self, job: FitJob) -> None:
         try:
             result = self._solve(job)
+            with self._lock:
+                summarise = job.summariser()
+            summary = summarise()
         except Exception as error:  # one job's failure must not stop the others
             log.error("job %r failed: %r", job.name, error)
             with self._lock:
                 job.fail(str(error) if isinstance(error, EigenstreamError) else repr(error))
             return
         with self._lock:
-            job.advance(result)
+            job.advance(result, summary)
         log.info("job %r is %s", job.name, "done" if job.over else "in its second pass")
 
     def _update(self, job: Job, stream: Stream, *, settling: bool) -> str:

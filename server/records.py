@@ -11,8 +11,9 @@ from eigenstream.store.atomic import replacing
 
 # Format 1 lacks a subspace's `exact` and `height`, which `store.migrations` supplies. Before
 # format 3, a sketch has no lost rows, and is read as giving lower bounds. Before format 4, a
-# head has no validation sample.
-FORMAT = 4
+# head has no validation sample. Before format 5, a fit keeps no summary, and its sites have no
+# marks, names or order.
+FORMAT = 5
 _MAGIC = b"eigenstream\n"
 log = logging.getLogger("eigenstream.server")
 

@@ -20,7 +20,14 @@ from eigenstream.core.errors import (
 )
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, is_loopback, split_address
-from eigenstream.proto.link import KEEPALIVE, MAX_MESSAGE_BYTES, SERVICE, STATUSES
+from eigenstream.proto.link import (
+    DISK_FULL,
+    KEEPALIVE,
+    MAX_MESSAGE_BYTES,
+    SERVICE,
+    STATUSES,
+    DiskFullError,
+)
 from eigenstream.proto.streams import MAX_SLOT_BYTES
 from eigenstream.server.hub import Hub
 
@@ -111,6 +118,8 @@ def _handlers(hub: Hub, token: str) -> grpc.GenericRpcHandler:
             # These two are the protocol at work: the client opens the job again, or tries again.
             if pushing and not isinstance(refusal, NotFoundError | UnavailableError):
                 hub.count_refusal()
+            if isinstance(refusal, DiskFullError):
+                context.set_trailing_metadata((DISK_FULL,))
             status = next(name for kind, name in STATUSES.items() if isinstance(refusal, kind))
             return context.abort(grpc.StatusCode[status], str(refusal))
 

@@ -24,6 +24,8 @@ class Stream:
         self.live: Any = None
         self.lock = threading.Lock()
         self.figures = spec.method.figures(None)
+        # A basis of the whole space costs d³ a step, and would show the metrics nothing.
+        self._whole = self.figures.get("rank") == spec.method.settings.width > 256
         self.health = pb.StreamStatus()  # the updates' counts, times and last error
         self.owed = 0  # updates to run, unless the model settles first
         self.wanted_at, self.rest_until = -math.inf, 0.0
@@ -44,7 +46,7 @@ class Stream:
         if not self.owed:
             return math.inf
         if now - self.wanted_at > _WATCHED_SECONDS:
-            return self.rest_until
+            return math.inf if self._whole else self.rest_until
         return now if self.owed == _SETTLING_UPDATES else self.health.updated_at + _SETTLING_PAUSE
 
     def record_update(self, now: float, seconds: float, error: str) -> None:

@@ -142,7 +142,7 @@ class Result(Mapping[str, Subspace | Head]):
         elif self.idle or any("rows" in layer for layer in self.layers.values()):
             fields |= {"format": 2, "idle": self.idle}
         contents = json.dumps(fields)
-        metadata = {"eigenstream": contents, "sha256": _checksum(contents, tensors)}
+        metadata = {"eigenstream": contents, "sha256": checksum(contents, tensors)}
         return safetensors.torch.save(tensors, metadata)
 
     @classmethod
@@ -152,13 +152,13 @@ class Result(Mapping[str, Subspace | Head]):
             tensors = safetensors.torch.load(data)
             metadata = safetensors_header(data)["__metadata__"]
             summary = "eigenstream-summary" in metadata
-            contents, checksum = metadata["eigenstream"], metadata["sha256"]
+            contents, expected = metadata["eigenstream"], metadata["sha256"]
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             if summary:
                 remedy = "make one from it with eigenstream merge"
                 raise InputError(f"{name} is a summary, not a result; {remedy}") from None
             raise DamagedError(f"{name} is damaged, or is not an eigenstream result") from error
-        if checksum != _checksum(contents, tensors):
+        if expected != checksum(contents, tensors):
             raise DamagedError(f"{name} is damaged: its checksum does not match")
         found = json.loads(contents)
         if found["format"] > FORMAT:
@@ -204,7 +204,7 @@ def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> 
     return layout.answer(**values)
 
 
-def _checksum(contents: str, tensors: Mapping[str, Tensor]) -> str:
+def checksum(contents: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(contents.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())

@@ -215,7 +215,7 @@ BAD = {
     "pickle.npy": (lambda path: np.save(path, np.array([[{}]])), "not a .npy file of numbers"),
     "text.npy": (lambda path: path.write_text("1,2,3"), "not a .npy file of numbers"),
     "flat.npy": (lambda path: np.save(path, ROWS[0]), r"shape \(300,\)"),
-    "rows.csv": (lambda path: path.write_text("1,2,3"), "not a .npy, .safetensors or .parquet"),
+    "rows.xls": (lambda path: path.write_text("1,2,3"), "rows.xls is not a .npy, "),
     "narrow.npy": (lambda path: np.save(path, ROWS[:, :9]), "width 9, but rows.npy has 300"),
     "nan.npy": (with_nan, "nan.npy: row 7777 holds NaN or infinity"),
     "\x1b[2J.npy": (lambda path: path.touch(), r"\\x1b\[2J.npy is empty"),

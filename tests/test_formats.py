@@ -174,7 +174,7 @@ def test_a_fit_of_a_model_is_known_by_the_same_text_as_in_format_1(tmp_path):
     plan = fitting.plan_model(
         None, "gpt2", [str(text)], ["h.*"], "output", reading, options, tmp_path / "out"
     )
-    assert (plan.settings, plan.data.digest) == (
+    assert (plan.settings, plan.data.former_digest) == (
         "(Wish(rank=8.0, max_rank=256, method='auto', center=True, rule='summary', step=N"
         "one, half_life=None, max_age=None), ['h.*'], 'output')",
         "1c965edc39a0a3584d9c2babbc114e7f",

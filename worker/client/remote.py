@@ -14,7 +14,14 @@ from google.protobuf.message import Message
 from eigenstream.core.errors import EigenstreamError, InputError, UnavailableError
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, is_loopback
-from eigenstream.proto.link import KEEPALIVE, MAX_MESSAGE_BYTES, SERVICE, STATUSES
+from eigenstream.proto.link import (
+    DISK_FULL,
+    KEEPALIVE,
+    MAX_MESSAGE_BYTES,
+    SERVICE,
+    STATUSES,
+    DiskFullError,
+)
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -90,6 +97,9 @@ class Remote:
         try:
             return reply.FromString(make(f"/{SERVICE}/{method}")(request, seconds, self._metadata))
         except grpc.RpcError as error:
+            trailers: Any = error.trailing_metadata() or ()
+            if DISK_FULL in trailers:
+                raise DiskFullError(error.details()) from None
             raise self._translate(error.code().name, error.details() or "") from None
 
     def _translate(self, status: str, details: str) -> EigenstreamError:

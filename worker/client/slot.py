@@ -1,7 +1,7 @@
 """The worker's side of the protocol for one slot. It has no thread, and retries nothing."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from eigenstream.core.errors import NotFoundError, UnavailableError
@@ -33,12 +33,15 @@ class _Acknowledged:
 class SlotClient:
     """Opens the job, claims the slot and pushes what is new. It refills a server that lost any."""
 
-    def __init__(self, link: Link, opening: pb.OpenRequest, name: str) -> None:
+    def __init__(
+        self, link: Link, opening: pb.OpenRequest, name: str, vouch: Callable[[], object] = tuple
+    ) -> None:
+        """`vouch` is called before anything new is pushed, and raises if its rows are in doubt."""
         self.name, self.job = name, opening.job
         self.news = pb.PushReply()  # the job's phase and trouble, as last heard
         self.draft = "", b""  # its id, and its bytes
         self.report = pb.Report()
-        self._link, self._opening = link, opening
+        self._link, self._opening, self._vouch = link, opening, vouch
         self._opened: set[str] = set()
         self._epoch = self._sequence = 0
         self._origins: Mapping[str, int] = {}  # the other slots' rows at the claim, by stream
@@ -102,7 +105,8 @@ class SlotClient:
         for name, pending in mark.pending.items():
             if new := pending.since(held.stamps.get(name, {}), self._origins.get(name, 0)):
                 streams[name].spec.write_contribution(request.caches.add(), new)
-        changed = bool(request.caches) or mark.progress != held.progress
+        if changed := bool(request.caches) or mark.progress != held.progress:
+            self._vouch()
         self._sequence += changed
         request.sequence = self._sequence if changed else held.sequence
         self._ask_and_report(request, streams)

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from eigenstream.core.errors import UnavailableError
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.link import DiskFullError
 from eigenstream.worker.client.slot import Mark, SlotClient, Streams
 from eigenstream.worker.client.stream import WorkerStream
 
@@ -36,12 +37,17 @@ BRISK = Pace(0.005, 3)  # for a model that is in use while it learns
 
 
 def retrying(call: Callable[[], T], patience: float, stop: threading.Event | None = None) -> T:
-    """Call until the server is available, with capped backoff, for at most `patience` seconds."""
+    """Call until the server is available, with capped backoff, for at most `patience` seconds.
+
+    Only endless patience waits for room on a full disk.
+    """
     stop, pause, deadline = stop or threading.Event(), _FIRST_BACKOFF, math.inf
     while True:
         try:
             return call()
-        except UnavailableError:
+        except UnavailableError as error:
+            if isinstance(error, DiskFullError) and patience < math.inf:
+                raise
             deadline = min(deadline, time.monotonic() + patience)
             jitter = random.SystemRandom().uniform(0.5, 1)  # leaves the global generator alone
             if time.monotonic() >= deadline or stop.wait(pause * jitter):

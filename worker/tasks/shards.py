@@ -6,7 +6,7 @@ It stays because a server that has lost its disk needs the shards pushed again.
 import copy
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -14,8 +14,12 @@ from typing import Protocol
 import torch
 
 from eigenstream.core.devices import CPU
-from eigenstream.core.errors import IncompleteError
+from eigenstream.core.errors import ConflictError, IncompleteError, InputError
+from eigenstream.core.heads.targets import Label
+from eigenstream.core.merging import check_mergeable, for_merging
+from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.heads import write_labels
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.proto.streams import StreamSpec, shard_name
 from eigenstream.store.results import ROWS_STREAM
@@ -39,6 +43,10 @@ class JobConfig:
     sites: int
     patience: float  # seconds without the server before giving up
     wait: float  # seconds to wait for a site or shard that is absent
+    former_data: str = ""  # `data` as it was before checkpoint format 5, for a job begun then
+    marks: Sequence[int] = ()  # of the site's files, where other rows may join them
+    summary: bool = False
+    names: Sequence[Label] = ()  # of a multi-label head's flags
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Shard:
     count: int
     uplink: Uplink
     device: torch.device
+    in_order: bool = False  # whether the site's first launch settled on consecutive parts
 
     @property
     def stream(self) -> WorkerStream:
@@ -105,9 +114,20 @@ def device_for(local_rank: int) -> torch.device:
 
 
 def work(
-    link: Link, task: Task, config: JobConfig, rank: int, world: int, device: torch.device
+    link: Link,
+    task: Task,
+    config: JobConfig,
+    rank: int,
+    world: int,
+    device: torch.device,
+    vouch: Callable[[], object] = tuple,
 ) -> None:
-    specs, second_pass = task.prepare(device, world, config.sites)
+    """`vouch` raises if the input has changed, so that no server ever holds a blend."""
+    # A summary's rows are as one site's, among others that are yet to come.
+    specs, second_pass = task.prepare(device, world, config.sites + config.summary)
+    if config.summary:
+        specs = [_for_summary(spec) for spec in specs]
+        second_pass &= not getattr(specs[0].method.settings, "exact", False)
     opening = pb.OpenRequest(
         protocol=PROTOCOL,
         job=config.job,
@@ -117,29 +137,54 @@ def work(
         shards=world,
         data=config.data,
         second_pass=second_pass,
+        marks=config.marks,
+        summary=config.summary,
+        in_order=getattr(task, "in_order", False),
     )
-    fixed = retrying(lambda: link.open(opening), min(FIRST_CONTACT, config.patience))
+    write_labels(opening.names, tuple(config.names))
+    fixed = _open(link, opening, config)
     # From here on, ask for what the job's first launch resolved. Its uplinks add the streams.
     opening.ClearField("streams")
-    opening.shards = fixed.shards
+    opening.shards, opening.in_order = fixed.shards, fixed.in_order
     opening.second_pass = fixed.second_pass if fixed.HasField("second_pass") else second_pass
     given = zip(specs, map(StreamSpec.from_message, fixed.streams), strict=True)
     adopted = [replace(theirs, method=own.method.adopt(theirs.method)) for own, theirs in given]
     with ExitStack() as stack:
         shards = []
         for index in range(rank, fixed.shards, world):
-            client = SlotClient(link, opening, shard_name(config.site, index))
+            client = SlotClient(link, opening, shard_name(config.site, index), vouch)
             uplink = Uplink(client, STEADY, config.patience)
             stack.callback(uplink.join)
             stack.callback(uplink.close)
             _resume(uplink, adopted)
-            shards.append(Shard(index, fixed.shards, uplink, device))
+            shards.append(Shard(index, fixed.shards, uplink, device, fixed.in_order))
         for shard in shards:
             if not shard.uplink.progress.collected:
                 task.collect(shard)
                 shard.finish()
         if shards:
             _see_through(task, shards, config)
+
+
+def _for_summary(spec: StreamSpec) -> StreamSpec:
+    check_mergeable(settings := spec.method.settings)
+    if not isinstance(settings, SubspaceSettings):
+        return spec
+    return replace(spec, method=replace(spec.method, settings=for_merging(settings)))
+
+
+def _open(link: Link, opening: pb.OpenRequest, config: JobConfig) -> pb.OpenReply:
+    try:
+        fixed = retrying(lambda: link.open(opening), min(FIRST_CONTACT, config.patience))
+    except ConflictError as conflict:
+        opening.data = config.former_data or config.data
+        try:
+            fixed = retrying(lambda: link.open(opening), config.patience)
+        except ConflictError:
+            raise conflict from None
+    if config.summary and not fixed.summary:
+        raise InputError("the server is too old to keep a summary; upgrade it")
+    return fixed
 
 
 def _resume(uplink: Uplink, specs: Sequence[StreamSpec]) -> None:
