@@ -11,10 +11,12 @@ from eigenstream.launch.console import counted, say
 from eigenstream.launch.streams import heads_of
 from eigenstream.store.atomic import check_not_among, check_writable
 from eigenstream.store.files import expand
+from eigenstream.store.formats import is_own
 from eigenstream.store.locations import fresh_stamps, is_local
 from eigenstream.store.provenance import Provenance
 from eigenstream.store.results import Result
 from eigenstream.store.summaries import FitSummary, is_summary, load_summary
+from eigenstream.store.tree import Entry
 
 _ESTIMATES = "the variances are estimates, from sketches"
 
@@ -29,7 +31,7 @@ def merge_files(
     """`rank` is the most components, and any share of the variance that they are to hold."""
     if not (out or summary):
         raise InputError("give --out for the merged result, --summary for its summary, or both")
-    paths = expand(patterns, lambda files: [f for f in files if is_summary(f)], "summary")
+    paths = [source.path for source in expand(patterns, _summaries_among, "summary")]
     if out:
         check_writable(out)
         check_not_among(out, paths)
@@ -100,6 +102,17 @@ def show_summary(path: Path) -> None:
     console.print(line(f"A summary of {made}. eigenstream merge makes a result of it."))
     rows = (facts(*item) for item in summary.parts.items())
     console.print(table(["stream", "rows", "width", "for"], rows))
+
+
+def _summaries_among(entries: list[Entry]) -> list[Entry]:
+    """A file that is named like the others, and is no result, is a damaged summary."""
+    whole = {entry for entry in entries if entry.kind == "file" and is_summary(entry.path)}
+    suffixes = {entry.path.suffix for entry in whole}
+
+    def damaged(entry: Entry) -> bool:
+        return entry.path.suffix in suffixes and not (entry.kind == "file" and is_own(entry.path))
+
+    return [entry for entry in entries if entry.named or entry in whole or damaged(entry)]
 
 
 def _total(paths: Sequence[Path], any_rank: bool, any_ridge: bool) -> FitSummary:

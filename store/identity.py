@@ -163,9 +163,11 @@ def _sample(path: Path, count: int) -> list[bytes]:
 
 def _within(path: Path) -> list[Path]:
     """The files of a folder."""
+    if not stamp(path).folder:
+        return []
     if is_local(path):
-        return sorted(filter(Path.is_file, path.rglob("*")), key=str) if path.is_dir() else []
-    return [] if _has_etag(path) else [path / name for name in sorted(listing(path)) if name]
+        return sorted(filter(Path.is_file, path.rglob("*")), key=str)
+    return [path / name for name in sorted(listing(path))]
 
 
 def _has_etag(path: Path) -> bool:
