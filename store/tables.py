@@ -38,9 +38,11 @@ def table_records(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any
 def _batches(table: BatchTable, names: Sequence[str]) -> Iterator[Any]:
     """Text is held to a tighter limit than vectors are, since a tokeniser needs far more memory."""
     size = stamp(table.path).size
+    batches = table.batches(names)
     if isinstance(table, ParquetTable):
         check_expansion(table.path, size, table.expanded_size(names))
-    for _, batch in table.batches(names):
+        batches = table.read(names, 0, _ROWS)
+    for _, batch in batches:
         check_expansion(table.path, size, batch.nbytes)
         yield from (batch.slice(first, _ROWS) for first in range(0, len(batch), _ROWS))
 

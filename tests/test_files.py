@@ -1,69 +1,69 @@
 """Row files in the forms that people save them, and result files."""
 
+import gzip
+import pickle
+
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
 
 import eigenstream as es
 from eigenstream.core.errors import InputError
-from eigenstream.store.dataset import Dataset
-from eigenstream.store.formats.base import Selection
-
-ROWS = np.random.default_rng(0).integers(0, 100, (210, 6)).astype(np.float32)
-
-
-def read_all(*patterns, shards=1, shuffled=False, column=None):
-    dataset = Dataset.open([str(pattern) for pattern in patterns], Selection(column))
-    found, seen = np.zeros((dataset.count, dataset.width)), np.zeros(dataset.count, int)
-    for shard in range(shards):
-        for piece in dataset.pieces(40, shard, shards, shuffled=shuffled and dataset.seekable):
-            found[piece.index()] = piece.rows
-            seen[piece.index()] += 1
-    assert (seen == 1).all()
-    return found
+from eigenstream.store.formats import open_rows, open_table
+from eigenstream.store.formats.base import Selection, Source
+from tests.forms import FORMS, FRAME, LABELS, ROWS, WHOLE, WIDE, parquet, read_all, tensors
 
 
-def parquet(column, **options):
-    return lambda path: pq.write_table(pa.table({"id": range(210), "v": column}), path, **options)
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("it's [a] *folder*")
 
+    def save(name):
+        if not (folder / name).exists():
+            FORMS[name](folder / name)
+        return folder / name
 
-def npy(array):
-    return lambda path: np.save(path, array)
-
-
-def tensors(**named):
-    return lambda path: safetensors.torch.save_file(named, path)
-
-
-FORMS = {
-    **{
-        f"{kind}.npy": npy(ROWS.astype(kind))
-        for kind in ["f2", "f4", "f8", "g", "i1", "u2", "u4", "i8", "u8", ">f4", ">i2"]
-    },
-    "fortran.npy": npy(np.asfortranarray(ROWS)),
-    "fortran-big-endian.npy": npy(np.asfortranarray(ROWS.astype(">f8"))),
-    "axes.npy": npy(ROWS.reshape(5, 6, 7, 6)),
-    "fortran-axes.npy": npy(np.asfortranarray(ROWS.reshape(30, 7, 6))),
-    "float32.safetensors": tensors(rows=torch.tensor(ROWS), labels=torch.arange(210)),
-    "bfloat16.safetensors": tensors(rows=torch.tensor(ROWS).bfloat16().view(30, 7, 6)),
-    "lists.parquet": parquet(ROWS.tolist()),
-    "groups.parquet": parquet(ROWS.astype(int).tolist(), row_group_size=33),
-    "large.parquet": parquet(pa.array(ROWS.tolist(), pa.large_list(pa.float32()))),
-    "half.parquet": parquet(pa.FixedSizeListArray.from_arrays(ROWS.ravel().astype("f2"), 6)),
-    "tensor.parquet": parquet(pa.FixedShapeTensorArray.from_numpy_ndarray(ROWS)),
-    "pandas.PARQUET": lambda path: pd.DataFrame({"v": list(ROWS)}).to_parquet(path),
-}
+    return save
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize(("shards", "shuffled"), [(1, False), (4, False), (3, True), (20, True)])
-def test_every_form_gives_every_row_once(tmp_path, name, shards, shuffled):
-    FORMS[name](tmp_path / name)
-    np.testing.assert_array_equal(read_all(tmp_path / name, shards=shards, shuffled=shuffled), ROWS)
+def test_every_form_gives_every_row_once(saved, small_blocks, name):
+    for shards, shuffled in [(1, False), (4, False), (20 if "npy" in name else 3, True)]:
+        np.testing.assert_array_equal(read_all(saved(name), shards=shards, shuffled=shuffled), ROWS)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that rows span blocks, and shards start within them."""
+    for module in ("laid", "chunked", "tabular", "parquet"):
+        monkeypatch.setattr(f"eigenstream.store.formats.{module}.BLOCK_VALUES", 20)
+    monkeypatch.setattr("eigenstream.store.formats.csv._BLOCK", 1500)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name.startswith("plain")])
+def test_a_file_goes_to_another_process_in_the_middle_of_a_read(saved, name):
+    file, out = open_rows(Source(saved(name)), Selection()), torch.empty(100, 6)
+    file.read([(0, 100)], out)
+    pickle.loads(pickle.dumps(file)).read([(100, 200)], out)
+    np.testing.assert_array_equal(out, ROWS[100:200])
+
+
+@pytest.mark.parametrize("kind", ["i1", "u2", "u4", "i8", "u8", ">i2"])
+def test_integers_are_rows(tmp_path, kind):
+    np.save(tmp_path / "a.npy", WHOLE.astype(kind))
+    parquet(WHOLE.tolist(), row_group_size=33)(tmp_path / "b.parquet")
+    np.c_[np.full((210, 1), 6, "<i4").view("u1"), WHOLE.astype("u1")].tofile(tmp_path / "c.bvecs")
+    np.testing.assert_array_equal(read_all(tmp_path, shards=2), np.tile(WHOLE, (3, 1)))
+
+
+def test_a_dataset_from_save_to_disk(tmp_path):
+    import datasets
+
+    columns = {"text": LABELS, "input_ids": WHOLE, "embedding": ROWS}
+    datasets.Dataset.from_dict(columns).save_to_disk(tmp_path, num_shards=3)
+    np.testing.assert_array_equal(read_all(tmp_path, shards=2), ROWS)
 
 
 def test_folders_and_globs_go_in_natural_order_and_skip_bookkeeping(tmp_path):
@@ -98,6 +98,172 @@ def test_ragged_parquet_names_the_row(tmp_path, last, message):
     parquet([*ROWS[:-1].tolist(), last], row_group_size=50)(tmp_path / "rows.parquet")
     with pytest.raises(InputError, match=message):
         read_all(tmp_path / "rows.parquet")
+
+
+def save_table(frame, path):
+    if path.suffix == ".csv":
+        lists = {
+            name: frame[name].map(np.ndarray.tolist) for name in frame if is_vector(frame[name])
+        }
+        frame.assign(**lists).to_csv(path, index=False)
+    else:
+        (frame.to_parquet if path.suffix == ".parquet" else frame.to_feather)(path)
+    return path
+
+
+def is_vector(column):
+    return isinstance(column.iloc[0], np.ndarray)
+
+
+TOKENS = list(np.arange(840).reshape(210, 4))
+NAMED = WIDE.set_axis(["age", "height", "mass", "pulse", "reach", "speed"], axis=1)
+UNNAMED = pd.DataFrame(np.c_[ROWS, np.arange(210) % 2]).rename(columns=str)
+TABLES = ["t.parquet", "t.feather", "t.csv"]
+
+
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize(
+    ("frame", "column"),
+    [
+        (WIDE.assign(input_ids=TOKENS), None),
+        (WIDE.assign(id=range(210), label=1.0, docId=3, text="a, b"), None),
+        (WIDE[WIDE.columns[::-1]], None),
+        (FRAME.assign(input_ids=TOKENS, x1=0.5, x2=0.5), None),
+        (WIDE.assign(example_id=1, edition="first"), "e*"),
+        (WIDE.assign(epoch=3), "e0:e5"),
+        (NAMED.assign(id=range(210), name="x"), "*"),
+        (NAMED.assign(price=0.5), "age:speed"),
+        (NAMED[NAMED.columns[::-1]], tuple(NAMED.columns)),
+        (UNNAMED, "0:5"),
+        (WIDE.rename(columns={"e0": "a:b*'"}), ("a:b*'", "e1:e5")),
+    ],
+)
+def test_the_rows_among_other_columns(tmp_path, name, frame, column):
+    np.testing.assert_array_equal(read_all(save_table(frame, tmp_path / name), column=column), ROWS)
+
+
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (NAMED.assign(price=0.5), "in doubt.* age:price"),
+        (WIDE.assign(year=2020), "in doubt.* e0:e5"),
+        (WIDE.assign(pieces=TOKENS), "in doubt.* pieces, e0:e5"),
+        (NAMED.assign(pieces=TOKENS), "in doubt"),
+        (WIDE.assign(box=list(ROWS[:, :4])), "in doubt.* box, e0:e5"),
+        (FRAME.assign(other=list(ROWS)), "in doubt.* other, v"),
+        (pd.DataFrame({"input_ids": TOKENS, "id": 1}), "in doubt.* input_ids"),
+        (UNNAMED, "column 6 holds whole numbers.* 0:6 for all, or 0:5"),
+        (WIDE.assign(e3="none"), "column 'e3' holds neither numbers"),
+    ],
+)
+def test_doubtful_columns_are_refused_with_the_choices(tmp_path, name, frame, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read_all(save_table(frame, tmp_path / name))
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_target_is_never_a_feature(tmp_path, name):
+    path = save_table(WIDE.assign(e6=0.5), tmp_path / name)
+    for column in (None, "e*"):
+        np.testing.assert_array_equal(read_all(path, column=column, beside=("e6", "other")), ROWS)
+
+
+def test_files_are_aligned_by_name_or_refused(tmp_path):
+    first = save_table(NAMED[:100], tmp_path / "a.parquet")
+    second = save_table(NAMED[100:][NAMED.columns[::-1]], tmp_path / "b.csv")
+    np.testing.assert_array_equal(read_all(first, second, column="*"), ROWS)
+    save_table(NAMED[100:].rename(columns={"age": "year"}), second)
+    with pytest.raises(InputError, match=r"b.csv and .*a.parquet .* only one has age, year"):
+        read_all(first, second, column="*")
+    save_table(FRAME, first), save_table(FRAME.rename(columns={"v": "title"}), second)
+    with pytest.raises(InputError, match="only one has title, v"):
+        read_all(first, second)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_an_empty_part_is_read(tmp_path, name):
+    save_table(FRAME, tmp_path / f"0{name}")
+    empty, path = FRAME[FRAME.id < 0], tmp_path / f"1{name}"
+    {"t.csv": empty.to_csv, "t.parquet": empty.to_parquet, "t.feather": empty.to_feather}[name](
+        path
+    )
+    np.testing.assert_array_equal(read_all(tmp_path), ROWS)
+
+
+@pytest.mark.parametrize("form", ["v.parquet", "v.feather", "v.csv", "w.parquet", "w.csv", "x.npy"])
+def test_missing_rows_are_flagged_or_refused(tmp_path, form):
+    gone, path = np.isin(np.arange(210), [0, 1, 77, 209]), tmp_path / form
+    holed = np.where(gone[:, None], np.nan, ROWS)
+    if form == "x.npy":
+        np.save(path, holed)
+    else:
+        cells = [None if null else row for null, row in zip(gone, ROWS.tolist(), strict=True)]
+        frame = FRAME.assign(v=cells) if form[0] == "v" else pd.DataFrame(holed).add_prefix("e")
+        save_table(frame, path)
+        with pytest.raises(InputError, match=r"row 0 has no .*--skip-missing"):
+            read_all(path)
+    out = torch.empty(210, 6)
+    flags = open_rows(Source(path), Selection(skip_missing=True)).read([(0, 210)], out)
+    np.testing.assert_array_equal(flags, gone)
+    np.testing.assert_array_equal(out, np.nan_to_num(holed))
+
+
+def test_a_part_with_no_vector_takes_the_others_width(tmp_path):
+    save_table(FRAME[:9].assign(v=None), tmp_path / "0.parquet")
+    save_table(FRAME, tmp_path / "1.parquet")
+    found = read_all(tmp_path, skip_missing=True)
+    np.testing.assert_array_equal(found, np.r_[np.zeros((9, 6)), ROWS])
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name.startswith("plain")])
+def test_labels_beside_the_rows(saved, small_blocks, name):
+    table = open_table(Source(saved(name), {"year": "2024", "site": None}))
+    if "label" not in table.names:
+        np.testing.assert_array_equal(np.concatenate(list(table.values("values", 7))), ROWS[7:])
+    else:
+        labels = np.ma.concatenate(list(table.values("label", 7))).tolist()
+        numeric = name.endswith(("pt", "safetensors"))
+        assert labels == ((LABELS == "cat") if numeric else LABELS)[7:].tolist()
+    assert table.count("year") == 210
+    assert np.ma.concatenate(list(table.values("year", 200))).tolist() == ["2024"] * 10
+    assert np.ma.concatenate(list(table.values("site", 208))).tolist() == [None] * 2
+
+
+def test_a_table_gives_nulls_categories_lists_and_its_index(tmp_path):
+    frame = pd.DataFrame(
+        {
+            "kind": pd.Categorical(["a", None, "b"]),
+            "big": pd.array([2**62 + 1, None, 3], "Int64"),
+            "flags": [[0, 1], None, [1, 1]],
+        },
+        pd.RangeIndex(10, 16, 2, name="id"),
+    )
+    frame.to_parquet(tmp_path / "t.parquet")
+    table = open_table(Source(tmp_path / "t.parquet"))
+    assert {name: np.ma.concatenate(list(table.values(name))).tolist() for name in table.names} == {
+        "kind": ["a", None, "b"],
+        "big": [2**62 + 1, None, 3],
+        "flags": [[0, 1], [None, None], [1, 1]],
+        "id": [10, 12, 14],
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "header", "cells"),
+    [
+        (b"label\nNA\n\n007\n\n", None, {"label": ["NA", None, "007"]}),
+        (b"class 1\nclass 2\n", False, {"0": ["class 1", "class 2"]}),
+        (b'5,"a\nb"\n6,#c\n', None, {"0": ["5", "6"], "1": ["a\nb", "#c"]}),
+        (b"id;y\n1;0,5\n2;1,5\n", None, {"id": ["1", "2"], "y": ["0,5", "1,5"]}),
+    ],
+)
+def test_csv_cells_are_text(tmp_path, text, header, cells):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(text))
+    table = open_table(Source(tmp_path / "t.csv.gz"), header)
+    assert {
+        name: np.ma.concatenate(list(table.values(name))).tolist() for name in table.names
+    } == cells
 
 
 def test_a_result_is_plain_safetensors_and_comes_back_whole(tmp_path):

@@ -21,7 +21,6 @@ _KIND = "an Arrow file"
 class ArrowTable(BatchTable):
     def __init__(self, source: Source) -> None:
         path = source.path
-        self._limit: float | None = None
         with reading(path) as file, decoding(path, _KIND):
             if file.read(4) == b"FEA1":
                 raise InputError(f"{path} is in Feather's first format; save it again")
@@ -34,9 +33,6 @@ class ArrowTable(BatchTable):
             schema = (pa.ipc.open_stream if stream else pa.ipc.open_file)(file).schema
             self._messages = [message for message in found if message.kind != SCHEMA]
             super().__init__(source, schema, sum(message.rows for message in found))
-
-    def check_expansion(self, names: Sequence[str], limit: float | None) -> None:
-        self._limit = limit
 
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
         ends = accumulate(message.rows for message in self._messages)
@@ -71,7 +67,7 @@ class ArrowTable(BatchTable):
                 size = expanded_size(message, memoryview(data).cast("B"))
                 expanded += size
                 check_piece(self.path, size, "record batch")
-                check_expansion(self.path, expanded, self._limit)
+                check_expansion(self.path, expanded, self.max_expansion)
             yield data
 
 

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from eigenstream.core.errors import InputError, first_line
 from eigenstream.store.formats.base import RowFile, some
 from eigenstream.store.formats.columns import Kind
+from eigenstream.store.formats.limits import check_piece
 from eigenstream.store.formats.tabular import UNNAMED_INDEX, TableRows
+from eigenstream.store.formats.vectors import text_sizes
 
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 _FRACTION = r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?$"
@@ -48,11 +50,13 @@ def rows_with_columns(
     """Each block's first row's index, its rows, and their carried columns."""
     table = file.table
     stored = [name for name in schema.names if name in table.schema.names]
+    table.check_expansion([*file.columns, *stored])
     for first, rows, batch in file.beside(stored):
         columns = []
         for field in schema:
             if field.name in stored:
                 column = batch.column(field.name)
+                check_piece(file.path, int(text_sizes(column).sum()), "block of text")
             elif field.name in table.partitions:
                 column = pa.repeat(pa.scalar(table.partitions[field.name], pa.string()), len(rows))
             else:

@@ -32,7 +32,6 @@ class CsvTable(BatchTable):
     textual = True
 
     def __init__(self, source: Source, header: bool | None = None) -> None:
-        self._limit: float | None = None
         with _opened(source.path) as (file, _):
             self._sample = _sample(source.path, file)
         self._heading = heading = read_heading(source.path, self._sample, header)
@@ -49,9 +48,6 @@ class CsvTable(BatchTable):
     def is_empty(self) -> bool:
         return self._heading.empty
 
-    def check_expansion(self, names: Sequence[str], limit: float | None) -> None:
-        self._limit = limit
-
     def head(self, name: str) -> Any:
         return self._parsed(self._sample[self._heading.offset :], 0, [name], [name]).column(0)
 
@@ -67,7 +63,7 @@ class CsvTable(BatchTable):
             while True:
                 more = file.read(_BLOCK)
                 expanded += len(more)
-                check_expansion(self.path, expanded, self._limit, stored.tell())
+                check_expansion(self.path, expanded, self.max_expansion, stored.tell())
                 data = rest + more
                 end = _end_of_rows(self.path, data) if more else len(data.rstrip(b"\r\n"))
                 if end:

@@ -47,7 +47,7 @@ def sniff(path: Path, sample: bytes) -> tuple[Dialect, Cells]:
     """The dialect, and the cells of the lines under any title."""
     best: tuple[float, Dialect, Cells] | None = None
     with tempfile.NamedTemporaryFile(suffix=".csv") as copy, decoding(path, "a CSV file"):
-        copy.write(sample)
+        copy.write(b"\n".join([*sample.splitlines(), b""]))  # DuckDB takes one kind of line end
         copy.flush()
         for delimiter in (None, ";", "\t", ",", " "):
             if best and (best[0] == 1 or (delimiter in (",", " ") and best[1].width > 1)):

@@ -12,6 +12,8 @@ from eigenstream.store.formats.dialect import Cells, Dialect, is_number, sniff
 
 NULLS = ("", "NA", "N/A", "#N/A", "n/a", "null", "NULL", "None", "NaN", "nan", "<NA>", "\\N")
 _VECTOR = re.compile(r"\s*[\[({]\s*[-+.\d][-+.,\de\s]*(nan|inf|[-+.,\de\s])*+[\])}]\s*", re.I)
+# Numbers as a spreadsheet shows them. They are refused, where other text would be passed over.
+_SHOWN = re.compile(r"\s*[-+−(]?[$€£¥]?\s?(\d{1,3}([,.'\s]\d{3})+|\d+)([.,]\d+)?\s?[%$€)]?\s*")
 _INTEGER = re.compile(r"\s*-?\d{1,18}\s*")
 
 
@@ -74,7 +76,7 @@ def _kind(cells: Sequence[str]) -> Kind:
     """By most of the cells, so that a stray word is refused where it stands."""
     if not (cells := [cell for cell in cells if cell.strip() not in NULLS]):
         return Kind.NULLS
-    if 2 * sum(map(is_number, cells)) >= len(cells):
+    if 2 * sum(is_number(cell) or bool(_SHOWN.fullmatch(cell)) for cell in cells) >= len(cells):
         return Kind.NUMBERS
     if 2 * len(lists := list(filter(_VECTOR.fullmatch, cells))) >= len(cells):
         return Kind.VECTORS if any("." in cell for cell in lists) else Kind.INTEGER_LISTS

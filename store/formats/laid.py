@@ -32,6 +32,7 @@ class LaidArray(Array):
     strides: tuple[int, ...] | None = None
     member: str | None = None  # of a zip file, which `offset` then counts from
     narrow: torch.dtype | None = None  # a float that NumPy lacks, for which `dtype` stands
+    checksums: tuple[int, int] | None = None  # as a `RawFile` has
 
     @property
     def row_type(self) -> torch.dtype:
@@ -54,7 +55,7 @@ class LaidArray(Array):
         facts = self.path, *self.matrix, self.row_type
         if self.strides or self.dtype.itemsize > 8:
             return MappedFile(*facts, self)
-        return RawFile(*facts, self.offset, swapped=not self.dtype.isnative)
+        return RawFile(*facts, self.offset, not self.dtype.isnative, self.checksums)
 
     def blocks(self, lead: int, start: int) -> Iterator[NDArray[Any]]:
         if self.strides:

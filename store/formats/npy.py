@@ -1,6 +1,7 @@
 """NumPy's .npy and .npz files."""
 
 import zipfile
+import zlib
 from dataclasses import replace
 from itertools import accumulate
 from operator import mul
@@ -15,7 +16,6 @@ from eigenstream.core.errors import InputError
 from eigenstream.store.formats.array import UNNAMED, ArrayTable
 from eigenstream.store.formats.base import Source, decoding
 from eigenstream.store.formats.laid import LaidArray, member_offset
-from eigenstream.store.formats.laid import MappedFile as MappedFile
 from eigenstream.store.locations import reading
 
 _DERIVED = b" # eigenstream"
@@ -56,7 +56,9 @@ def open_npz(source: Source) -> ArrayTable:
             with archive.open(member) as own:
                 array = _array(path, own, member.file_size)
             if member.compress_type == zipfile.ZIP_STORED:
-                arrays[name] = replace(array, offset=member_offset(file, member) + array.offset)
+                file.seek(start := member_offset(file, member))
+                checksums = zlib.crc32(file.read(array.offset)), member.CRC
+                arrays[name] = replace(array, offset=start + array.offset, checksums=checksums)
             else:
                 arrays[name] = replace(array, member=member.filename)
     return ArrayTable(source, arrays)

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from eigenstream.store.formats.base import BLOCK_VALUES, Source, decoding
 from eigenstream.store.formats.limits import check_expansion
 from eigenstream.store.formats.tabular import BatchTable
+from eigenstream.store.formats.vectors import TEXT
 from eigenstream.store.locations import is_far, reading
 
 _WHOLE_GROUP = 1 << 27  # bytes of a row group that are fetched together, for many far columns
@@ -36,20 +37,24 @@ class ParquetTable(BatchTable):
             # For each column: its bytes once decoded, and as they are stored.
             self._expanded, self._packed = Counter[str](), Counter[str]()
             owners = [field.name for field in self.schema for _ in range(_leaves(field.type))]
+            # Text that is stored as a dictionary is read as one, since it may expand without end.
+            self._coded = {field.name for field in self.schema if field.type in TEXT}
             for group in groups:
                 for leaf, name in enumerate(owners):
                     chunk = group.column(leaf)
                     self._expanded[name] += max(chunk.total_uncompressed_size, 4 * chunk.num_values)
                     self._packed[name] += chunk.total_compressed_size
+                    if name in self._coded and not _is_coded(chunk):
+                        self._coded.remove(name)
 
-    def check_expansion(self, names: Sequence[str], limit: float | None) -> None:
-        check_expansion(self.path, self.expanded_size(names), limit)
+    def check_expansion(self, names: Sequence[str]) -> None:
+        check_expansion(self.path, self.expanded_size(names), self.max_expansion)
 
     def expanded_size(self, names: Sequence[str]) -> int:
         return sum(self._expanded[name] for name in names)
 
     def head(self, name: str) -> Any:
-        return next(self._read([name], 0, 64, whole=False))[1].column(0)
+        return next(self.read([name], 0, 64))[1].column(0)
 
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
         values = self.expanded_size(names) // 4
@@ -58,12 +63,16 @@ class ParquetTable(BatchTable):
         size = max(size, min(len(names) * 8, 4096), 1)
         packed = sum(self._packed[name] for name in names) * max(self._lengths, default=0)
         whole = is_far(self.path) and len(names) > 1 and packed <= _WHOLE_GROUP * self.length
-        return self._read(names, start, size, whole=whole)
+        return self.read(names, start, size, whole=whole)
 
-    def _read(self, names: Sequence[str], start: int, size: int, *, whole: bool) -> Iterator[Any]:
+    def read(
+        self, names: Sequence[str], start: int, size: int, *, whole: bool = False
+    ) -> Iterator[tuple[int, Any]]:
+        """Batches of `size` rows, from the row group that holds `start`."""
         # Buffered, so that one huge row group is never held whole.
         buffer = 0 if whole else max(min(_BUFFERS // len(names), 1 << 20), 1 << 16)
-        with opened(self.path, pre_buffer=whole, buffer_size=buffer) as file:
+        coded = [name for name in names if name in self._coded]
+        with opened(self.path, pre_buffer=whole, buffer_size=buffer, read_dictionary=coded) as file:
             row = 0
             for group, length in enumerate(self._lengths):
                 if row + length <= start:
@@ -72,6 +81,14 @@ class ParquetTable(BatchTable):
                 for batch in file.iter_batches(size, [group], names, use_threads=len(names) > 1):
                     yield row, batch
                     row += len(batch)
+
+
+def _is_coded(chunk: Any) -> bool:
+    """Whether the pages after a column's dictionary hold no more than indices into it."""
+    if not chunk.has_dictionary_page:
+        return False
+    dictionary = chunk.data_page_offset - chunk.dictionary_page_offset
+    return bool(chunk.total_compressed_size - dictionary <= 4 * chunk.num_values + (1 << 14))
 
 
 def _leaves(kind: Any) -> int:

@@ -36,6 +36,8 @@ UNNAMED_INDEX = "__index_level_0__"  # as pandas stores one
 class BatchTable(Table):
     """A table that is read as record batches."""
 
+    max_expansion: float | None = None
+
     def __init__(self, source: Source, schema: Any, length: int | None = None) -> None:
         self.schema, self._length = schema, length
         if twice := [name for name, count in Counter(schema.names).items() if count > 1]:
@@ -61,9 +63,8 @@ class BatchTable(Table):
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
         """Each batch after its first row's index, from the one that holds `start` or earlier."""
 
-    @abstractmethod
-    def check_expansion(self, names: Sequence[str], limit: float | None) -> None:
-        """Refuse columns that would expand too far, now or when they are read."""
+    def check_expansion(self, names: Sequence[str]) -> None:
+        """Refuse columns that would expand too far. Some formats find out only as they read."""
 
     def batches(
         self, names: Sequence[str], start: int = 0, parsed: Sequence[str] = ()
@@ -89,16 +90,12 @@ class BatchTable(Table):
         patterns = selection.patterns
         apart = {*selection.beside, *(name for name in self.index if name not in patterns)}
         kinds = {name: kind for name, kind in self.kinds.items() if name not in apart}
-
-        def width_of(name: str) -> int:
-            self.check_expansion([name], selection.max_expansion)
-            return self._width_of(name)
-
+        self.max_expansion = selection.max_expansion
         if patterns:
             names = matching(self.path, kinds, patterns)
         else:
-            names = evident(self.path, kinds, width_of, self._is_whole)
-        self.check_expansion(names, selection.max_expansion)
+            names = evident(self.path, kinds, self._width_of, self._is_whole)
+        self.check_expansion(names)
         wide = len(names) > 1 or kinds[names[0]] is Kind.NUMBERS
         width = len(names) if wide else self._width_of(names[0])
         types = {self.number_type(name) for name in names}
@@ -119,6 +116,7 @@ class BatchTable(Table):
 
     def _width_of(self, name: str) -> int:
         """That of the first vector, or zero if there is none."""
+        self.check_expansion([name])
         lengths = vectors.lengths_of(self.head(name))
         batches = self.batches([name], parsed=[name])
         while not lengths.any() and (found := next(batches, None)):
@@ -134,6 +132,7 @@ class BatchTable(Table):
         return self.length
 
     def _values(self, name: str, start: int) -> Iterator[Values]:
+        self.check_expansion([name])
         if span := self.ranges.get(name):
             for first in range(start, len(span), BLOCK_VALUES):
                 part = span[first : first + BLOCK_VALUES]
@@ -146,7 +145,11 @@ class BatchTable(Table):
                 null = np.isnan(block)
                 yield np.ma.masked_array(np.where(null, 0, block).astype(dtype), null)
         else:
-            yield from (self._cells(name, b.column(0)) for _, b in self.batches([name], start))
+            for _, batch in self.batches([name], start):
+                # NumPy pads all text to the longest.
+                step = max(1, 4 * BLOCK_VALUES // max(vectors.text_sizes(batch.column(0)).max(), 8))
+                for low in range(0, len(batch), step):
+                    yield self._cells(name, batch.column(0).slice(low, step))
 
     def _cells(self, name: str, column: Any) -> Values:
         column = getattr(column, "storage", column)

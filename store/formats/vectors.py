@@ -12,6 +12,7 @@ from eigenstream.core.errors import InputError
 from eigenstream.store.formats.columns import Kind
 
 Place = Callable[[int], str]
+TEXT = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
 _SPARK = {"type", "size", "indices", "values"}  # `type` is 0 for a sparse vector, and 1 for a dense
 
@@ -96,6 +97,16 @@ def numbers(values: Any) -> NDArray[Any]:
     """A null becomes NaN."""
     found: NDArray[Any] = values.to_numpy(zero_copy_only=False)
     return numbers(values.cast(pa.float64(), safe=False)) if found.dtype.hasobject else found
+
+
+def text_sizes(column: Any) -> NDArray[Any]:
+    """The bytes of each cell of text, even through a dictionary. Other cells have none."""
+    if pa.types.is_dictionary(column.type):
+        sizes = np.append(text_sizes(column.dictionary), 0)
+        return np.asarray(sizes[column.indices.cast(pa.int64()).fill_null(-1)])
+    if column.type not in TEXT:
+        return np.zeros(len(column), int)
+    return np.asarray(pc.binary_length(column).fill_null(0), int)
 
 
 def _of_spark(vectors: Any, width: int, place: Place) -> NDArray[Any]:
