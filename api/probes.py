@@ -10,6 +10,7 @@ from torch import nn
 from eigenstream.attachment import Attachment, Layers, layers_of
 from eigenstream.core.checks import listed, one_of
 from eigenstream.core.errors import InputError
+from eigenstream.core.heads.class_weights import unknown_labels
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings, class_weight_of
 from eigenstream.core.subspace.result import Subspace
@@ -114,11 +115,8 @@ class Probes(Attachment):
 
     def _notice_of(self, result: Result) -> str:
         """A weight's class may yet appear, so its absence is no error."""
-        given = self._settings.class_weight
         labels = {label for name in result for label in result.head(name).labels}
-        unused: list[Any] = [
-            key for key, _ in (() if given == "balanced" else given) if key not in labels
-        ]
+        unused: list[Any] = unknown_labels(self._settings.class_weight, labels)
         own = f"class_weight names {listed(unused)}, which no row has had" if unused else ""
         return "; ".join(filter(None, [result.notice, own]))
 

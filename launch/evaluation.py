@@ -7,25 +7,26 @@ from typing import Any
 
 import torch
 from rich.console import Console
-from torch import Tensor
 
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads import metrics
 from eigenstream.core.heads.result import Head
+from eigenstream.core.heads.targets import Classes
 from eigenstream.core.linalg.precision import refuse_non_finite
 from eigenstream.launch import head_words as words
-from eigenstream.launch.console import say
+from eigenstream.launch.console import counted, say
+from eigenstream.launch.fitting import files_read
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.launch.progress import showing_progress
 from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.streams import stream_name
 from eigenstream.launch.tables import table
-from eigenstream.launch.target_files import TargetFiles
+from eigenstream.launch.target_files import LabelledRows
 from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.results import load
-from eigenstream.store.targets import read_labels, read_targets
+from eigenstream.store.targets.survey import Reading, RowTargets
 from eigenstream.worker.tasks.shards import device_for
 
 _PIECE_VALUES = 1 << 21  # of rows or of scores, whichever are wider
@@ -57,9 +58,16 @@ def evaluate_head(
     *,
     as_json: bool,
 ) -> None:
-    result, dataset = load(path), Dataset.open(patterns, reading.selection())
+    result, files = load(path), LabelledRows(patterns, reading, flags)
     head = result.head(stream_name(result, stream))
-    figures = _measured(head, dataset, *_prepared(head, flags, dataset.count))
+    with files.fingerprint().unchanged():
+        known, order = ((), head.labels) if head.multilabel else (head.labels, ())
+        targets, note = files.read(Reading(head.task, known=known), order)
+        figures = _measured(head, files.dataset, targets)
+    vectorless = targets.counted - figures["rows"]
+    skipped = f"; skipped {counted(vectorless, 'row')} with no vector" if vectorless else ""
+    figures["skipped_rows"] = targets.missing + vectorless
+    say(f"read {files_read(files.dataset)}; {note}{skipped}")
     if unseen := figures.get("unseen_labels"):
         rows = f"{figures['unseen_rows']:,} of {figures['rows']:,} rows"
         say(
@@ -74,40 +82,31 @@ def evaluate_head(
         _show(head, figures)
 
 
-def _prepared(head: Head, flags: TargetFlags, count: int) -> tuple[metrics.Metrics, Tensor, Tensor]:
-    """Empty sums, the targets as they take them, and weights that are zero for a skipped row."""
-    files = TargetFiles(flags)
-    weights = files.read_weights(count)
-    weights = torch.ones(count, dtype=torch.float64) if weights is None else weights
-    if head.task == "classify":
-        classes = read_labels(files.targets, flags.target_column, head.labels, count, weights)
-        counted = weights * (classes.index >= 0)
-        return metrics.ClassMetrics(head, classes.labels), classes.index, counted
-    targets = read_targets(files.targets, flags.target_column, head.task, count)
-    assert isinstance(targets, Tensor)
-    if targets.shape[1:] != head.bias.shape:
-        found = f"{files.targets[0]} has {targets[0].numel():,} a row"
-        raise InputError(f"the head gives {len(head.bias):,} targets, but {found}")
-    kind = metrics.FlagMetrics if head.multilabel else metrics.RegressionMetrics
-    return kind(head), targets, weights
-
-
-def _measured(
-    head: Head, dataset: Dataset, sums: metrics.Metrics, targets: Tensor, weights: Tensor
-) -> metrics.Figures:
+def _measured(head: Head, dataset: Dataset, targets: RowTargets) -> metrics.Figures:
     tune_malloc()
-    device, done = device_for(0), 0
+    sums, device, done = _empty_sums(head, targets), device_for(0), 0
     size = max(512, _PIECE_VALUES // max(dataset.width, len(head.weight)))
-    with showing_progress(lambda: ("evaluating", done), dataset.count):
+    with showing_progress(lambda: ("evaluating", done), targets.counted):
         for piece in dataset.pieces(size):
-            own = slice(*piece.runs[0])
-            piece.rows[weights[own] == 0] = 0  # padding may hold anything
-            scores = head.scores(rows := piece.rows.to(device))
-            with dataset.naming_rows(piece):
+            with dataset.naming_rows(piece), targets.beside(piece) as batch:
+                scores = head.scores(rows := batch.rows.to(device))
                 refuse_non_finite(rows, scores)
-            sums.add(scores, targets[own], weights[own])
-            done = own.stop
+            true = batch.targets.index if isinstance(batch.targets, Classes) else batch.targets
+            weights = torch.ones(len(rows)) if batch.weights is None else batch.weights
+            sums.add(scores, true, weights)
+            done += len(rows)
+    if not done:
+        raise InputError(f"{dataset.paths[0]}: no row has both a vector and a target")
     return sums.figures()
+
+
+def _empty_sums(head: Head, targets: RowTargets) -> metrics.Metrics:
+    if head.task == "classify":
+        return metrics.ClassMetrics(head, targets.labels)
+    if targets.outputs != len(head.bias):
+        found = f"there are {targets.outputs:,} for each row"
+        raise InputError(f"the head gives {len(head.bias):,} targets, but {found}")
+    return metrics.FlagMetrics(head) if head.multilabel else metrics.RegressionMetrics(head)
 
 
 def _show(head: Head, figures: metrics.Figures) -> None:

@@ -1,7 +1,6 @@
 """What a corpus's labels are, from one reading that checks them all before a model runs."""
 
 import sys
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.targets import IGNORED_LABEL, Label, united
 from eigenstream.store.documents import Document, check_text
-from eigenstream.store.labels import is_ignored
+from eigenstream.store.labels import is_ignored, lookalikes
 
 _TEXT, _INTEGER, _FLOAT, _NUMBER = "text", "an integer", "a float", "a number"
 _KINDS = {str: _TEXT, int: _INTEGER, float: _FLOAT, bool: "true or false"}
@@ -126,14 +125,12 @@ class _Survey:
         return self._kinds.only("a label that is {}", _ASK_TASK if numbers else "")
 
     def _refuse_lookalikes(self) -> None:
-        firsts: dict[str, Label] = {}
-        for label, where in self._values.first.items():
-            plain = unicodedata.normalize("NFKC", str(label)).strip().casefold()
-            if (first := firsts.setdefault(plain, label)) != label:
-                raise InputError(
-                    f"{where} has {label!a}, and {self._values.first[first]} has {first!a}; "
-                    "spell them alike, or pass --task classify if they are two classes"
-                )
+        if alike := lookalikes(map(str, self._values)):
+            first, other = (f"{self._values.first[label]} has {label!a}" for label in alike)
+            raise InputError(
+                f"{other}, and {first}; "
+                "spell them alike, or pass --task classify if they are two classes"
+            )
 
     def _multi_label(self, by_word: bool) -> CorpusLabels:
         """Lists of nothing but 0 and 1 are flags. Any others name the labels that apply."""

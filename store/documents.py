@@ -43,10 +43,22 @@ class Document:
         return isinstance(self.content, list) and isinstance(self.label, list)
 
 
+@dataclass
+class Blanks:
+    """How many records had no text, and where the first was."""
+
+    count: int = 0
+    first: str = ""
+
+
 def documents(
-    path: Path, field: str, target_field: str | None = None, labelling: Labelling | None = None
+    path: Path,
+    field: str,
+    target_field: str | None = None,
+    labelling: Labelling | None = None,
+    blanks: Blanks | None = None,
 ) -> Iterator[Document]:
-    """A record whose text or target is null or blank is no document."""
+    """A record whose text or target is null or blank is no document, and is counted in `blanks`."""
     # Under the default field, a record with no text may be a conversation.
     fields = [field, "messages"] if field == "text" else [field]
     others = [name for name in (target_field, *(astuple(labelling) if labelling else ())) if name]
@@ -72,6 +84,8 @@ def documents(
         if content and (target or not target_field):
             labelled = _labelled(where, record, labelling) if labelling else {}
             yield Document(where, content, target, **labelled)
+        elif blanks is not None:
+            blanks.count, blanks.first = blanks.count + 1, blanks.first or where
 
 
 def check_text(where: str, text: str) -> None:

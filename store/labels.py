@@ -1,11 +1,16 @@
 """Class labels as files spell them."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from eigenstream.core.heads.targets import IGNORED_LABEL, Label
 
+# How pandas, R, spreadsheets, databases and `str` write a value that is missing.
+MISSING = frozenset(
+    ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "None", "NULL", "null", "\\N"]
+)
 _WHOLE = re.compile(r"[-+]?[0-9]{1,19}")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[-+]?inf|nan", re.IGNORECASE)
 
@@ -22,6 +27,16 @@ def number_in(text: str) -> int | float | None:
 def is_ignored(label: object) -> bool:
     """Whether it is −100, as a number or as text."""
     return (number_in(label) if isinstance(label, str) else label) == IGNORED_LABEL
+
+
+def lookalikes(words: Iterable[str]) -> tuple[str, str] | None:
+    """The first two that differ only in case, outer spaces or Unicode form."""
+    firsts: dict[str, str] = {}
+    for word in words:
+        plain = unicodedata.normalize("NFKC", word).strip().casefold()
+        if (first := firsts.setdefault(plain, word)) != word:
+            return first, word
+    return None
 
 
 class Spellings:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import ClassWeight, HeadSettings, Label
-from eigenstream.core.heads.targets import Classes, Targets
+from eigenstream.core.heads.targets import Classes, Targets, refuse_one_class
 
 _FADED = 1e-15  # the share of the weight below which a class is taken to have gone
 
@@ -32,26 +33,45 @@ def check_kind(given: ClassWeight, labels: Sequence[Label]) -> None:
         raise InputError(f"class_weight names {given[0][0]!r}, but labels are like {labels[0]!r}")
 
 
+def unknown_labels(given: ClassWeight, labels: Collection[Label]) -> list[Label]:
+    """Those that have a weight, but are none of the labels."""
+    return [] if given == "balanced" else [label for label, _ in given if label not in labels]
+
+
+def check_classes(given: ClassWeight, labels: Sequence[Label]) -> None:
+    """For all the classes of a fit: two or more must be left with some weight.
+
+    As in scikit-learn, weights may name other classes too, if they name every one of these.
+    """
+    refuse_one_class(labels)
+    if given == "balanced":
+        return
+    if (unknown := unknown_labels(given, labels)) and len(unknown) + len(labels) > len(given):
+        known = listed([str(label) for label in labels], 10)
+        raise InputError(
+            f"a class weight names {unknown[0]!r}, which is none of the labels {known}"
+        )
+    if (left := int(class_weights(given, labels, ()).count_nonzero())) < min(len(labels), 2):
+        raise InputError(f"the class weights leave {left} of the classes; a classifier needs two")
+
+
+def balanced(
+    settings: HeadSettings, labels: Sequence[Label], totals: Sequence[float]
+) -> HeadSettings:
+    """Given the classes' totals, "balanced" becomes numbers, which need one memory only."""
+    if settings.class_weight != "balanced" or settings.half_life:
+        return settings
+    factors = class_weights("balanced", labels, totals).tolist()
+    return replace(settings, class_weight=tuple(zip(labels, factors, strict=False)))
+
+
 def resolved(settings: HeadSettings, targets: Targets, weights: Tensor | None) -> HeadSettings:
-    """For a fit whose labels are all at hand: "balanced" as numbers, which need one memory only."""
+    """For a fit whose labels are all at hand: check the class weights, and balance them."""
     if not isinstance(targets, Classes) or not settings.class_weight:
         return settings
     labels, labelled = targets.labels, targets.index >= 0
-    if settings.class_weight != "balanced":
-        strangers = [label for label, _ in settings.class_weight if label not in labels]
-        if strangers and len(strangers) + len(labels) > len(settings.class_weight):
-            raise InputError(f"class_weight names {strangers[0]!r}, which is none of the labels")
-        factors = class_weights(settings.class_weight, labels, ()).tolist()
-        if len(weighed := [x for x, factor in zip(labels, factors, strict=False) if factor]) < min(
-            len(labels), 2
-        ):
-            raise InputError(
-                f"class_weight leaves weight to {len(weighed)} class; a classifier needs two"
-            )
-        return settings
-    if settings.half_life:
-        return settings
+    check_classes(settings.class_weight, labels)
     weights = weights[labelled] if weights is not None and settings.balances_weight else None
-    totals = targets.index[labelled].bincount(weights, len(labels)).tolist()
-    factors = class_weights("balanced", labels, totals).tolist()
-    return replace(settings, class_weight=tuple(zip(labels, factors, strict=False)))
+    return balanced(
+        settings, labels, targets.index[labelled].bincount(weights, len(labels)).tolist()
+    )

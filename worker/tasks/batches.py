@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eigenstream.core.errors import InputError, first_line
-from eigenstream.store.documents import Chat, Document, Labelling, check_text, documents
+from eigenstream.store.documents import Blanks, Chat, Document, Labelling, check_text, documents
 
 USUAL_LENGTH = 512
 # Checkpoints count a shard's position in batches, so these two cannot change without a new format.
@@ -64,6 +64,7 @@ class Batches:
         self._skipped = frozenset(skipped)
         self._length, self._prompt = length, options.prompt or ""
         self.truncated = self.tokenless = self.lost_words = 0  # in the latest reading, so far
+        self.blanks = Blanks()
         check_text("the prompt", self._prompt)
         (ids, special, _), (prompted, *_) = self._encode(["a", self._cased(self._prompt)])
         self._opening = ids[: special.index(0)] if 0 in special else []  # such as BOS
@@ -99,9 +100,10 @@ class Batches:
 
     def _groups(self) -> Iterator[list[tuple[Document, str]]]:
         """Documents to tokenise in one call, each with its text as the model reads it."""
-        group, size, options = [], 0, self._options
+        group, size, options, self.blanks = [], 0, self._options, Blanks()
+        fields = options.field, options.target_field, options.labelling
         for path in self._paths:
-            for document in documents(path, options.field, options.target_field, options.labelling):
+            for document in documents(path, *fields, self.blanks):
                 group.append((document, text := self._render(document)))
                 if (size := size + len(text) + len(document.target or "")) > _TOKENISED_TOGETHER:
                     yield group

@@ -3,33 +3,30 @@
 import copy
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 import torch
-from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.heads.accumulators.base import HeadAccumulator
 from eigenstream.core.heads.batches import parts_of
-from eigenstream.core.heads.class_weights import resolved
 from eigenstream.core.heads.findings import Findings
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.softmax.fit import MOST_PASSES
 from eigenstream.core.heads.softmax.trials import Examiner, block_rows
-from eigenstream.core.heads.targets import Classes, Targets
+from eigenstream.core.heads.targets import Classes
 from eigenstream.core.heads.worker_side import next_findings
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.transfers import to_device
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.dataset import Dataset, Piece
-from eigenstream.store.formats.raw import RawFile
 from eigenstream.store.results import ROWS_STREAM
+from eigenstream.store.targets.survey import RowTargets
 from eigenstream.worker.client.scoring import publish_scores
 from eigenstream.worker.tasks.shards import Shard
 
@@ -43,25 +40,25 @@ class HeadTask:
     """Remembers a shard's rows and, under cross-entropy, reads them again for each round."""
 
     dataset: Dataset
-    targets: Targets
+    targets: RowTargets
     settings: HeadSettings
     subspace: Subspace | None = None
     passes: int | None = None
-    weights: Tensor | None = None
+    skips: bool = False  # whether a row may turn out to have no vector
 
     def prepare(
         self, device: torch.device, shards: int, sites: int
     ) -> tuple[list[StreamSpec], bool]:
         settings = self.settings
-        settings = resolved(settings, self.targets, self.weights) if sites == 1 else settings
         again = settings.loss == "cross-entropy" or settings.private
         return [StreamSpec(ROWS_STREAM, HeadMethod(settings))], again
 
     def collect(self, shard: Shard) -> None:
         position = shard.uplink.progress.position
         for piece in self.dataset.pieces(self._piece_rows(), shard.index, shard.count, position):
-            with self.dataset.naming_rows(piece):
-                shard.stream.add(self._batch(piece, 0, shard))
+            with self.dataset.naming_rows(piece), self.targets.beside(piece) as batch:
+                if len(batch.rows):
+                    shard.stream.add(self._features(batch, shard))
             shard.stream.publish()
             shard.place(piece.position)
 
@@ -70,7 +67,7 @@ class HeadTask:
         stream = shard.stream
         pieces = self.dataset.pieces(self._piece_rows(), shard.index, shard.count)
         memory = cast(HeadAccumulator, stream.accumulator)
-        if memory.resample(self._batch(piece, 0, shard) for piece in pieces):
+        if memory.resample(self._batches(pieces, shard)):
             stream.publish_parts(statistics=copy.copy(memory))
         if self.settings.loss == "squared" or not memory.glance().weight:
             yield from score_heads(shard, draft_id)
@@ -98,42 +95,64 @@ class HeadTask:
 
     @contextmanager
     def _examiner(self, shard: Shard) -> Iterator[Examiner]:
-        """Parquet rows that are too many to keep go to a temporary file first."""
+        """Rows that are too many to keep, and slow to read, go to a temporary file first."""
         dataset, size = self.dataset, self._piece_rows()
-        labels = self.targets.labels if isinstance(self.targets, Classes) else ()
+        outputs = len(self.targets.labels) + self.settings.outputs
         start, stop = dataset.span(shard.index, shard.count)
 
-        def blocks(pieces: Iterator[Piece], first: int) -> Iterator[Batch]:
-            for piece in pieces:
-                batch = self._batch(piece, first, shard)
-                yield from parts_of(
-                    batch, block_rows(batch.rows, len(labels) + self.settings.outputs)
-                )
+        def blocks(pieces: Iterator[Piece]) -> Iterator[Batch]:
+            for batch in self._batches(pieces, shard):
+                yield from parts_of(batch, block_rows(batch.rows, outputs))
 
         own = partial(dataset.pieces, size, shard.index, shard.count)
         if (stop - start) * self.settings.width * dataset.dtype.itemsize <= _KEPT_BYTES:
-            kept = [replace(batch, rows=batch.rows.clone()) for batch in blocks(own(), 0)]
+            kept = [replace(batch, rows=batch.rows.clone()) for batch in blocks(own())]
             yield Examiner(lambda: kept)
         elif dataset.seekable:
-            yield Examiner(lambda: blocks(own(), 0))
+            yield Examiner(lambda: blocks(own()))
         else:
-            with tempfile.NamedTemporaryFile(prefix="eigenstream-") as file:
-                for piece in own():
-                    file.write(piece.rows.numpy().data)
-                file.flush()
-                plain = RawFile(Path(file.name), stop - start, dataset.width, dataset.dtype, 0)
-                yield Examiner(lambda: blocks(Dataset([plain]).pieces(size), start))
+            with closing(_Copy(own())) as copied:
+                yield Examiner(lambda: blocks(iter(copied)))
 
-    def _batch(self, piece: Piece, first: int, shard: Shard) -> Batch:
-        """`first` is the place in the whole dataset that the piece's own places count from."""
-        rows, own = to_device(piece.rows, shard.device), slice(*(first + n for n in piece.runs[0]))
+    def _batches(self, pieces: Iterable[Piece], shard: Shard) -> Iterator[Batch]:
+        for piece in pieces:
+            with self.targets.beside(piece) as batch:
+                if len(batch.rows):
+                    yield self._features(batch, shard)
+
+    def _features(self, batch: Batch, shard: Shard) -> Batch:
+        rows, targets = to_device(batch.rows, shard.device), batch.targets
+        if self.skips and isinstance(targets, Classes):  # a class may have lost all its rows
+            present, index = targets.index.unique(return_inverse=True)
+            targets = Classes(tuple(targets.labels[place] for place in present.tolist()), index)
         features = self.subspace.transform(rows) if self.subspace else rows
-        weights = None if self.weights is None else self.weights[own]
-        return Batch(features, self.targets[own], weights=weights)
+        return replace(batch, rows=features, targets=targets)
 
     def _piece_rows(self) -> int:
         """About 32 MB."""
         return max(4096, min((1 << 23) // self.dataset.width, 16384))
+
+
+class _Copy:
+    """Pieces in a temporary file, for rows that are slow to read again."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self._file = tempfile.TemporaryFile(prefix="eigenstream-")  # noqa: SIM115
+        self._pieces, self._buffer = list[Piece](), torch.empty(0)
+        for piece in pieces:
+            self._file.write(piece.rows.numpy().data)
+            if len(piece.rows) > len(self._buffer):
+                self._buffer = torch.empty_like(piece.rows)
+            self._pieces.append(replace(piece, rows=self._buffer[: len(piece.rows)]))
+
+    def __iter__(self) -> Iterator[Piece]:
+        self._file.seek(0)
+        for piece in self._pieces:
+            self._file.readinto(piece.rows.numpy().data)
+            yield piece
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def score_heads(shard: Shard, draft_id: str) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Running a Hugging Face model over a corpus, and fitting subspaces to its layers."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from eigenstream.worker.tasks.batches import Batches, Sample, TextOptions
 from eigenstream.worker.tasks.pretrained import Pretrained
 from eigenstream.worker.tasks.shards import Shard
 from eigenstream.worker.tasks.trial import Streams, trial_run
+
+log = logging.getLogger("eigenstream")
 
 
 @dataclass
@@ -50,6 +53,9 @@ class CorpusTask:
         for position, batch in enumerate(batches, done + 1):
             yield batch
             shard.place(position)
+        if shard.index == 0 and (blanks := self._batches.blanks).count:  # every shard reads all
+            skipped = "skipped %s of the records, which have no text; the first is %s"
+            log.warning(skipped, f"{blanks.count:,}", blanks.first)
 
 
 @dataclass

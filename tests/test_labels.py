@@ -1,0 +1,391 @@
+"""Labels, targets and weights as people save them: each gives the clean head, or is refused."""
+
+import gzip
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+import torch
+import zarr
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
+
+import eigenstream as es
+from tests import truth
+from tests.head_commands import assert_fitted
+from tests.processes import call
+
+RANDOM = np.random.default_rng(0)
+ROWS, NUMBERS = (np.asarray(part) for part in truth.blobs(120, 5, classes=3, noise=2.0))
+ORDER = RANDOM.permutation(120)
+ROWS, NUMBERS = ROWS.astype(np.float64)[ORDER], NUMBERS[ORDER]
+WORDS, IDS = np.array(["cat", "dog", "été"])[NUMBERS], np.arange(7000, 7120)
+WEIGHTS, VALUES = RANDOM.integers(1, 9, 120) / 4, (ROWS @ RANDOM.normal(size=5)).round(2)
+FRAME = pd.DataFrame({"id": IDS, "label": WORDS, "w": WEIGHTS, "v": list(ROWS)})
+GAPS, ALL = np.arange(120) % 10 == 3, np.ones(120, bool)
+
+
+@pytest.fixture(autouse=True)
+def _rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", ROWS)
+
+
+def text(name, values, above="", end="\n", below=""):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes((above + "".join(f"{v}{end}" for v in values) + below).encode())
+    return name
+
+
+def fit(flags):
+    words = ["" if word == "''" else word for word in flags.split()]
+    return call("fit-head", *words, "--ridge", 3, "--out", "head")
+
+
+def fits(flags, targets=WORDS, kept=ALL, weights=None, **options):
+    """It gives scikit-learn's head of the rows that are kept. Returns the closing line."""
+    said = fit(flags).succeeded().err
+    judge = (Ridge if targets.dtype.kind == "f" else RidgeClassifier)(3, **options)
+    judge.fit(ROWS[kept], targets[kept], None if weights is None else weights[kept])
+    assert assert_fitted(judge).count == kept.sum()
+    return said
+
+
+SPELLINGS = {
+    "header": lambda name, values: text(name, values, "label\n"),
+    "any header": lambda name, values: text(name, values, "species\n"),
+    "title": lambda name, values: text(name, values, "Labels of March, final\n\nlabel\n"),
+    "windows": lambda name, values: text(name, values, "\ufefflabel\r\n", "\r\n", "\r\n\r\n"),
+    "old mac": lambda name, values: text(name, values, end="\r"),
+    "spaces": lambda name, values: text(name, [f" {value}\t" for value in values], "\ufeff"),
+    "quotes": lambda name, values: text(name, [f'"{value}"' for value in values], '"x"\n'),
+    "double spaced": lambda name, values: text(name, values, "\n", "\n\n"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    ("name", "targets"), [("y.txt", WORDS), ("y.txt", VALUES), ("y.csv", NUMBERS)]
+)
+def test_one_value_a_line(spelling, name, targets):
+    fits(f"x.npy --targets {SPELLINGS[spelling](name, targets)}", targets)
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        ([f"{n:.18e}" for n in NUMBERS], NUMBERS),
+        (np.array(["-1", "+1", "+2"])[NUMBERS], np.array([-1, 1, 2])[NUMBERS]),
+        (np.where(GAPS, NUMBERS.astype(float).astype(str), NUMBERS.astype(str)), NUMBERS),
+        (padded := np.array(["007", "7", "070"])[NUMBERS], padded),
+    ],
+)
+def test_whole_numbers_in_text_are_classes(values, labels):
+    said = fits(f"x.npy --targets {text('y.txt', values)}", labels)
+    assert "labels from y.txt" in said
+    assert "classify, 3 classes" in said
+
+
+def test_one_and_one_point_zero_are_one_class_among_words():
+    labels = np.array(["1", "b", "c"])[NUMBERS]
+    FRAME.assign(label=np.where(GAPS & (labels == "1"), "1.0", labels)).to_parquet("all.parquet")
+    fits("all.parquet --target-column label", labels)
+
+
+def test_whole_floats_that_could_be_either_need_a_task():
+    np.save("y.npy", NUMBERS.astype(np.float32))
+    np.savetxt("ages.txt", ages := np.array([23.0, 41.0, 67.0])[NUMBERS])
+    for name in ("y.npy", "ages.txt"):
+        fit(f"x.npy --targets {name}").refused(f"{name} holds floats, yet all are whole")
+    fits("x.npy --targets y.npy --task classify", NUMBERS)
+    fits("x.npy --targets ages.txt --task regress", ages)
+    np.savetxt("prices.txt", prices := (1000 * VALUES).round())
+    np.save("ages.npy", ages)
+    fits("x.npy --targets prices.txt", prices)
+    fits("x.npy --targets ages.npy", ages)
+
+
+@pytest.mark.parametrize(
+    ("values", "above", "message"),
+    [
+        (
+            WORDS[1:],
+            "label\n",
+            "120 rows but 119 targets in y.txt .*'label' was taken for a header",
+        ),
+        (WORDS[1:], "species\n", "'species' was taken for a header"),
+        (NUMBERS[1:], "kind\n", "'kind' was taken for a header"),
+        (NUMBERS, "0\n", "121 targets in y.txt .*if '0' is a header, pass it to --target-column"),
+        (np.where(GAPS & (WORDS == "cat"), "Cat", WORDS), "", "both '[cC]at' and '[cC]at'"),
+        ([f"{n},{word}" for n, word in enumerate(WORDS)], "", "a number before each label"),
+        ([f"{n}\t{v}" for n, v in enumerate(VALUES)], "", "a number before each label"),
+        ([f"img{n}.jpg" for n in IDS], "", "nearly every row a class of its own"),
+        ([str(v).replace(".", ",") for v in VALUES], "", "decimal comma"),
+        ([*NUMBERS[:9], "other", *NUMBERS[10:]], "", "mixes numbers with 'other'"),
+        ([*VALUES[:9], "high", *VALUES[10:]], "", r"row 9 \(line 10\) has 'high'"),
+        ([*VALUES[:9], "inf", *VALUES[10:]], "y\n", r"row 9 \(line 11\) has inf"),
+        (["rare", "odd", *WORDS[2:60], "", "one", *WORDS[61:]], "", "with or without a header"),
+        ([], " \n", "y.txt holds no targets"),
+    ],
+)
+def test_text_that_could_be_misread_is_refused(values, above, message):
+    fit(f"x.npy --targets {text('y.txt', values, above)}").refused(message)
+
+
+def test_the_remedies_for_text_work():
+    pd.Series(NUMBERS).to_csv("zero.txt", index=False)
+    fits("x.npy --targets zero.txt --target-column 0", NUMBERS)
+    pd.Series(WORDS).to_csv("index.txt", header=False)
+    fits("x.npy --targets index.txt --target-column 1")
+    cased = np.where(GAPS & (WORDS == "cat"), "Cat", WORDS)
+    fits(f"x.npy --targets {text('y.txt', cased)} --task classify", cased)
+    rare = np.array(["rare", *WORDS[1:]])
+    fits(f"x.npy --targets {text('y.txt', rare, 'label' + chr(10))}", rare)
+
+
+@pytest.mark.parametrize("gap", ["", '""', "NA", "None", "nan"])
+@pytest.mark.parametrize("targets", [WORDS, VALUES])
+def test_missing_values_in_text(gap, targets):
+    flags = f"x.npy --targets {text('y.txt', np.where(GAPS, gap, targets), 'y' + chr(10))}"
+    fit(flags).refused(r"y.txt: row 3 \(line 5\) has no (label|target); pass --skip-missing")
+    assert "skipped 12 rows with no" in fits(f"{flags} --skip-missing", targets, ~GAPS)
+
+
+def test_a_header_and_a_blank_line_do_not_cancel():
+    name = text("y.txt", [*WORDS[:97], "", *WORDS[98:]], "label\n")
+    fit(f"x.npy --targets {name}").refused("row 97 .* has no label")
+    fits(f"x.npy --targets {name} --skip-missing", kept=np.arange(120) != 97)
+
+
+def test_a_class_may_be_called_none():
+    labels = np.array(["None", "Mild", "Severe"])[NUMBERS]
+    flags = f"x.npy --targets {text('y.txt', labels)}"
+    fit(flags).refused("--keep-label None if that is a class")
+    fits(f"{flags} --keep-label None", labels)
+    assert '"rows": 120' in call("evaluate", "head", *flags.split(), "--json").succeeded().out
+
+
+def arrays(name):
+    """The rows, their labels and their weights in one file."""
+    named = {"v": ROWS, "label": NUMBERS, "w": WEIGHTS}
+    wide = pd.DataFrame(ROWS).add_prefix("e").assign(label=NUMBERS, w=WEIGHTS)
+    match Path(name).suffix:
+        case ".npz":
+            np.savez(name, **named)
+        case ".safetensors":
+            safetensors.numpy.save_file(named, name)
+        case ".pt":
+            torch.save({key: torch.from_numpy(array) for key, array in named.items()}, name)
+        case ".h5":
+            with h5py.File(name, "w") as file:
+                file.update(named)
+        case ".zarr":
+            zarr.save_group(name, **named)
+        case ".arrow":
+            FRAME.assign(label=NUMBERS).to_feather(name)
+        case ".parquet":
+            wide.set_index("label").to_parquet(name)
+        case ".csv":
+            wide.to_csv(name, index=False, sep=";", decimal=",")
+    return name
+
+
+@pytest.mark.parametrize(
+    "suffix", ["npz", "safetensors", "pt", "h5", "zarr", "arrow", "parquet", "csv"]
+)
+def test_columns_beside_the_rows_or_in_a_file_of_their_own(suffix):
+    name, columns = arrays(f"all.{suffix}"), "--target-column label --weight-column w"
+    said = fits(f"{name} {columns}", NUMBERS, weights=WEIGHTS)
+    assert "labels from column 'label' beside the rows, weights from column 'w' beside" in said
+    said = fits(f"x.npy --targets {name} {columns}", NUMBERS, weights=WEIGHTS)
+    assert f"labels from column 'label' of {name}" in said
+
+
+def test_a_partition_column_is_the_target():
+    FRAME.assign(label=NUMBERS).to_parquet("hive", partition_cols=["label"])
+    fits("hive --target-column label", NUMBERS)
+    fit(f"hive --targets {text('y.txt', WORDS)}").refused("y.txt may not follow the order")
+    fit("hive --target-column kind").refused("no column 'kind'; .* one of .*label")
+
+
+def test_tables_of_labels():
+    pd.Series(WORDS, name="kind").to_csv("index.csv")
+    assert "column 'kind' of index.csv" in fits("x.npy --targets index.csv")
+    pd.DataFrame({"file": [f"{n}.jpg" for n in IDS], "y": WORDS}).to_csv(
+        "bare.tsv", sep="\t", header=False, index=False
+    )
+    fits("x.npy --targets bare.tsv --target-column 1")
+    FRAME[["id", "label"]].astype({"label": "category"}).to_parquet("y.parquet")
+    fits("x.npy --targets y.parquet")
+    Path("y.txt.gz").write_bytes(gzip.compress("\n".join(WORDS).encode()))
+    fits("x.npy --targets y.txt.gz")
+
+
+def test_several_columns_are_several_targets():
+    flags = pd.DataFrame({"odd": NUMBERS % 2, "big": 1 * (np.median(VALUES) < VALUES)})
+    flags.assign(id=IDS).to_csv("y.csv", index=False)
+    values = flags.to_numpy(float)
+    fits("x.npy --targets y.csv --target-column odd --target-column big --task regress", values)
+    fit("x.npy --targets y.csv --task multi-label").succeeded()
+    assert es.load("head")["data"].labels == ("odd", "big")
+    flags[["big", "odd"]].to_parquet("swapped.parquet")
+    shown = [
+        call("evaluate", "head", "x.npy", "--targets", y) for y in ("y.csv", "swapped.parquet")
+    ]
+    assert shown[0].succeeded().out == shown[1].succeeded().out
+
+
+def test_targets_lose_their_leading_axes():
+    np.save("x.npy", ROWS.reshape(20, 6, 5))
+    np.save("y.npy", NUMBERS.reshape(20, 6))
+    fits("x.npy --targets y.npy", NUMBERS)
+    np.save("y.npy", (targets := np.c_[VALUES, WEIGHTS]).reshape(20, 6, 2))
+    fits("x.npy --targets y.npy", targets)
+
+
+def test_pickled_labels_are_never_loaded():
+    np.save("y.npy", WORDS.astype(object))
+    fit("x.npy --targets y.npy").refused(r"y.npy .* Python objects.*astype\(")
+
+
+def with_nulls():
+    """Some rows lack a label, a weight or a vector, and one class has no vector at all."""
+    labels, no_vector = np.where(np.arange(120) == 7, "lost", WORDS), np.arange(120) % 9 == 7
+    vectors = [None if gone else row for gone, row in zip(no_vector, ROWS, strict=True)]
+    weights = np.where(np.arange(120) == 0, np.nan, WEIGHTS)
+    FRAME.assign(label=np.where(GAPS, None, labels), v=vectors, w=weights).to_parquet("all.parquet")
+    return ~GAPS & ~no_vector
+
+
+def test_rows_with_a_null_are_skipped_and_counted():
+    kept, flags = with_nulls(), "all.parquet --target-column label"
+    fit(flags).refused("all.parquet: row 3 has no label")
+    flags += " --skip-missing"
+    said = fits(f"{flags} --class-weight balanced", kept=kept, class_weight="balanced")
+    assert "skipped 12 rows with no label; skipped 12 rows with no vector" in said
+    scored = call("evaluate", "head", *flags.split(), "--json").succeeded()
+    right = es.load("head")["data"].predict(ROWS[kept]) == WORDS[kept]
+    assert f'"rows": 96, "accuracy": {right.mean()}' in scored.out
+    assert "skipped 12 rows with no label; skipped 12 rows with no vector" in scored.err
+    fits(f"{flags} --weight-column w", kept=kept & (np.arange(120) > 0), weights=WEIGHTS)
+    fit(f"all.parquet --targets {text('y.txt', WORDS)}").refused("row 7 has no vector")
+
+
+def test_cross_entropy_skips_nulls_in_every_round(monkeypatch):
+    monkeypatch.setattr("eigenstream.worker.tasks.head._KEPT_BYTES", 0)
+    monkeypatch.setattr("eigenstream.worker.tasks.head.HeadTask._piece_rows", lambda _: 32)
+    kept = with_nulls()
+    fit("all.parquet --target-column label --skip-missing --loss cross-entropy").succeeded()
+    head, peer = es.load("head")["data"], LogisticRegression(C=1 / 3, tol=1e-10)
+    expected = peer.fit(ROWS[kept], WORDS[kept]).predict_proba(ROWS)
+    found = head.probabilities(head.scores(torch.from_numpy(ROWS)))
+    np.testing.assert_allclose(found, expected, atol=0.005)
+
+
+def parts(rows, labels, sizes=(60, 60)):
+    """Files of rows in F/ and of their labels in L/, under these names."""
+    Path("F").mkdir(exist_ok=True)
+    ends = np.cumsum(sizes)[:-1]
+    for name, own in zip(rows.split(), np.split(ROWS, ends), strict=True):
+        np.save(f"F/{name}.npy", own)
+    for name, own in zip(labels.split(), np.split(WORDS, ends), strict=True):
+        text(f"L/{name}.txt", own, "label\n")
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [("train val", "train val"), ("x_02 x_10", "y-2 y-10"), ("b_rows a_rows", "B.labels A.labels")],
+)
+def test_files_are_paired_by_name(rows, labels):
+    parts(rows, labels)
+    fits("F --targets L")
+    first, second = labels.split()
+    fits(f"F --targets L/{second}.txt --targets L/{first}.txt")
+
+
+def test_files_with_other_names_are_paired_only_as_the_user_orders_them():
+    parts("train val", "train dev")
+    fit("F --targets L").refused("F/val.npy has no namesake")
+    fit("F --targets L/dev.txt --targets L/train.txt").refused("no namesake")
+    fits("F --targets L/train.txt --targets L/dev.txt")
+
+
+def test_each_pair_of_files_must_agree_in_length():
+    parts("a b", "a b")
+    text("L/a.txt", WORDS[:61]), text("L/b.txt", WORDS[61:])
+    fit("F --targets L").refused("60 rows in F/a.npy but 61 targets in L/a.txt")
+
+
+def test_one_file_labels_a_folder_unless_its_order_is_in_doubt():
+    parts("train test", "0 1")
+    fit(f"F --targets {text('y.txt', WORDS)}").refused("from F/test.npy on; name the files")
+    fits("F/train.npy F/test.npy --targets y.txt")
+    fits("x.npy --targets L")
+    Path("F/train.npy").rename("F/part-9.npy"), Path("F/test.npy").rename("F/part-10.npy")
+    FRAME[["id", "label"]].to_csv("F/labels.csv", index=False)
+    fits("F --targets F/labels.csv")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("id", "id"), ("file name", "file name"), ("doc_id", "ID")]
+)
+def test_labels_in_another_order_are_never_scrambled(ours, theirs):
+    FRAME[["id", "v"]].rename(columns={"id": ours}).to_parquet("x.parquet")
+    labels = FRAME[["id", "label"]].rename(columns={"id": theirs})
+    flags = "fit-head", "x.parquet", "--targets", "y.csv", "--target-column", "label"
+    flags += "--ridge", 3, "--out", "head"
+    for order, given in [(ALL, ()), (ORDER, ("--id-column", ours, "--id-column", theirs))]:
+        labels.iloc[order].to_csv("y.csv", index=False)
+        call(*flags, *given).succeeded()
+        assert_fitted(RidgeClassifier(3).fit(ROWS, WORDS))
+    call(*flags).refused(f"y.csv is not in the order of x.parquet: .* --id-column '{ours}'")
+    call(*flags, "--id-column", "").succeeded()
+    assert_fitted(RidgeClassifier(3).fit(ROWS, WORDS[ORDER]))
+
+
+def test_a_pandas_index_shows_the_order_and_pairs_the_rows():
+    FRAME.set_index("id")[["v"]].to_parquet("x.parquet")
+    FRAME.iloc[ORDER].set_index("id")[["label"]].to_parquet("y.parquet")
+    fit("x.parquet --targets y.parquet").refused("not in the order")
+    assert "paired by 'id'" in fits("x.parquet --targets y.parquet --id-column id")
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.uint64, np.float64, str])
+def test_ids_of_unlike_types_pair_labels_and_weights(kind):
+    FRAME[["id", "v"]].to_parquet("x.parquet")
+    others = pd.DataFrame({"id": [1, 2], "label": ["unused", None], "w": 1.0})
+    labels = pd.concat([others, FRAME.iloc[ORDER].drop(columns="v")]).astype({"id": kind})
+    labels.to_parquet("y.parquet", index=False)
+    fits("x.parquet --targets y.parquet --id-column id --weight-column w", weights=WEIGHTS)
+
+
+def test_ids_that_repeat_or_are_missing():
+    flags, labels = "x.parquet --targets y.parquet --id-column id", FRAME[["id", "label"]]
+    FRAME[["v"]].assign(id=NUMBERS).to_parquet("x.parquet")
+    pd.DataFrame({"id": [2, 0, 1], "label": ["été", "cat", "dog"]}).to_parquet("y.parquet")
+    fits(flags)  # the rows of one document may share its label
+    FRAME[["id", "v"]].to_parquet("x.parquet")
+    labels[~GAPS].to_parquet("y.parquet")
+    fit(flags).refused("x.parquet: row 3, whose id is not in y.parquet, has no label")
+    fits(f"{flags} --skip-missing", kept=~GAPS)
+    labels.iloc[[*range(120), 5]].to_parquet("y.parquet")
+    fit(flags).refused("y.parquet: row 120 repeats the id '7005' of y.parquet: row 5")
+    labels.assign(id=[f"{n:06}" for n in IDS]).to_parquet("y.parquet")
+    fit(f"{flags} --skip-missing").refused("no id is in both: .*'7000'.*'007000'")
+    labels.assign(id=IDS + 2.0**53).to_parquet("y.parquet")
+    fit(flags).refused("too large for a float")
+    np.save("y.npy", NUMBERS)
+    fit("x.parquet --targets y.npy --id-column id").refused("y.npy has no column 'id'")
+
+
+def test_the_flags_that_select_labels_name_the_job(served):
+    FRAME.assign(other=NUMBERS).to_parquet("x.parquet")
+    FRAME.iloc[ORDER][["id", "label"]].to_parquet("y.parquet", index=False)
+    flags = f"x.parquet --server {served[1]}"
+    fits(f"{flags} --target-column label")
+    fits(f"{flags} --target-column other", NUMBERS)
+    fits(f"{flags} --target-column other --weight-column w", NUMBERS, weights=WEIGHTS)
+    fits(f"{flags} --targets y.parquet --id-column id")
+    fits(f"{flags} --targets y.parquet --id-column ''", WORDS[ORDER])
