@@ -80,7 +80,8 @@ class Subspace:
             # pass over many rows, and costs at most one digit.
             modest = float(self.mean.double().square().sum()) <= 100 * self.total_variance
             packed = flat.is_contiguous() or flat.T.is_contiguous()
-            if modest and packed and flat.dtype == basis.dtype and len(flat) > block_size(flat):
+            many = flat.is_cpu and len(flat) > block_size(flat)
+            if modest and packed and many and flat.dtype == basis.dtype:
                 codes = affine(flat, basis, -matmul(basis, mean[:, None])[:, 0])
             else:
                 codes = centred_codes(flat, mean, basis)

@@ -25,7 +25,7 @@ from eigenstream.core.subspace.pieces import PIECE_VALUES, Fit, Pieces, spans
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceSettings, sketch_height
 from eigenstream.core.subspace.summary import Summary, pool, refuse_overflow
-from eigenstream.core.subspace.truncation import truncated
+from eigenstream.core.subspace.truncation import condensed
 
 Array = NDArray[np.float64]
 _NARROW = 2048  # rows up to this width are scored as dense ones, where no difference cancels
@@ -76,8 +76,9 @@ class SparseRows(Pieces):
         if not self._repays_products(settings := method.settings, weights):
             return super().feed(method, accumulator, weights)
         before = moved(accumulator.glance(), CPU)
-        both = pool([before, self._summary(settings, weights, before.count)], tall=True)
-        (after := method.accumulator()).restore(truncated(both, settings.height))
+        fresh = self._summary(settings, weights, before.count)
+        both = pool([before, fresh], settings.dtype, tall=True)
+        (after := method.accumulator()).restore(condensed(both, settings.height))
         return after
 
     @isolated()
