@@ -79,11 +79,10 @@ class Request:
             return at(self._rank(everything))
         fitted = at(_TRIED_RANKS[0])
         for rank in _TRIED_RANKS[1:]:
-            exact = self.method == "auto" and rows.shape[-1] <= MAX_EXACT_WIDTH
-            most = MAX_EXACT_WIDTH if exact and rank == MAX_RANK else rank
-            if fitted.solved.falls_short(share) and _could_hold(fitted.solved, most) >= share:
+            if fitted.solved.falls_short(share) and _could_hold(fitted.solved, rank) >= share:
                 fitted = at(rank)
-        return fitted
+        whole = self.method == "auto" and rows.shape[-1] <= MAX_EXACT_WIDTH
+        return at(UNCAPPED) if whole and fitted.solved.falls_short(share) else fitted
 
     def begin(self, rows: Rows, everything: int) -> Fitted:
         """An empty stream for rows like these."""
