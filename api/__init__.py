@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from eigenstream.estimators import MemoryClassifier as MemoryClassifier
     from eigenstream.estimators import MemoryRegressor as MemoryRegressor
     from eigenstream.lora import export_lora as export_lora
+    from eigenstream.merging import merge as merge
     from eigenstream.patch import apply as apply
     from eigenstream.pca import PCA as PCA
     from eigenstream.probes import Probes as Probes
@@ -53,6 +54,7 @@ _HOMES = {
     "faiss_index": "store.faiss_export",
     "faiss_transform": "store.faiss_export",
     "load": "store.results",
+    "merge": "merging",
     "probe": "probes",
 }
 # `import *` and `help` fetch every name listed, and the callback's base class is optional.

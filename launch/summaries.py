@@ -43,6 +43,7 @@ def merge_files(
     said.append(counted(total.count, "row"))
     if out:  # first, so that after a failure the same command can be run again
         result = total.with_parts(lambda part: _with_rank(part, rank)).result()
+        _check_share(result, rank and rank[1])
         result.save(out)
         outcomes.warn(result)
         said += [outcomes.quality(result), *[_ESTIMATES] * total.estimated]
@@ -155,6 +156,16 @@ def _with_rank(part: Part, wanted: tuple[int, float | None] | None) -> Part:
     if rank > most and not share:
         raise InputError(f"--rank {rank} is above the {most} that the summaries were fitted for")
     return replace(part, settings=replace(part.settings, rank=min(rank, most), share=share))
+
+
+def _check_share(result: Result, share: float | None) -> None:
+    for found in map(result.subspace, result if share else ()):
+        if share and found.falls_short(share):
+            held = f"{float(found.explained_variance_ratio.sum()):.2%} of the variance"
+            raise InputError(
+                f"the summaries' {len(found.components)} components hold only {held}, "
+                f"not {100 * share:g}%"
+            )
 
 
 def _with_ridge(part: Part, ridge: float | None) -> Part:

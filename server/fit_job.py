@@ -185,16 +185,20 @@ class FitJob(Job):
         check_name("site", request.site)
         if not request.shards:
             raise InputError("a site needs at least one shard")
-        self._check_own_files(request)
+        self._check_beside_others(request)
         if len(self.sites) == self.expected_sites:
             raise self._conflict(f"its {self.expected_sites} sites, without {request.site!r}")
         at_most("the number of shards", max(shards + request.shards, request.sites), MAX_SLOTS)
         return shards + request.shards
 
-    def _check_own_files(self, request: pb.OpenRequest) -> None:
+    def _check_beside_others(self, request: pb.OpenRequest) -> None:
         at_most("the number of a site's files", len(request.marks), _MAX_FILES)
         marks = set(request.marks)
         for site in self.sites.values():
+            if site.names != request.names:
+                raise self._conflict(
+                    f"other names, or another order, of labels at site {site.site!r}"
+                )
             if not marks.isdisjoint(site.marks):
                 raise ConflictError(
                     f"site {request.site!r} has a file that site {site.site!r} has already given "

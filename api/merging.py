@@ -1,0 +1,118 @@
+"""`eigenstream.merge`: one estimator from several that were fitted on different rows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any, TypeVar
+
+from sklearn.base import clone
+
+from eigenstream.core.errors import InputError
+from eigenstream.core.merging import Part, check_mergeable
+from eigenstream.core.subspace.methods import SummaryRule
+from eigenstream.core.subspace.weighted import Tally
+from eigenstream.estimators.base import MemoryEstimator
+from eigenstream.pca import PCA
+from eigenstream.store.provenance import Provenance
+
+Estimator = TypeVar("Estimator", bound=PCA | MemoryEstimator)
+# Those that decide the answer, and that no difference between two parts' settings would show.
+_PARAMETERS = ("n_components", "max_components", "whiten", "ridge", "class_weight")
+
+
+def merge(estimators: Iterable[Estimator]) -> Estimator:
+    """A new estimator, fitted on the rows of all of these, which stay as they are.
+
+    They are all `PCA`, or all `MemoryClassifier` or `MemoryRegressor` under squared loss. The new
+    one can be merged again, or given more rows by `partial_fit`. Rows that two of them were both
+    fitted on are refused. Where any was a sketch, the variances are unbiased estimates.
+    """
+    given: list[Any] = list(estimators) if isinstance(estimators, Iterable) else []
+    if not given:
+        raise InputError("merge takes a list of one or more fitted estimators")
+    parts = [_part(place, each) for place, each in enumerate(given)]
+    for place in range(1, len(given)):
+        if words := _difference(given[0], given[place], parts[0], parts[place]):
+            raise InputError(f"estimators 0 and {place} differ in {words}")
+    merged = clone(first := given[0])
+    merged._provenance = _provenance(given, parts)
+    for name in {"n_features_in_", "feature_names_in_"} & vars(first).keys():
+        setattr(merged, name, getattr(first, name))
+    if isinstance(merged, PCA):
+        merged._fitted = _fitted(given, parts)
+    else:
+        merged._hold(_total(parts), given)
+    found: Estimator = merged
+    return found
+
+
+def _part(place: int, estimator: object) -> Part:
+    if not isinstance(estimator, PCA | MemoryEstimator):
+        kinds = "a PCA, a MemoryClassifier or a MemoryRegressor"
+        raise InputError(f"estimator {place} is of type {type(estimator).__name__}, not {kinds}")
+    if not estimator.__sklearn_is_fitted__():
+        raise InputError(f"estimator {place} is not fitted")
+    if isinstance(estimator, PCA):
+        fitted = estimator._fitted
+        # With the method that was asked for, and not one that suited this part's few rows.
+        settings = replace(fitted.method.settings, method=fitted.request.method)
+        part = Part(settings, fitted.accumulator.glance())
+    else:
+        part = estimator._part()
+    check_mergeable(part.settings)
+    return part
+
+
+def _difference(first: Any, other: Any, own: Part, theirs: Part) -> str:
+    if type(first) is not type(other):
+        return f"type: {type(first).__name__} and {type(other).__name__}"
+    for name in _PARAMETERS:
+        if (value := getattr(first, name, None)) != getattr(other, name, None):
+            return f"{name}: {value!r} and {getattr(other, name)!r}"
+    balanced = getattr(first, "class_weight", None) == "balanced"
+    if balanced and own.settings.class_weight != theirs.settings.class_weight:
+        return "class weights: fit balances its own rows only, so use partial_fit for each"
+    columns = [list(getattr(each, "feature_names_in_", ())) for each in (first, other)]
+    renamed = all(columns) and columns[0] != columns[1]
+    return own.difference(theirs) or ("their columns' names or order" if renamed else "")
+
+
+def _provenance(estimators: Sequence[Any], parts: Sequence[Part]) -> Provenance:
+    total, seen = Provenance(), list[Provenance]()
+    for place, (estimator, part) in enumerate(zip(estimators, parts, strict=True)):
+        own = estimator._provenance.including(part.summary, part.settings.width)
+        if total.overlaps(own):
+            twin = next(index for index, earlier in enumerate(seen) if earlier.overlaps(own))
+            raise InputError(
+                f"estimators {twin} and {place} hold some of the same rows, which would count twice"
+            )
+        total += own
+        seen.append(own)
+    return total
+
+
+def _fitted(estimators: Sequence[PCA], parts: Sequence[Part]) -> Any:
+    fits = [estimator._fitted for estimator in estimators]
+    tally = sum((fit.weighed for fit in fits), Tally())
+    request, width = fits[0].request, parts[0].settings.width
+    if request.components in (None, "mle") or (request.share and not request.cap):
+        # Each part's rank followed from its own rows. Only a sketch bounds that of the whole.
+        count = max(sum(part.summary.count for part in parts), int(tally.total))
+        most = width if request.share else min(count, width)
+        rank = min([most, *(part.settings.rank for part in parts if part.estimated)])
+        parts = [_at_rank(part, rank) for part in parts]
+    total = _total(parts)
+    accumulator = (method := SummaryRule(total.settings)).accumulator(request.seed)
+    accumulator.restore(total.statistics)
+    weighed = tally if any(fit.tally for fit in fits) else None
+    return replace(fits[0], method=method, accumulator=accumulator, measured=None, tally=weighed)
+
+
+def _at_rank(part: Part, rank: int) -> Part:
+    """A sketch that has lost nothing is as good as exact, at any rank."""
+    exact = part.settings.exact or rank > part.settings.rank
+    return replace(part, settings=replace(part.settings, rank=rank, exact=exact))
+
+
+def _total(parts: Sequence[Part]) -> Part:
+    return reduce(Part.joined, parts).compact()

@@ -1,0 +1,290 @@
+"""`--summary` and `merge`, against one float64 fit of all the rows."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import safetensors.numpy
+import torch
+from sklearn.linear_model import RidgeClassifier
+
+import eigenstream as es
+from eigenstream.store.summaries import load_summary
+from tests import truth
+from tests.months import drifting, labelled, one_hot
+from tests.processes import call, finish, start
+
+MONTHS = drifting(24, 200)
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def summarise(name, rows, *flags, targets=None, weights=None):
+    np.save(f"{name}.npy", rows)
+    for flag, values in {"--targets": targets, "--sample-weight": weights}.items():
+        if values is not None:
+            np.save(path := f"{name}.{flag[2:]}.npy", values)
+            flags = (*flags, flag, path)
+    command = "fit" if targets is None else "fit-head"
+    flags = flags if targets is not None or "--rank" in flags else (*flags, "--rank", 4)
+    return call(command, f"{name}.npy", *flags, "--out", f"{name}.out", "--summary", f"{name}.sum")
+
+
+def merged(*arguments):
+    said = call("merge", *arguments, "--out", "merged").succeeded().err
+    return es.load("merged")["data"], said
+
+
+def month_by_month():
+    """The result of a running total, and that file's size after each month."""
+    shutil.copy("0.sum", "total")
+    sizes = []
+    for month in range(1, 12):
+        found, _ = merged("total", f"{month}.sum", "--summary", "total")
+        sizes.append(Path("total").stat().st_size)
+    return found, sizes
+
+
+@pytest.mark.parametrize(("width", "power", "sketched"), [(96, 1.0, False), (600, 0.5, True)])
+def test_twelve_months_match_one_fit_of_the_year(width, power, sketched):
+    year = np.vstack(months := drifting(width, power=power))
+    for month, rows in enumerate(months):
+        summarise(month, rows, "--rank", 8).succeeded()
+        Path(f"{month}.npy").unlink()
+    (at_once, said), (running, sizes) = merged("*.sum"), month_by_month()
+    assert said.startswith(f"merged 12 summaries; {len(year):,} rows; rank 8 keeps")
+    assert ("the variances are estimates" in said) == sketched
+    assert sizes[-1] - sizes[0] < 2000
+    for found in (at_once, running):
+        print(f"excess residual {(excess := truth.excess(found.components, year)):.1e}")
+        assert found.count == len(year)
+        assert excess < (5e-4 if sketched else 1e-6)
+        np.testing.assert_allclose(found.mean, truth.wide(year).mean(0), atol=1e-5)
+        along = truth.variances_along(found.components, year)
+        print(
+            f"variances off by {np.abs(truth.wide(found.explained_variance) / along - 1).max():.1e}"
+        )
+        np.testing.assert_allclose(found.explained_variance, along, rtol=0.02 if sketched else 1e-5)
+
+
+def test_twelve_months_of_weighted_classes_match_pooled_ridge():
+    labels = [labelled(month, rows) for month, rows in enumerate(MONTHS)]
+    weights = [np.random.default_rng(len(rows)).uniform(0.1, 3, len(rows)) for rows in MONTHS]
+    for month, rows in enumerate(MONTHS):
+        rows = rows.astype(np.float64 if month % 2 else np.float32)
+        flags = "--ridge", 2
+        summarise(month, rows, *flags, targets=labels[month], weights=weights[month]).succeeded()
+    targets = one_hot(np.concatenate(labels))
+    weight, bias = truth.ridge(np.vstack(MONTHS), targets, 2, np.concatenate(weights))
+    for head in (merged(*Path().glob("*.sum"))[0], month_by_month()[0]):
+        print(f"weights off by {np.abs(truth.wide(head.weight) - weight).max():.1e}")
+        assert head.labels == tuple("abcde")
+        np.testing.assert_allclose(head.weight, weight, rtol=0, atol=1e-9)
+        np.testing.assert_allclose(head.bias, bias, rtol=0, atol=1e-9)
+
+
+def test_classes_are_balanced_over_all_the_months():
+    labels = [labelled(month, rows) for month, rows in enumerate(MONTHS[:3])]
+    for month, own in enumerate(labels):
+        summarise(month, MONTHS[month], "--class-weight", "balanced", targets=own).succeeded()
+    peer = RidgeClassifier(3, class_weight="balanced")
+    peer.fit(truth.wide(np.vstack(MONTHS[:3])), np.concatenate(labels))
+    np.testing.assert_allclose(2 * merged("*.sum", "--ridge", 3)[0].weight, peer.coef_, atol=1e-9)
+
+
+def test_a_ridge_is_chosen_for_all_the_rows_and_the_basis_stays_in_front():
+    generator = np.random.default_rng(0)
+    direction = generator.standard_normal(24)
+    values = [rows @ direction + generator.standard_normal(len(rows)) for rows in MONTHS[:2]]
+    summarise("basis", MONTHS[2], "--rank", 12).succeeded()
+    for month, own in enumerate(values):
+        summarise(month, MONTHS[month], "--basis", "basis.out", targets=own).succeeded()
+    head, said = merged("0.sum", "1.sum")
+    codes = head.subspace.transform(torch.from_numpy(np.vstack(MONTHS[:2])))
+    weight, _ = truth.ridge(codes, np.concatenate(values)[:, None], head.ridge)
+    np.testing.assert_allclose(head.weight, weight, atol=1e-5)
+    assert head.subspace.fingerprint == es.load("basis.out")["data"].fingerprint
+    assert 0 < head.ridge < 30
+    assert "no held-out R²" in said
+    summarise("other", MONTHS[3], "--rank", 12).succeeded()
+    summarise(2, MONTHS[2], "--basis", "other.out", targets=MONTHS[2] @ direction).succeeded()
+    call("merge", "0.sum", "2.sum", "--out", "merged").refused("differ in the basis")
+
+
+def test_months_of_other_methods_types_and_sizes_merge():
+    months = drifting(200, 400)[:4]
+    months = [months[0], months[1].astype(np.float64), months[2][:3], months[3].astype(np.float16)]
+    for month, method in enumerate(["sketch", "auto", "exact", "sketch"]):
+        summarise(month, months[month], "--method", method, "--no-center").succeeded()
+    for names, rows in {"0123": months, "20": months[2::-2]}.items():
+        found, said = merged(*(f"{name}.sum" for name in names))
+        assert truth.excess(found.components, np.vstack(rows), center=False) < 5e-4
+        assert "estimates" in said
+
+
+def test_a_lower_rank_or_a_share_leaves_the_total_whole():
+    for month, rank in enumerate([8, 6]):
+        summarise(month, MONTHS[month], "--rank", rank).succeeded()
+    call("merge", "*.sum", "--out", "merged").refused("differ in rank: 8 and 6; choose one")
+    call("merge", "*.sum", "--out", "merged", "--rank", 7).refused("above the 6")
+    found, _ = merged("*.sum", "--rank", 2, "--summary", "total")
+    variances = truth.pca(np.vstack(MONTHS[:2]), 24)[0]
+    np.testing.assert_allclose(found.explained_variance, variances[:2], rtol=1e-5)
+    assert len(merged("total")[0].components) == 6
+    needed = int((variances.cumsum() / variances.sum() < 0.45).sum()) + 1
+    assert len(merged("total", "--rank", 0.45)[0].components) == needed
+    call("merge", "total", "--out", "merged", "--rank", 0.99).refused("hold only .* not 99%")
+    assert "A summary of 2 fits of 2 files" in (shown := call("show", "total").succeeded().out)
+    assert "rank 6, exact" in shown
+
+
+def test_the_same_rows_are_never_merged_twice():
+    for month in range(3):
+        summarise(month, MONTHS[month]).succeeded()
+    shutil.copy("0.sum", "copy.sum")
+    summarise("refit", MONTHS[0], "--method", "sketch").succeeded()
+    call("merge", "0.sum", "1.sum", "--summary", "total.sum").succeeded()
+    flags = "--rank", 4, "--out", "out", "--summary"
+    call("fit", "0.npy", "2.npy", *flags, "both.sum").succeeded()
+    pq.write_table(pa.table({"v": list(MONTHS[0][::-1].astype(float))}), "converted.parquet")
+    call("fit", "converted.parquet", *flags, "converted.sum").succeeded()
+    call("merge", "0.sum", "0.sum", "--out", "merged").refused("given twice")
+    for twin in ("copy", "refit", "total", "both", "converted"):
+        refusal = call("merge", "0.sum", "2.sum", f"{twin}.sum", "--out", "merged")
+        refusal.refused(f"0.sum and {twin}.sum hold some of the same rows")
+    assert not Path("merged").exists()
+
+
+def test_months_that_share_ordinary_rows_merge():
+    """Both begin and end alike, have one size and one file of labels, and are nearly all zero."""
+    months = [np.zeros((3000, 24), np.float32) for _ in range(2)]
+    for month, rows in enumerate(months):
+        rows[:100], rows[-100:], rows[700:720] = (
+            MONTHS[2][:100],
+            MONTHS[3][:100],
+            MONTHS[month][:20],
+        )
+        summarise(month, rows, targets=np.arange(3000) % 3).succeeded()
+    assert merged("*.sum")[0].count == 6000
+
+
+def test_unlike_summaries_are_refused_by_name():
+    labels = labelled(0, MONTHS[0])
+    summarise("pca", MONTHS[0]).succeeded()
+    summarise("head", MONTHS[0], targets=labels).succeeded()
+    rows = MONTHS[1][: len(labels)]
+    for first, words, (given, flags, targets) in [
+        ("pca", "width: 24 and 20", (rows[:, :20], (), None)),
+        ("pca", "centring", (rows, ("--no-center",), None)),
+        ("pca", "kind", (rows, (), labels)),
+        ("head", "ridge: auto and 2; choose", (rows, ("--ridge", 2), labels)),
+        ("head", "their number of targets", (rows, (), rows[:, 0])),
+        ("head", "their labels: one has text", (rows, (), np.arange(len(rows)) % 2)),
+        ("head", "class weights", (rows, ("--class-weight", "b=2"), labels)),
+    ]:
+        summarise("other", given, *flags, targets=targets).succeeded()
+        refusal = call("merge", f"{first}.sum", "other.sum", "--out", "merged")
+        refusal.refused(f"{first}.sum and other.sum differ in {words}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--half-life", 100), "half-life"),
+        (("--rule", "plain", "--step", 0.1), "plain rule"),
+        (("--loss", "cross-entropy"), "cross-entropy"),
+        (("--memory", "selected"), "selected memory"),
+    ],
+)
+def test_a_fit_that_could_not_be_merged_is_refused_at_the_start(flags, words):
+    targets = labelled(0, MONTHS[0]) if flags[0] in ("--loss", "--memory") else None
+    summarise(0, MONTHS[0], *flags, targets=targets).refused(f"{words}.* cannot be merged")
+    assert not Path("0.out").exists()
+
+
+def test_no_file_is_lost_or_mistaken():
+    for month in range(3):
+        summarise(month, MONTHS[month]).succeeded()
+    call("merge", "0.sum", "1.sum", "--summary", "total").succeeded()
+    before = Path("total").read_bytes()
+    call("merge", "2.sum", "--summary", "total").refused(
+        "total of 2 other fits, which would be lost"
+    )
+    fit = "fit", "2.npy", "--rank", 4, "--out", "out", "--summary"
+    call(*fit, "total").refused("would be lost")
+    call(*fit, "./out").refused("both name")
+    call(*fit, "2.npy").refused("both an input and the output")
+    call("merge", "total", "2.sum", "--out", "total").refused("both an input and the output")
+    assert Path("total").read_bytes() == before
+    call("merge", "0.out", "--out", "merged").refused("0.out is a result")
+    call("merge", "0.npy", "--out", "merged").refused("0.npy .* not an eigenstream summary")
+    call("transform", "0.sum", "0.npy", "--out", "codes.npy").refused("0.sum is a summary")
+    shutil.copy("0.sum", "sum.safetensors")
+    call("fit", "sum.safetensors", "--rank", 1, "--out", "out").refused("sum.safetensors .*summary")
+
+
+def test_a_damaged_summary_gives_one_line_even_in_a_folder():
+    for month in range(2):
+        summarise(month, MONTHS[month]).succeeded()
+    assert merged(".")[0].count == len(MONTHS[0]) + len(MONTHS[1])
+    whole = Path("1.sum").read_bytes()
+    places = 0, 12, 30, 100, 400, len(whole) // 2, len(whole) - 1
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in places]
+    for spoilt in (*flipped, whole[:5], whole[:-8], bytes(len(whole))):
+        Path("1.sum").write_bytes(spoilt)
+        call("merge", ".", "--out", "merged").refused("1.sum is damaged")
+
+
+@pytest.mark.parametrize("head", [False, True])
+def test_a_summary_shows_no_row(head):
+    """So few rows are their own statistics, and all are in a head's validation sample."""
+    rows = np.random.default_rng(0).standard_normal((60, 200)).astype(np.float32)
+    summarise(0, rows, targets=np.arange(60) % 2 if head else None).succeeded()
+    centred = rows - rows.mean(0)
+    centred /= np.linalg.norm(centred, axis=1, keepdims=True)
+    stored = [x[:, :200] for x in safetensors.numpy.load_file("0.sum").values() if x.ndim == 2]
+    vectors = np.vstack([x for x in stored if x.shape[1] == 200])
+    assert len(vectors) >= 60
+    assert np.abs(vectors @ centred.T / np.linalg.norm(vectors, axis=1)[:, None]).max() < 0.7
+
+
+def test_workers_on_a_named_server_that_restarts(server):
+    rows = drifting(600, power=0.5)[0]
+    np.save("rows.npy", rows)
+    fit = "fit", "rows.npy", "--rank", 8, "--out", "out", "--server", server.address
+    call(*fit, "--job", "plain").succeeded()
+    call(*fit, "--job", "plain", "--summary", "first").refused("finished without a summary")
+    finish(start(*fit, "--workers", 2, "--summary", "first")).succeeded()
+    server.stop()
+    server.start()
+    call(*fit, "--summary", "again").succeeded()
+    assert truth.excess(merged("first")[0].components, rows) < 5e-4
+    first, again = (load_summary(Path(name)).parts["data"].summary for name in ("first", "again"))
+    assert first.count == again.count == len(rows)
+    np.testing.assert_allclose(first.covariance(), again.covariance(), rtol=0, atol=1e-7)
+
+
+def test_each_site_gets_the_summary_of_all(served):
+    labels = [labelled(month, rows) for month, rows in enumerate(MONTHS[:3])]
+    for month in range(2):
+        np.save(f"{month}.npy", MONTHS[month])
+        np.save(f"labels-{month}.npy", labels[month])
+
+    def site(month):
+        where = "--server", served[1], "--job", "year", "--site", month, "--expect", 2
+        files = "--targets", f"labels-{month}.npy", "--out", month, "--summary", f"{month}.sum"
+        return "fit-head", f"{month}.npy", *files, *where, "--ridge", 2
+
+    other = start(*site(0))
+    call(*site(1)).succeeded()
+    finish(other).succeeded()
+    call("merge", "0.sum", "1.sum", "--out", "merged").refused("same rows")
+    summarise(2, MONTHS[2], "--ridge", 2, targets=labels[2]).succeeded()
+    weight, _ = truth.ridge(np.vstack(MONTHS[:3]), one_hot(np.concatenate(labels)), 2)
+    np.testing.assert_allclose(merged("0.sum", "2.sum")[0].weight, weight, rtol=0, atol=1e-9)
