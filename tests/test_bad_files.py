@@ -135,6 +135,7 @@ BAD = {
     "years.csv": (text(b"2019,2020,2021\n1.5,2.5,3.5\n4.5,5.5,6.5\n"), "a header or a row"),
     "index.csv": (lambda path: WIDE.to_csv(path, header=False), "column 0 holds whole numbers"),
     "shortened.csv": (shortened, "shortened with '...'"),
+    "bare-lists.csv": (text(b"[1.5, 2.5, 3.5, 4.5]\n" * 3), "has '[1.5' in column"),
     "ragged.csv": (text(b'v\n"[1.5, 2]"\n"[3]"\n'), "row 1 has 1 numbers, not 2"),
 }
 
@@ -186,11 +187,11 @@ def zeros_arrow(path):
         file.write_table(VECTORS)
 
 
-PACKED = {"compression": "zstd", "use_dictionary": False, "data_page_size": 1 << 24}
+LONG_VECTORS = pa.table({"v": list(ZEROS.reshape(-1, 4096))})
 CONSTANT = {
     "zeros.npz": lambda path: np.savez_compressed(path, ZEROS),
     "zeros.csv.gz": text(gzip.compress((b"0.000," * 63 + b"0.000\n") * len(ZEROS), 6)),
-    "zeros.parquet": lambda path: pq.write_table(VECTORS, path, **PACKED),
+    "zeros.parquet": lambda path: pq.write_table(LONG_VECTORS, path, compression="zstd"),
     "zeros.feather": zeros_arrow,
     "zeros.h5": zeros_hdf5,
     "zeros.zarr": lambda path: zarr.create_array(path, data=ZEROS),
@@ -201,7 +202,7 @@ CONSTANT = {
 def test_constant_rows_are_read_up_to_the_limit(tmp_path, monkeypatch, name):
     CONSTANT[name](path := tmp_path / name)
     column = "*" if "csv" in name else None
-    assert read(path, column=column).shape == ZEROS.shape
+    assert read(path, column=column).numel() == ZEROS.size
     monkeypatch.setattr("eigenstream.store.formats.limits.FREE_BYTES", 1 << 20)
     with pytest.raises(LimitError, match=f"{name} expands .* 200 times.*--max-expansion"):
         read(path, column=column)

@@ -1,7 +1,9 @@
 """Row files in the forms that people save them, and result files."""
 
 import gzip
+import io
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,10 @@ import eigenstream as es
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats import open_rows, open_table
 from eigenstream.store.formats.base import Selection, Source
+from eigenstream.store.locations import filesystem, locate
+from tests.buckets import Storage, pointed_at, serving
 from tests.forms import FORMS, FRAME, LABELS, ROWS, WHOLE, WIDE, parquet, read_all, tensors
+from tests.processes import call
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +69,26 @@ def test_a_dataset_from_save_to_disk(tmp_path):
     columns = {"text": LABELS, "input_ids": WHOLE, "embedding": ROWS}
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path, num_shards=3)
     np.testing.assert_array_equal(read_all(tmp_path, shards=2), ROWS)
+
+
+def test_every_format_from_object_storage(saved, tmp_path, monkeypatch):
+    names = [name for name in FORMS if name.startswith(("plain", "wide", "fortran", "transposed"))]
+    with serving(storage := Storage()) as url, pointed_at(url):
+        fs, _ = filesystem(locate("s3://forms"))
+        fs.mkdir("forms")
+        for name in names:
+            own = saved(name)
+            for file in filter(Path.is_file, [own, *own.rglob("*")]):
+                fs.pipe_file(f"forms/{file.relative_to(own.parent)}", file.read_bytes())
+            storage.requests.clear()
+            np.testing.assert_array_equal(read_all(f"s3://forms/{name}", shards=2), ROWS, name)
+            assert own.is_dir() or sum(bool(span) for _, _, span in storage.requests) == 1, name
+        monkeypatch.setattr("eigenstream.store.formats.parquet._WHOLE_GROUP", 100)
+        np.testing.assert_array_equal(read_all("s3://forms/wide.parquet", shards=2), ROWS)
+        es.PCA(3).fit(ROWS).result().save(tmp_path / "basis")
+        out = "s3://forms/codes.parquet"
+        assert call("transform", tmp_path / "basis", "s3://forms/plain.csv", "--out", out).code == 0
+        assert pd.read_parquet(io.BytesIO(fs.cat_file(out))).label.tolist() == LABELS.tolist()
 
 
 def test_folders_and_globs_go_in_natural_order_and_skip_bookkeeping(tmp_path):
@@ -255,6 +280,8 @@ def test_a_table_gives_nulls_categories_lists_and_its_index(tmp_path):
         (b"label\nNA\n\n007\n\n", None, {"label": ["NA", None, "007"]}),
         (b"class 1\nclass 2\n", False, {"0": ["class 1", "class 2"]}),
         (b'5,"a\nb"\n6,#c\n', None, {"0": ["5", "6"], "1": ["a\nb", "#c"]}),
+        (b";y\n0;0,53\n1;0,2\n", None, {"Unnamed: 0": ["0", "1"], "y": ["0,53", "0,2"]}),
+        (b"\xef\xbb\xbfy\r\na\r\nb\r\n\r\n", None, {"y": ["a", "b"]}),
         (b"id;y\n1;0,5\n2;1,5\n", None, {"id": ["1", "2"], "y": ["0,5", "1,5"]}),
     ],
 )

@@ -3,7 +3,9 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -13,8 +15,9 @@ from eigenstream.store.formats.arrow_layout import BATCH, SCHEMA, Message, expan
 from eigenstream.store.formats.base import Source, cut_short, decoding
 from eigenstream.store.formats.limits import check_expansion, check_piece
 from eigenstream.store.formats.tabular import BatchTable
-from eigenstream.store.locations import is_far, reading
+from eigenstream.store.locations import is_far, read_ranges, reading, stamp
 
+_REACH = 1 << 16
 _KIND = "an Arrow file"
 
 
@@ -24,7 +27,7 @@ class ArrowTable(BatchTable):
         with reading(path) as file, decoding(path, _KIND):
             if file.read(4) == b"FEA1":
                 raise InputError(f"{path} is in Feather's first format; save it again")
-            found, ended = messages(file)
+            found, ended = messages(file, partial(_fetch_around, path))
             if not ended:
                 raise InputError(f"{path} is truncated, or its writer was never closed")
             self._size = file.seek(0, 2)
@@ -69,6 +72,15 @@ class ArrowTable(BatchTable):
                 check_piece(self.path, size, "record batch")
                 check_expansion(self.path, expanded, self.max_expansion)
             yield data
+
+
+def _fetch_around(path: Path, offsets: Sequence[int]) -> None:
+    """Far headers are fetched together, where one after another they would each cost a wait."""
+    if is_far(path):
+        size = stamp(path).size
+        starts = [max(offset - _REACH, 0) for offset in offsets if offset < size]
+        ranges = [(start, min(2 * _REACH, size - start)) for start in starts]
+        read_ranges(path, ranges, memoryview(bytearray(sum(length for _, length in ranges))))
 
 
 class _Joined(io.RawIOBase):

@@ -5,7 +5,7 @@ headers are flatbuffers, and the fields' numbers here are those of Arrow's Messa
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -13,6 +13,8 @@ SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 _MAGIC = b"ARROW1"  # begins and ends the file format; `datasets` writes the stream format
 _CONTINUATION = b"\xff" * 4
 _MAX_HEADER = 1 << 26
+_AHEAD = 32
+Expect = Callable[[Sequence[int]], None]  # is told about where the next headers lie
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,18 @@ class Message:
     compressed: bool
 
 
-def messages(file: BinaryIO) -> tuple[list[Message], bool]:
+def messages(file: BinaryIO, expect: Expect) -> tuple[list[Message], bool]:
     """The messages in order, and whether the file says that it ends with them."""
     size = file.seek(0, 2)
     file.seek(0)
     if file.read(len(_MAGIC)) == _MAGIC:
-        return list(_listed(file, size)), True
+        return list(_listed(file, size, expect)), True
     found, offset = [], 0
     while offset < size and (message := _message(file, offset, size)):
         found.append(message)
         offset += message.size
+        if message.kind == BATCH and len(found) % _AHEAD == 2:  # batches are much of a size
+            expect(range(offset, size, message.size)[:_AHEAD])
     if size - offset > 8:
         raise ValueError("more follows the end of its stream")
     return found, offset < size
@@ -50,7 +54,7 @@ def expanded_size(message: Message, data: Any) -> int:
     return sum(max(length, 0) for length in lengths)
 
 
-def _listed(file: BinaryIO, size: int) -> Iterator[Message]:
+def _listed(file: BinaryIO, size: int, expect: Expect) -> Iterator[Message]:
     """The dictionaries and batches that the footer lists."""
     file.seek(size - 10)
     length, magic = struct.unpack("<I6s", file.read(10))
@@ -58,7 +62,10 @@ def _listed(file: BinaryIO, size: int) -> Iterator[Message]:
         raise ValueError("it has no footer")
     file.seek(size - 10 - length)
     footer = _Fields.root(file.read(length))
-    for offset, _, _ in (*footer.structs(2, "<qqq"), *footer.structs(3, "<qqq")):
+    offsets = [block[0] for field in (2, 3) for block in footer.structs(field, "<qqq")]
+    for number, offset in enumerate(offsets):
+        if not number % _AHEAD:
+            expect(offsets[number : number + _AHEAD])
         if not (message := _message(file, offset, size)):
             raise ValueError("its footer lists a missing batch")
         yield message

@@ -1,11 +1,13 @@
 """What every format gives: a file's rows, and its other columns."""
 
+import shutil
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -154,6 +156,15 @@ def some(names: Sequence[str]) -> str:
     """Names for a message of one line."""
     shown = [name[:60] if name and name.isprintable() else repr(name[:60]) for name in names]
     return ", ".join(shown if len(shown) <= 10 else [*shown[:6], "…", *shown[-3:]])
+
+
+@contextmanager
+def copied(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """The rest of a stream in a temporary file, for a reader that jumps about."""
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy, 1 << 23)
+        copy.flush()
+        yield copy
 
 
 def cut_short(path: Path) -> InputError:

@@ -1,5 +1,6 @@
 """CSV and TSV files, compressed or not. Arrow parses them, a block of lines at a time."""
 
+import gzip
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -74,10 +75,10 @@ class CsvTable(BatchTable):
                 rest = data[end:]
 
     def _rows_in(self, block: bytes, first: int) -> int:
-        if self.dialect.quote.encode() in block:  # which may hide a line's end
-            return len(self._parsed(block, first, self.stored[:1], ()))
-        lines = block.splitlines()
-        return len(lines) - (lines.count(b"") if self.dialect.width > 1 else 0)
+        lines, quote = block.splitlines(), self.dialect.quote.encode()
+        if quote in block and (self.dialect.escape or any(line.count(quote) % 2 for line in lines)):
+            return len(self._parsed(block, first, self.stored[:1], ()))  # a cell has several lines
+        return len(lines) - sum(map(self.dialect.is_blank, (n for n in lines if n[:1] in b" ")))
 
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
         row, offset, blocks = 0, self._heading.offset, self._blocks
@@ -114,9 +115,10 @@ class CsvTable(BatchTable):
             raise self._fault(first_line(error), first) from error
         columns = [own.chunk(0) if own.num_chunks == 1 else own.combine_chunks() for own in table]
         for place, name in enumerate(names):
-            if name not in numbers:
-                text = pc.if_else(pc.equal(columns[place], ""), None, columns[place])
-                columns[place] = self._vectors(text, name, first) if name in parsed else text
+            if name not in parsed:
+                columns[place] = pc.if_else(pc.equal(columns[place], ""), None, columns[place])
+            elif name not in numbers:
+                columns[place] = self._vectors(columns[place], name, first)
         return pa.record_batch(columns, names=list(names))
 
     def _vectors(self, cells: Any, name: str, first: int) -> Any:
@@ -156,7 +158,8 @@ def _opened(path: Path, offset: int = 0) -> Iterator[tuple[Any, Any]]:
             stored.seek(offset)
             yield stored, stored
             return
-        with codec(stored) as file:
+        # Arrow inflates in larger steps than Python does, and so faster.
+        with pa.input_stream(stored, "gzip") if codec is gzip.open else codec(stored) as file:
             while offset and (passed := len(file.read(min(offset, _BLOCK)))):
                 offset -= passed
             yield file, stored

@@ -18,7 +18,8 @@ import pyarrow.csv
 
 from eigenstream.store.formats.base import decoding
 
-NUMBER = re.compile(r"\s*[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|infinity|nan)\s*", re.I)
+_NUMBER = re.compile(r"\s*[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|infinity|nan)\s*", re.I)
+VECTOR = re.compile(r"\s*[\[({]\s*[-+.\d](?:[-+.,\de\s]+|nan|inf)*+[\])}]\s*", re.I)
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
 Cells = list[list[str]]
 
@@ -32,22 +33,27 @@ class Dialect:
     width: int
     decimal: str = "."
 
-    def parse_options(self, **more: Any) -> Any:
+    def is_blank(self, line: bytes) -> bool:
+        """In a file of one column, a blank line is a null."""
+        return self.width > 1 and not (line if self.delimiter == " " else line.strip(b" "))
+
+    def parse_options(self, uneven: str = "error") -> Any:
         return pyarrow.csv.ParseOptions(
             delimiter=self.delimiter,
             quote_char=self.quote,
             escape_char=self.escape or False,
             newlines_in_values=True,
-            ignore_empty_lines=self.width > 1,  # in one column, that is how a null is written
-            **more,
+            ignore_empty_lines=self.width > 1,
+            invalid_row_handler=lambda row: "skip" if self.is_blank(row.text.encode()) else uneven,
         )
 
 
 def sniff(path: Path, sample: bytes) -> tuple[Dialect, Cells]:
-    """The dialect, and the cells of the lines under any title."""
+    """The dialect that leaves the least text unread as numbers, and the cells under any title."""
     best: tuple[float, Dialect, Cells] | None = None
     with tempfile.NamedTemporaryFile(suffix=".csv") as copy, decoding(path, "a CSV file"):
-        copy.write(b"\n".join([*sample.splitlines(), b""]))  # DuckDB takes one kind of line end
+        # DuckDB takes one kind of line end, and takes a line of spaces for a cell.
+        copy.writelines(b"\n" if line.isspace() else line + b"\n" for line in sample.splitlines())
         copy.flush()
         for delimiter in (None, ";", "\t", ",", " "):
             if best and (best[0] == 1 or (delimiter in (",", " ") and best[1].width > 1)):
@@ -55,9 +61,13 @@ def sniff(path: Path, sample: bytes) -> tuple[Dialect, Cells]:
             if delimiter and (delimiter.encode() not in sample):
                 continue
             for dialect in _asked(copy.name, delimiter):
-                share = _share_of_numbers(cells := _cells(sample, dialect))
+                cells = _cells(sample, dialect)
+                last = [cell for row in cells[len(cells) // 2 :][-4:] for cell in row if cell]
+                numeric = [cell for cell in last if is_number(cell) or VECTOR.fullmatch(cell)]
+                share = sum(map(len, numeric)) / max(sum(map(len, last)), 1)
                 # Words have spaces and commas too, so those part a lone column only into numbers.
-                if not best or share > max(best[0], 0.7 if delimiter in (",", " ") else 0):
+                fits = delimiter not in (",", " ") or len(numeric) > 0.6 * len(last)
+                if not best or (fits and share > best[0]):
                     best = share, dialect, cells
         if best is None:
             raise ValueError("no separator and quote fit its lines")
@@ -66,7 +76,7 @@ def sniff(path: Path, sample: bytes) -> tuple[Dialect, Cells]:
 
 
 def is_number(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell))
+    return bool(_NUMBER.fullmatch(cell))
 
 
 @cache
@@ -99,15 +109,10 @@ def _cells(sample: bytes, dialect: Dialect) -> Cells:
     table = pyarrow.csv.read_csv(
         pa.py_buffer(b"".join(sample.splitlines(keepends=True)[dialect.skip :]) or b"\n"),
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(sample) + 1),
-        dialect.parse_options(invalid_row_handler=lambda _: "skip"),  # refused when it is read
+        dialect.parse_options(uneven="skip"),  # such a line is refused when it is read
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
     return [list(row) for row in zip(*(column.to_pylist() for column in table), strict=True)]
-
-
-def _share_of_numbers(cells: Cells) -> float:
-    last = [cell for row in cells[len(cells) // 2 :][-4:] for cell in row if cell.strip()]
-    return sum(map(is_number, last)) / max(len(last), 1)
 
 
 def _decimal(cells: Cells) -> str:

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.columns import Kind
-from eigenstream.store.formats.dialect import Cells, Dialect, is_number, sniff
+from eigenstream.store.formats.dialect import VECTOR, Cells, Dialect, is_number, sniff
 
 NULLS = ("", "NA", "N/A", "#N/A", "n/a", "null", "NULL", "None", "NaN", "nan", "<NA>", "\\N")
-_VECTOR = re.compile(r"\s*[\[({]\s*[-+.\d][-+.,\de\s]*(nan|inf|[-+.,\de\s])*+[\])}]\s*", re.I)
-# Numbers as a spreadsheet shows them. They are refused, where other text would be passed over.
-_SHOWN = re.compile(r"\s*[-+−(]?[$€£¥]?\s?(\d{1,3}([,.'\s]\d{3})+|\d+)([.,]\d+)?\s?[%$€)]?\s*")
+# Numbers as a spreadsheet shows them, or as the ends of a list. They are refused as they are read,
+# where other text would be passed over.
+_SHOWN = re.compile(
+    r"\s*[\[({]?[-+−]?[$€£¥]?\s?(\d{1,3}([,.'\s]\d{3})+|\d+)([.,]\d*)?(e[-+]\d+)?\s?[-%$€\])}]?\s*"
+)
 _INTEGER = re.compile(r"\s*-?\d{1,18}\s*")
 
 
@@ -66,7 +68,7 @@ def _lines_of(
     """The line after these rows, which follow the title unless `start` says otherwise."""
     line = dialect.skip if start is None else start
     for row in rows:
-        while dialect.width > 1 and not lines[line].strip(b"\r\n"):
+        while dialect.is_blank(lines[line].strip(b"\r\n")):
             line += 1
         line += len(f"<{''.join(row)}>".encode().splitlines())
     return line
@@ -76,17 +78,18 @@ def _kind(cells: Sequence[str]) -> Kind:
     """By most of the cells, so that a stray word is refused where it stands."""
     if not (cells := [cell for cell in cells if cell.strip() not in NULLS]):
         return Kind.NULLS
+    if 2 * len(lists := list(filter(VECTOR.fullmatch, cells))) > len(cells):
+        return Kind.VECTORS if any("." in cell for cell in lists) else Kind.INTEGER_LISTS
     if 2 * sum(is_number(cell) or bool(_SHOWN.fullmatch(cell)) for cell in cells) >= len(cells):
         return Kind.NUMBERS
-    if 2 * len(lists := list(filter(_VECTOR.fullmatch, cells))) >= len(cells):
-        return Kind.VECTORS if any("." in cell for cell in lists) else Kind.INTEGER_LISTS
     return Kind.OTHER
 
 
 def _names_numbers(row: Sequence[str], kinds: Sequence[Kind]) -> bool:
     """Whether a row has words above most of the columns of numbers or vectors."""
     words = [_kind([cell]) is Kind.OTHER for cell in row]
-    above = [word for word, kind in zip(words, kinds, strict=True) if kind.is_numeric]
+    indexed = not row[0].strip()  # pandas leaves the name of its index blank
+    above = [words[n] for n in range(indexed, len(row)) if kinds[n].is_numeric]
     return 2 * sum(above) > len(above)
 
 

@@ -1,8 +1,6 @@
 """Arrays whose values lie uncompressed at a known place in a file, or in a member of a zip file."""
 
 import math
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +16,7 @@ from torch import Tensor
 from eigenstream.core.errors import InputError
 from eigenstream.store.arrays import tensor_of
 from eigenstream.store.formats.array import Array, sliced
-from eigenstream.store.formats.base import BLOCK_VALUES, RowFile, Run, cut_short, decoding
+from eigenstream.store.formats.base import BLOCK_VALUES, RowFile, Run, copied, cut_short, decoding
 from eigenstream.store.formats.limits import check_expansion
 from eigenstream.store.formats.raw import RawFile
 from eigenstream.store.locations import local_copy, reading
@@ -80,16 +78,12 @@ class LaidArray(Array):
         """A zip file's member is first unpacked to a temporary file."""
         with ExitStack() as stack:
             source: Path | IO[bytes]
-            if self.member is None:
-                source, offset = local_copy(self.path), self.offset
+            if self.member:
+                source = stack.enter_context(copied(stack.enter_context(self._opened())))
             else:
-                source, offset = stack.enter_context(tempfile.TemporaryFile()), 0
-                with self._opened() as file:
-                    file.seek(self.offset)
-                    shutil.copyfileobj(file, source)
-                source.flush()
+                source = local_copy(self.path)
             try:
-                octets = np.memmap(source, np.uint8, "r", offset, self.span)
+                octets = np.memmap(source, np.uint8, "r", self.offset, self.span)
             except ValueError as error:
                 raise cut_short(self.path) from error
             yield np.ndarray(self.shape, self.dtype, octets, strides=self.strides)

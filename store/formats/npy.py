@@ -10,7 +10,6 @@ from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.array import UNNAMED, ArrayTable
@@ -19,12 +18,6 @@ from eigenstream.store.formats.laid import LaidArray, member_offset
 from eigenstream.store.locations import reading
 
 _DERIVED = b" # eigenstream"
-
-
-def load_npy(path: Path) -> NDArray[Any]:
-    with decoding(path, "a .npy file of numbers"):
-        array: NDArray[Any] = np.lib.format.open_memmap(path, "r")
-    return array
 
 
 def open_npy(source: Source) -> ArrayTable:

@@ -2,35 +2,38 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
-from eigenstream.store.formats.base import BLOCK_VALUES, Source, decoding
+from eigenstream.store.formats.base import BLOCK_VALUES, Source, copied, decoding
 from eigenstream.store.formats.limits import check_expansion
 from eigenstream.store.formats.tabular import BatchTable
 from eigenstream.store.formats.vectors import TEXT
 from eigenstream.store.locations import is_far, reading
 
 _WHOLE_GROUP = 1 << 27  # bytes of a row group that are fetched together, for many far columns
-_BUFFERS = 1 << 25  # bytes that the columns of a larger one share
+_FEW_COLUMNS = 4
+_BUFFERS = 1 << 25  # bytes that the columns share
 
 
 @contextmanager
-def opened(path: Path, **options: Any) -> Iterator[Any]:
-    with (
-        reading(path) if is_far(path) else nullcontext(path) as source,
-        decoding(path, "a Parquet file"),
-        pq.ParquetFile(source, page_checksum_verification=True, **options) as file,
-    ):
-        yield file
+def _opened(path: Path, *, copy: bool = False, **options: Any) -> Iterator[Any]:
+    with ExitStack() as stack:
+        source: Any = stack.enter_context(reading(path)) if is_far(path) else path
+        source = stack.enter_context(copied(source)) if copy else source
+        with (
+            decoding(path, "a Parquet file"),
+            pq.ParquetFile(source, page_checksum_verification=True, **options) as file,
+        ):
+            yield file
 
 
 class ParquetTable(BatchTable):
     def __init__(self, source: Source) -> None:
-        with opened(source.path) as file:
+        with _opened(source.path) as file:
             super().__init__(source, file.schema_arrow, file.metadata.num_rows)
             groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
             self._lengths = [group.num_rows for group in groups]
@@ -61,18 +64,24 @@ class ParquetTable(BatchTable):
         size = min(BLOCK_VALUES * self.length // max(values, 1), 1 << 16)
         # Each column of a batch has a cost, however few its rows.
         size = max(size, min(len(names) * 8, 4096), 1)
-        packed = sum(self._packed[name] for name in names) * max(self._lengths, default=0)
-        whole = is_far(self.path) and len(names) > 1 and packed <= _WHOLE_GROUP * self.length
-        return self.read(names, start, size, whole=whole)
+        return self.read(names, start, size)
 
-    def read(
-        self, names: Sequence[str], start: int, size: int, *, whole: bool = False
-    ) -> Iterator[tuple[int, Any]]:
+    def read(self, names: Sequence[str], start: int, size: int) -> Iterator[tuple[int, Any]]:
         """Batches of `size` rows, from the row group that holds `start`."""
-        # Buffered, so that one huge row group is never held whole.
+        # Columns are read side by side, through buffers, so that a huge row group is never held
+        # whole. From afar that would take many small requests.
+        scattered = is_far(self.path) and len(names) > _FEW_COLUMNS
+        packed = sum(self._packed[name] for name in names) * max(self._lengths, default=0)
+        whole = scattered and packed <= _WHOLE_GROUP * self.length
         buffer = 0 if whole else max(min(_BUFFERS // len(names), 1 << 20), 1 << 16)
         coded = [name for name in names if name in self._coded]
-        with opened(self.path, pre_buffer=whole, buffer_size=buffer, read_dictionary=coded) as file:
+        with _opened(
+            self.path,
+            copy=scattered and not whole,
+            pre_buffer=whole,
+            buffer_size=buffer,
+            read_dictionary=coded,
+        ) as file:
             row = 0
             for group, length in enumerate(self._lengths):
                 if row + length <= start:

@@ -75,7 +75,8 @@ class BatchTable(Table):
         """
         for first, batch in self._batches(names, start, parsed):
             if len(batch) and first + len(batch) > start:
-                yield max(first, start), batch.select(names).slice(max(start - first, 0))
+                batch = batch if batch.schema.names == names else batch.select(names)
+                yield max(first, start), batch.slice(start - first) if first < start else batch
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
@@ -198,7 +199,8 @@ class TableRows(SequentialFile):
 
         if not self.wide:
             return vectors.of_vectors(batch.column(0), self.width, place, lenient=self.skip_missing)
-        dtype, own = torch.empty(0, dtype=self.dtype).numpy().dtype, batch.select(self.columns)
+        dtype = torch.empty(0, dtype=self.dtype).numpy().dtype
+        own = batch.select(self.columns) if batch.num_columns > self.width else batch
         return vectors.of_columns(own, dtype, place, lenient=self.skip_missing)
 
 

@@ -39,8 +39,11 @@ def number_type(kind: Any) -> np.dtype[Any]:
         return number_type(kind.value_type)
     if pa.types.is_null(kind):
         return np.dtype(np.float32)
-    exact = pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
-    return pa.array([], kind).to_numpy(zero_copy_only=False).dtype if exact else np.dtype(float)
+    if pa.types.is_integer(kind):
+        return np.dtype(f"{'i' if pa.types.is_signed_integer(kind) else 'u'}{kind.byte_width}")
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    return np.dtype(f"f{kind.byte_width}" if pa.types.is_floating(kind) else "f8")
 
 
 def lengths_of(vectors: Any) -> NDArray[Any]:
@@ -53,7 +56,7 @@ def lengths_of(vectors: Any) -> NDArray[Any]:
         lengths = pc.if_else(pc.equal(form, 0), size, pc.list_value_length(values))
     else:
         lengths = pc.list_value_length(vectors)
-    return np.asarray(lengths.fill_null(0))
+    return numbers(lengths.fill_null(0) if lengths.null_count else lengths)
 
 
 def of_vectors(vectors: Any, width: int, place: Place, *, lenient: bool) -> NDArray[Any]:
@@ -95,6 +98,8 @@ def of_columns(batch: Any, dtype: np.dtype[Any], place: Place, *, lenient: bool)
 
 def numbers(values: Any) -> NDArray[Any]:
     """A null becomes NaN."""
+    if not values.null_count and (pa.types.is_floating(values.type) or values.type == pa.int32()):
+        return np.from_dlpack(values)  # `to_numpy` imports pandas, which takes half a second
     found: NDArray[Any] = values.to_numpy(zero_copy_only=False)
     return numbers(values.cast(pa.float64(), safe=False)) if found.dtype.hasobject else found
 
