@@ -14,7 +14,8 @@ from typing import BinaryIO
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.locations import filesystem, is_local, reporting
-from eigenstream.store.urls import S3, is_web
+from eigenstream.store.s3 import S3
+from eigenstream.store.urls import is_web, scheme_of
 
 # In these an upload is all or nothing. Elsewhere, as over SFTP, a file is renamed into place.
 _OBJECT_STORES = (*S3, "gs", "gcs", "az", "abfs", "abfss", "hf")
@@ -134,7 +135,7 @@ def _uploading(path: Path) -> Iterator[BinaryIO]:
             yield file
         with reporting(path):
             fs, key = filesystem(path)
-            if str(path).partition(":")[0] in _OBJECT_STORES:
+            if scheme_of(path) in _OBJECT_STORES:
                 fs.put_file(str(whole), key)
             else:
                 fs.put_file(str(whole), partial := filesystem(_partial(path))[1])
@@ -149,7 +150,7 @@ def _check_url(path: Path) -> None:
         fs, key = filesystem(path)
         if not path.name or fs.isdir(key):
             raise InputError(f"{path} is a folder, not a file to replace")
-        if str(path).partition(":")[0] in S3:  # an upload that is never completed is no object
+        if scheme_of(path) in S3:  # an upload that is never completed is no object
             bucket, name, _ = fs.split_path(key)
             upload = fs.call_s3("create_multipart_upload", Bucket=bucket, Key=name)
             undo = functools.partial(fs.abort_mpu, bucket, name, upload["UploadId"])

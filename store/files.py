@@ -41,10 +41,6 @@ def find_sources(
     return expand(patterns, choose, " or ".join([KINDS, *also]))
 
 
-def find_files(patterns: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
-    return [source.path for source in find_sources(patterns, suffixes)]
-
-
 def expand(
     patterns: Sequence[str], choose: Callable[[list[Entry]], list[Entry]], kind: str
 ) -> list[Source]:

@@ -1,6 +1,6 @@
 """Where a file is, on a disk or at a URL, and reading it there. See docs/storage.md.
 
-A URL is a `UPath`, which has a `Path`'s names and parts. Its bytes come only through this module.
+A URL has a `Path`'s names and parts, and its type. Its bytes come only through this module.
 """
 
 import atexit
@@ -21,7 +21,7 @@ from eigenstream.store import listings, read_ahead
 from eigenstream.store.listings import Stamp as Stamp
 from eigenstream.store.mounts import on_network_disk
 from eigenstream.store.read_ahead import THREADS, WINDOW, FarFile
-from eigenstream.store.urls import SCHEME, DeniedError, is_web, path_of
+from eigenstream.store.urls import SCHEME, DeniedError, StorageError, Url, is_web, path_of
 from eigenstream.store.urls import filesystem as filesystem
 from eigenstream.store.urls import reporting as reporting
 
@@ -30,9 +30,9 @@ R = TypeVar("R")
 _copies: dict[tuple[Path, Stamp], Path] = {}
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
+def locate(name: str | os.PathLike[str] | Url) -> Path:
     """The path that a name or a URL stands for."""
-    if hasattr(name, "storage_options"):  # a UPath, with its owner's own settings
+    if isinstance(name, Url):
         return cast(Path, name)
     if not (match := SCHEME.match(text := os.fspath(name))):
         return Path(text)
@@ -85,7 +85,7 @@ def fresh_stamps(paths: Sequence[Path]) -> list[Stamp | None]:
         return {path: beside.get(path.name) or _stamp_now(path) for path in group}
 
     groups = defaultdict(list)
-    for path in paths:
+    for path in dict.fromkeys(paths):
         groups[path if is_local(path) or is_web(path) else path.parent].append(path)
     folders = (
         folder for folder in {p.parent for p in paths} if not is_local(folder) or folder.is_dir()
@@ -164,7 +164,7 @@ def _fetch(path: Path, start: int, stop: int) -> bytes:
             fs, key = filesystem(path)
             data = fs.cat_file(key, start=start, end=stop)
     if len(data) > stop - start:
-        raise InputError(f"{path} is on a server that cannot send part of a file; download it")
+        raise StorageError(f"{path} is on a server that cannot send part of a file; download it")
     if len(data) < stop - start:
         raise _cut_short(path)
     return data

@@ -6,6 +6,7 @@ Such a folder also holds files that are no longer, or never were, among its rows
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,21 +44,21 @@ class Manifests:
 
     def current(self, base: Path, entries: Sequence[Entry], *, alone: bool) -> list[Entry]:
         """Those of one input's files that count. It is `alone` if there is no other input."""
+        if is_web(base):
+            return list(entries)
         entries = [entry for entry in entries if self._is_saved_data(entry, alone)]
         self._refuse_splits(entries)
         folders = {entry.path.parent for entry in entries if entry.path.suffix in _IN_TABLES}
-        if not any(entry.named for entry in entries):
-            folders.add(base)
-        self._look_above(folders)
+        self._look_above(folders | {base} if folders else folders)
         kept = [entry for entry in entries if self._is_in_its_table(entry, folders)]
-        if not any(entry.named for entry in entries):
+        if folders and not any(entry.named for entry in entries):
             self._refuse_lost(base, folders)
         return kept
 
     def _is_saved_data(self, entry: Entry, alone: bool) -> bool:
         """Beside a saved dataset's shards lie its state, and the caches of any later `map`."""
         path = entry.path
-        if (entry.named and alone) or is_web(path):
+        if entry.named and alone:
             return True
         if path.name == "state.json":
             return self._saved_shards(path.parent) is None
@@ -66,7 +67,9 @@ class Manifests:
         if (shards := self._saved_shards(path.parent)) is not None:
             own = path.name in shards
         else:
-            own = not (path.match("cache-*") and self._holds(path.parent, "dataset_info.json"))
+            own = not (
+                path.name.startswith("cache-") and self._holds(path.parent, "dataset_info.json")
+            )
         if entry.named and not own:
             raise InputError(f"{path} is not one of its dataset's shards; give {path.parent}")
         return own
@@ -109,14 +112,15 @@ class Manifests:
             self._tables[folder] = self._table_of(folder)
 
     def _kind_of(self, folder: Path) -> str | None:
-        if self._holds(folder, LOG):
-            return "Delta"
-        if self._holds(folder, ".hoodie"):
-            return "Hudi"
-        if folder.name == "data" and self._holds(folder.parent, "metadata"):
-            about = folder.parent / "metadata"
-            names = self._tree.entries(about) if self._tree.kind(about) == "folder" else {}
-            return "Iceberg" if any(".metadata.json" in name for name in names) else None
+        """A folder above the input may be closed to its reader."""
+        with suppress(PermissionError, DeniedError):
+            if self._tree.is_folder(folder / LOG):
+                return "Delta"
+            if self._tree.is_folder(folder / ".hoodie"):
+                return "Hudi"
+            if folder.name == "data" and self._tree.is_folder(about := folder.parent / "metadata"):
+                names = self._tree.entries(about)
+                return "Iceberg" if any(".metadata.json" in name for name in names) else None
         return None
 
     def _table_of(self, folder: Path) -> _Table | None:
@@ -158,11 +162,7 @@ class Manifests:
                     raise InputError(f"{path} is missing from its Delta table")
 
     def _holds(self, folder: Path, name: str) -> bool:
-        """A folder above the input may be closed to its reader."""
-        try:
-            return not is_web(folder) and self._tree.kind(folder / name) is not None
-        except (PermissionError, DeniedError):
-            return False
+        return self._tree.kind(folder / name) is not None
 
 
 def _ancestors(folder: Path) -> dict[Path, str]:

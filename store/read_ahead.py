@@ -7,6 +7,7 @@ So a header costs one small request, and a scan keeps the network busy.
 from __future__ import annotations
 
 import io
+import os
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
@@ -19,7 +20,7 @@ THREADS = 32  # requests in flight
 WINDOW = 64 << 20  # the most bytes ahead of a reader
 _KEPT = 2 * WINDOW  # bytes held, of all files together
 _LEAST, _MOST = 64 << 10, 8 << 20  # in one request
-_SMALL = 256 << 10  # a file that is fetched whole
+_SMALL = 1 << 20  # a file that is fetched whole, if it is first read near its end
 _SCAN = 2 << 20  # bytes in order, from which a reader is taken to be scanning
 
 
@@ -47,6 +48,9 @@ class _Cache:
     """Spans of many files. Those used longest ago are dropped first."""
 
     def __init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
         self._pool = ThreadPoolExecutor(THREADS, "eigenstream-fetch")
         self._lock = threading.Lock()
         self._files: dict[Hashable, list[_Span]] = {}  # each in order, and with no overlap
@@ -81,16 +85,16 @@ class _Cache:
     def _cover(self, file: FarFile, start: int, stop: int) -> _Span:
         """Request whatever of these bytes is not held. Returns the span with the first of them."""
         spans, at = self._files.setdefault(file.key, []), start
-        # A footer is read from its end backwards.
-        earliest = 0 if file.size <= _SMALL else min(start, file.size - _LEAST)
+        earliest = start
+        if start + _LEAST >= file.size:  # a footer is read backwards, and leads to the rest
+            earliest = 0 if file.size <= _SMALL else file.size - _LEAST
         index = first = bisect_right(spans, start, key=lambda span: span.stop)
         while at == start or at < min(stop, file.size):
             if index == len(spans) or spans[index].start > at:
                 before = spans[index - 1] if index else None
                 low = max(earliest, before.stop) if before else earliest
-                wanted = file.size if file.size <= _SMALL else max(stop, at + _LEAST)
                 limit = spans[index].start if index < len(spans) else file.size
-                high = min(wanted, low + _MOST, limit)
+                high = min(max(stop, at + _LEAST), low + _MOST, limit)
                 origin = before.origin if before and before.stop == low else low
                 data = self._pool.submit(file.fetch, low, high)
                 spans.insert(index, _Span(file.key, low, high, origin, data))
@@ -113,6 +117,7 @@ class _Cache:
 
 
 _cache = _Cache()
+os.register_at_fork(after_in_child=_cache.start)  # its threads do not come along
 
 
 def request(file: FarFile, start: int, stop: int) -> None:

@@ -12,7 +12,7 @@ from typing import Literal
 from eigenstream.core.errors import InputError
 from eigenstream.store import listings
 from eigenstream.store.formats import is_store
-from eigenstream.store.locations import in_parallel, is_local, listing
+from eigenstream.store.locations import filesystem, in_parallel, is_local, listing, reporting
 
 Kind = Literal["file", "folder", "broken link", "pipe or device"]
 WILDCARD = re.compile(r"[*?[]")
@@ -53,6 +53,14 @@ class Tree:
         if path.name and (beside := self._entries.get(_key(path.parent))) is not None:
             return beside.get(path.name)
         return self._list_whole(path)
+
+    def is_folder(self, path: Path) -> bool:
+        """At a URL this costs at most one request."""
+        if is_local(path) or _key(path.parent) in self._entries:
+            return self.kind(path) == "folder"
+        with reporting(path):
+            fs, key = filesystem(path)
+            return bool(fs.isdir(key))
 
     def entries(self, folder: Path) -> dict[str, Kind]:
         if (key := _key(folder)) not in self._entries:

@@ -33,18 +33,13 @@ def environment(endpoint):
 def pointed_at(endpoint):
     """This process, and those that it starts."""
     from fsspec.config import conf
-    from s3fs import S3FileSystem
 
     with (
         mock.patch.dict(os.environ, environment(endpoint), clear=True),
         mock.patch.dict(conf, clear=True),
+        mock.patch.dict(urls._systems, clear=True),
     ):
-        urls._session.cache_clear()  # a session keeps the keys that it has found
-        S3FileSystem.clear_instance_cache()
-        try:
-            yield
-        finally:
-            S3FileSystem.clear_instance_cache()
+        yield
 
 
 @contextmanager

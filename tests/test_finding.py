@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import eigenstream as es
 from eigenstream.core.errors import InputError
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.files import find_sources
@@ -74,6 +75,16 @@ def test_an_earlier_transform_is_not_taken_for_more_rows(codes):
     call("transform", "r", "emb", "--out", codes).succeeded()
     refused(f"^{codes} was written by transform, but emb/x.npy was not", "emb")
     assert read(codes).shape == ROWS.shape
+
+
+def test_labels_among_the_rows_are_not_rows():
+    save("emb/x.npy")
+    np.save("emb/y.npy", 2 * ROWS)
+    call("fit-head", "emb", "--targets", "emb/y.npy", "--ridge", 1e-9, "--out", "h").succeeded()
+    head = es.load("h")["data"]
+    assert head.count == 100
+    np.testing.assert_allclose(head.weight, 2 * np.eye(8), atol=1e-4)
+    assert_rows(read("emb/x*", without=[Path("emb/x.npy")]))
 
 
 def test_links_are_followed_and_nothing_counts_twice():

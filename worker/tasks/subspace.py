@@ -49,9 +49,7 @@ class SubspaceTask:
         size = PLAIN_BATCH if plain else piece_rows(settings)
         # An exact summary has no use for a shuffle, and a half-life needs the rows' own order.
         useful = plain or not (settings.exact or settings.half_life)
-        shuffled = (
-            useful and self.dataset.shufflable and not getattr(shard, "in_order", self.in_order)
-        )
+        shuffled = useful and self.dataset.shufflable and not shard.in_order
         if plain:  # so that the first gradient is taken where other shards have left the basis
             stream.pulls = True
             shard.uplink.flush()
