@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.errors import NonFiniteRowError
 from eigenstream.core.linalg.precision import isolated, refuse_non_finite, working_type
 from eigenstream.core.method import Contribution
-from eigenstream.core.subspace.methods import SeededSketch, SummaryRule
+from eigenstream.core.subspace.methods import SummaryRule
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceSettings
 from eigenstream.core.subspace.sketch import Sketch
@@ -82,7 +83,7 @@ class Pieces(ABC):
         return method, accumulator, method.refine(held, None, draft)
 
     def _sketched(self, settings: SubspaceSettings, weights: Tensor | None, seed: int) -> Summary:
-        sketch: Sketch = SeededSketch(settings, seed)
+        sketch = cast(Sketch, SummaryRule(settings).accumulator(seed))
         self._read(sketch, weights)
         short = Tally.of(len(self), weights).effective < ROWS_FOR_3K * settings.rank
         if short and sketch.count >= 3 * settings.height:  # fewer are only held, and lose nothing
