@@ -13,6 +13,7 @@ from eigenstream.store.files import find_sources
 from eigenstream.store.formats.base import Source
 from eigenstream.store.identity import Fingerprint, fingerprint
 from eigenstream.store.targets.columns import Request
+from eigenstream.store.targets.ids import refuse_other_order
 from eigenstream.store.targets.pairing import Paired, Rows
 from eigenstream.store.targets.survey import Reading, RowTargets, read_targets
 
@@ -65,6 +66,8 @@ class LabelledRows:
         if order and targets.names != tuple(order) and set(targets.names) == set(order):
             targets = self._rows.paired(replace(request, names=tuple(map(str, order))))
         weights = self._paired_weights(request, targets.names) if self._weighted else None
+        if weights and weights.tables and targets.tables and self._weights:
+            refuse_other_order(targets.tables, weights.tables, (*targets.names, *weights.names))
         reading = replace(reading, kept=kept, skip_missing=self._reading.skip_missing)
         found = read_targets(targets, weights, reading)
         noun = "label" if found.labels or request.several else "target"

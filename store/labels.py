@@ -29,6 +29,11 @@ def is_ignored(label: object) -> bool:
     return (number_in(label) if isinstance(label, str) else label) == IGNORED_LABEL
 
 
+def brief(value: object) -> str:
+    """A value for a message of one line."""
+    return repr(f"{value[:40]}…" if isinstance(value, str) and len(value) > 40 else value)
+
+
 def lookalikes(words: Iterable[str]) -> tuple[str, str] | None:
     """The first two that differ only in case, outer spaces or Unicode form."""
     firsts: dict[str, str] = {}

@@ -1,6 +1,8 @@
 """Labels, targets and weights as people save them: each gives the clean head, or is refused."""
 
 import gzip
+import tempfile
+import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -13,9 +15,14 @@ import zarr
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 
 import eigenstream as es
+from eigenstream.launch.row_flags import RowFlags
+from eigenstream.launch.target_files import LabelledRows
+from eigenstream.launch.target_flags import TargetFlags
+from eigenstream.store.targets.survey import Reading
 from tests import truth
 from tests.head_commands import assert_fitted
 from tests.processes import call
+from tests.slow import place as place_and_push
 
 RANDOM = np.random.default_rng(0)
 ROWS, NUMBERS = (np.asarray(part) for part in truth.blobs(120, 5, classes=3, noise=2.0))
@@ -245,6 +252,16 @@ def test_targets_lose_their_leading_axes():
     fits("x.npy --targets y.npy", targets)
 
 
+def test_files_that_hold_no_labels():
+    np.save("y.npy", np.zeros((120, 0)))
+    fit("x.npy --targets y.npy").refused("y.npy has no value in a row")
+    torch.save(WORDS.tolist(), "y.pt")
+    fit("x.npy --targets y.pt").refused("y.pt holds no array")
+    pd.DataFrame({"y": VALUES}).to_csv("y.csv", sep=";", decimal=",", index=False)
+    fit("x.npy --targets y.csv").refused("decimal")
+    fit("x.npy --targets y.csv --target-column y").refused("decimal")
+
+
 def test_pickled_labels_are_never_loaded():
     np.save("y.npy", WORDS.astype(object))
     fit("x.npy --targets y.npy").refused(r"y.npy .* Python objects.*astype\(")
@@ -345,6 +362,20 @@ def test_labels_in_another_order_are_never_scrambled(ours, theirs):
     assert_fitted(RidgeClassifier(3).fit(ROWS, WORDS[ORDER]))
 
 
+def test_any_shared_column_may_show_disorder():
+    same = {f"k{n}": "a" for n in range(6)}
+    FRAME[["v"]].assign(**same, path=IDS.astype(str), old=WORDS).to_parquet("x.parquet")
+    labels, flags = FRAME[["label"]].assign(**same), "--targets y.csv --target-column label"
+    labels.assign(path=IDS + 1).to_csv("y.csv", index=False)
+    fit(f"x.parquet {flags}").refused("'path' is 7001 in row 0, not 7000")
+    labels.assign(path=IDS, old=np.where(GAPS, "cat", WORDS)).to_csv("y.csv", index=False)
+    fits(f"x.parquet {flags}")
+    FRAME[["w"]].assign(path=IDS).iloc[ORDER].to_parquet("w.parquet", index=False)
+    fit(f"x.npy {flags} --sample-weight w.parquet --weight-column w").refused(
+        "w.parquet is not in the order of y.csv"
+    )
+
+
 def test_a_pandas_index_shows_the_order_and_pairs_the_rows():
     FRAME.set_index("id")[["v"]].to_parquet("x.parquet")
     FRAME.iloc[ORDER].set_index("id")[["label"]].to_parquet("y.parquet")
@@ -361,6 +392,13 @@ def test_ids_of_unlike_types_pair_labels_and_weights(kind):
     fits("x.parquet --targets y.parquet --id-column id --weight-column w", weights=WEIGHTS)
 
 
+def test_ids_of_64_bits_stay_exact():
+    ids = np.uint64(2**63 - 60) + np.arange(120, dtype=np.uint64)
+    FRAME[["v"]].assign(id=ids).to_parquet("x.parquet")
+    FRAME[["label"]].assign(id=ids).iloc[ORDER].to_csv("y.csv", index=False)
+    fits("x.parquet --targets y.csv --id-column id")
+
+
 def test_ids_that_repeat_or_are_missing():
     flags, labels = "x.parquet --targets y.parquet --id-column id", FRAME[["id", "label"]]
     FRAME[["v"]].assign(id=NUMBERS).to_parquet("x.parquet")
@@ -371,9 +409,9 @@ def test_ids_that_repeat_or_are_missing():
     fit(flags).refused("x.parquet: row 3, whose id is not in y.parquet, has no label")
     fits(f"{flags} --skip-missing", kept=~GAPS)
     labels.iloc[[*range(120), 5]].to_parquet("y.parquet")
-    fit(flags).refused("y.parquet: row 120 repeats the id '7005' of y.parquet: row 5")
+    fit(flags).refused("y.parquet: row 120 repeats the id 7005 of y.parquet: row 5")
     labels.assign(id=[f"{n:06}" for n in IDS]).to_parquet("y.parquet")
-    fit(f"{flags} --skip-missing").refused("no id is in both: .*'7000'.*'007000'")
+    fit(f"{flags} --skip-missing").refused("no id is in both: .*7000.*'007000'")
     labels.assign(id=IDS + 2.0**53).to_parquet("y.parquet")
     fit(flags).refused("too large for a float")
     np.save("y.npy", NUMBERS)
@@ -389,3 +427,51 @@ def test_the_flags_that_select_labels_name_the_job(served):
     fits(f"{flags} --target-column other --weight-column w", NUMBERS, weights=WEIGHTS)
     fits(f"{flags} --targets y.parquet --id-column id")
     fits(f"{flags} --targets y.parquet --id-column ''", WORDS[ORDER])
+
+
+def test_a_fit_resumes_with_each_rows_own_label(monkeypatch):
+    """It stops after two pieces, and workers of their own then finish it."""
+    FRAME[["id", "v"]].to_parquet("x.parquet")
+    FRAME.iloc[ORDER][~GAPS[ORDER]].drop(columns="v").to_parquet("y.parquet", index=False)
+    flags = "x.parquet --targets y.parquet --id-column id --weight-column w --skip-missing"
+
+    def place(shard, position):
+        place_and_push(shard, position)
+        if position == 4:
+            raise OSError("the power failed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("eigenstream.worker.tasks.head.HeadTask._piece_rows", lambda _: 32)
+        patch.setattr("eigenstream.worker.tasks.shards.Shard.place", place)
+        fit(flags).refused("the power failed")
+    assert list(Path().rglob("slot-*"))
+    fits(f"{flags} --workers 1", kept=~GAPS, weights=WEIGHTS)
+
+
+def test_labels_that_change_during_a_fit_are_refused(monkeypatch):
+    def place(shard, position):
+        text("y.txt", WORDS[::-1])
+        place_and_push(shard, position)
+
+    monkeypatch.setattr("eigenstream.worker.tasks.shards.Shard.place", place)
+    fit(f"x.npy --targets {text('y.txt', WORDS)}").refused("y.txt changed")
+    assert not Path("head").exists()
+
+
+def test_memory_does_not_grow_with_the_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(spools := tmp_path / "spools"))
+    spools.mkdir()
+
+    def peak(count):
+        np.save("x.npy", np.zeros((count, 1), np.float16))
+        np.save("y.npy", np.arange(count) % 3)
+        flags = TargetFlags(["y.npy"], sample_weight=["y.npy"])
+        tracemalloc.start()
+        found, _ = LabelledRows(["x.npy"], RowFlags(), flags).read(Reading())
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert found.class_weight == (count / 3, 2 * count / 3)
+        return most
+
+    assert peak(9_000_000) < 1.1 * peak(3_000_000)
+    assert not list(spools.iterdir())

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import MAX_OUTPUTS
 from eigenstream.core.heads.targets import Label
-from eigenstream.store.labels import lookalikes, number_in
+from eigenstream.store.labels import brief, lookalikes, number_in
 from eigenstream.store.targets.columns import Series
 from eigenstream.store.targets.values import NotClassesError, Spelling, hint_for
 
@@ -42,10 +42,10 @@ def check_inferred(
     if not series.typed and may_regress:
         others = [word for word in words if number_in(word) is None]
         if listed := next(filter(hint_for, others), None):
-            raise InputError(f"{path} has {listed!r:.40}{hint_for(listed)}")
+            raise InputError(f"{path} has {brief(listed)}{hint_for(listed)}")
         if 0 < len(others) < len(words):
             raise InputError(
-                f"{path} mixes numbers with {others[0]!r:.40}; "
+                f"{path} mixes numbers with {brief(others[0])}; "
                 "if all are labels, pass --task classify"
             )
     if alike := lookalikes(words):
@@ -55,7 +55,7 @@ def check_inferred(
         )
     if own_class:
         raise InputError(
-            f"{path} gives nearly every row a class of its own, such as {labels[0]!r:.40}; "
+            f"{path} gives nearly every row a class of its own, such as {brief(labels[0])}; "
             "pass --task regress or classify, or --target-column with the column of the classes"
         )
 
@@ -65,7 +65,7 @@ def refuse_indexed(labels: Sequence[Label], rows: int, series: Series) -> None:
     indexed = sum(isinstance(label, str) and bool(_INDEXED.fullmatch(label)) for label in labels)
     if not series.typed and indexed == rows > 2:
         raise InputError(
-            f"{series.path} has a number before each label, as in {labels[0]!r:.40}; "
+            f"{series.path} has a number before each label, as in {brief(labels[0])}; "
             "save it without that index, or name it .csv and pass --target-column"
         )
 

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from eigenstream.core.errors import InputError
 from eigenstream.store.formats.base import Source, Table, Values, some
 from eigenstream.store.targets.spool import BATCH
 
-_ID = re.compile(r"(.*[ _.-])?(id|ID|Id|uid|uuid|key|idx|index)|.*[a-z]I[dD]|__index_level_\d+__")
+_ID = re.compile(r"(?i:(.*[ _.-])?(ids?|[gu]?uid|key|idx|index))|.*[a-z]I[dD]|__index_level_\d+__")
 _UNNAMED = re.compile(r"Unnamed: \d+")
 _DECIMAL = re.compile(r"\s*[-+]?\d+,\d+(e[-+]?\d+)?\s*", re.IGNORECASE)
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
@@ -94,6 +94,8 @@ def is_index(table: Table, name: str) -> bool:
 
 def chosen(table: Table, request: Request) -> tuple[str, ...]:
     """The columns that were named, or else the one that is no id, weight or partition."""
+    if not table.names:
+        raise InputError(f"{table.path} holds no array or column of {request.noun}s")
     offer = f"pass --{request.noun}-column with one of {some(table.names)}"
     if lacking := [name for name in request.names if name not in table.names]:
         raise InputError(f"{table.path} has no column {lacking[0]!r}; {offer}")
@@ -103,7 +105,8 @@ def chosen(table: Table, request: Request) -> tuple[str, ...]:
     left = [name for name in left if not _UNNAMED.fullmatch(name)]
     if len(left) == 1 or (left and request.several):
         return tuple(left)
-    raise InputError(f"{table.path}: {offer}")
+    commas = "" if table.headed else "; if its commas are decimal marks, write points"
+    raise InputError(f"{table.path}: {offer}{commas}")
 
 
 def readings(table: Table, names: Sequence[str]) -> list[Column]:
@@ -112,16 +115,19 @@ def readings(table: Table, names: Sequence[str]) -> list[Column]:
     if any(table.count(name) != entries for name in names):
         raise InputError(f"{path}: {listed(names)} differ in length")
     peeked = names if entries and not table.textual else ()
-    axes = max((next(table.values(name)).shape[1:] for name in peeked), default=())
+    firsts = [first.shape[1:] for name in peeked for first in islice(table.values(name), 1)]
+    axes = max(firsts, default=())
     typed = not table.textual and names[0] not in table.partitions
 
     def batches(width: int) -> Iterator[Values]:
         if len(names) == 1:
-            return (batch.reshape(-1, width) for batch in _values(table, names[0]))
-        each = zip(*(evenly(_values(table, name)) for name in names), strict=True)
+            return (batch.reshape(-1, width) for batch in cells(table, names[0]))
+        each = zip(*(_evenly(cells(table, name)) for name in names), strict=True)
         return (np.ma.column_stack(parts) for parts in each)
 
-    size, widths = entries * math.prod(axes), dict.fromkeys([*filter(None, axes[-1:]), 1])
+    size, widths = entries * math.prod(axes), dict.fromkeys([*axes[-1:], 1])
+    if peeked and not (firsts and all(axes)):
+        raise InputError(f"{path} has no value in a row of {names[0]!r}")
     if len(names) > 1 and axes:
         raise InputError(f"{path}: each of {listed(names)} must have one value a row")
     taken = "a header" if table.headed else "a row"
@@ -133,7 +139,7 @@ def readings(table: Table, names: Sequence[str]) -> list[Column]:
     ]
 
 
-def _values(table: Table, name: str) -> Iterator[Values]:
+def cells(table: Table, name: str) -> Iterator[Values]:
     """In small batches, and with points for the decimal commas of a CSV file that has those."""
 
     def pointed(cell: str) -> str:
@@ -151,7 +157,7 @@ def _values(table: Table, name: str) -> Iterator[Values]:
                 yield batch
 
 
-def evenly(batches: Iterable[Values], size: int = BATCH // 16) -> Iterator[Values]:
+def _evenly(batches: Iterable[Values], size: int = BATCH // 16) -> Iterator[Values]:
     """The same cells in batches of one size, so that two columns can be read side by side."""
     held: list[Values] = []
     for batch in batches:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from eigenstream.store.formats.base import Values
-from eigenstream.store.labels import MISSING, number_in
+from eigenstream.store.labels import MISSING, brief, number_in
 from eigenstream.store.targets.columns import Column, Request
 from eigenstream.store.text import lines
 
@@ -95,13 +95,13 @@ def _header_lines(outline: _Outline, request: Request) -> tuple[int, int]:
 def _doubt(outline: _Outline, request: Request, header_lines: int) -> str:
     first, blank = outline.top[0][1], outline.last - outline.filled
     if header_lines and not request.names:
-        return f"{first!r:.40} was taken for a header; if it is a value, put a header above it"
+        return f"{brief(first)} was taken for a header; if it is a value, put a header above it"
     if blank:
         return f"{blank:,} of its lines are blank; write NA for a missing value"
     if request.names:
         return ""
     return (
-        f"if {first!r:.40} is a header, pass it to --{request.noun}-column; "
+        f"if {brief(first)} is a header, pass it to --{request.noun}-column; "
         "write NA for a missing last value"
     )
 

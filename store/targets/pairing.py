@@ -23,6 +23,7 @@ class Paired:
 
     series: Series
     beside: bool = False
+    tables: Sequence[Table] = ()  # those of several columns, where rows are paired by place
     row_ids: Series | None = None
     order: Spool | None = None  # with ids: each row's place in the series, or −1
 
@@ -64,7 +65,7 @@ class Rows:
             return Paired(self._beside(request), beside=True)
         if any(self.id_columns):
             return self._by_id(request)
-        return Paired(self._by_place(request))
+        return self._by_place(request)
 
     def has(self, name: str) -> bool:
         return name in self._tables[0].names
@@ -94,22 +95,23 @@ class Rows:
         ours = self._beside(Request("id", names=self.id_columns[:1]))
         return Paired(Series(values), row_ids=ours, order=ids.joined(ours, Series(keys)))
 
-    def _by_place(self, request: Request) -> Series:
+    def _by_place(self, request: Request) -> Paired:
         files = [_File(source, request) for source in request.sources]
         files = [file for file in files if any(each.count for each in file.readings)]
         if not files:
             raise InputError(f"{request.sources[0].path} holds no {request.noun}s")
         paths, dataset, found = [file.source.path for file in files], self.dataset, list[Column]()
+        used = list[_File]()
         for ours, theirs in names.groups(dataset.sources, paths, request, in_order=self.in_order):
             own, first = [files[place] for place in theirs], dataset.files[ours[0]].path
-            tables = [file.table for file in own if file.table and len(file.table.names) > 1]
-            if len(tables) == len(own) and not self.id_columns and first != own[0].source.path:
+            used += own
+            if (tables := _tables_of(own)) and not self.id_columns and first != own[0].source.path:
                 spared = [*own[0].readings[0].names, *request.others]
                 ids.refuse_other_order([self._tables[place] for place in ours], tables, spared)
             count = sum(dataset.files[place].count for place in ours)
             where = f" in {first}" if len(ours) < len(dataset.files) else ""
             found += _fitted([file.readings for file in own], count, where, request)
-        return Series(found)
+        return Paired(Series(found), tables=() if self.id_columns else _tables_of(used))
 
 
 class _File:
@@ -126,6 +128,12 @@ class _File:
             self.readings = [replace(reading, names=()) for reading in self.readings]
 
 
+def _tables_of(files: Sequence[_File]) -> list[Table]:
+    """None, unless each has a column that might show its order."""
+    tables = [file.table for file in files if file.table and len(file.table.names) > 1]
+    return tables if len(tables) == len(files) else []
+
+
 def _table(source: Source, wanted: Sequence[str]) -> Table | None:
     """None for text with one value a line, as a CSV file of one column is."""
     path, suffix = source.path, format_of(source.path)
@@ -135,7 +143,7 @@ def _table(source: Source, wanted: Sequence[str]) -> Table | None:
     opener = partial(_as_csv if suffix == ".txt" else open_table, source)
     if not (table := opener()).textual:
         return table
-    if lone and len(table.stored) == 1:
+    if lone and (len(table.stored) == 1 or not set(wanted) <= set(table.names)):
         return None
     # pandas heads a Series that has no name with ",0", which looks like a row.
     if not table.headed and any(np.ma.getmaskarray(next(table.values("0")))[:1]):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.base import Values
-from eigenstream.store.labels import MISSING, number_in
+from eigenstream.store.labels import MISSING, brief, number_in
 from eigenstream.store.targets.columns import Series
 from eigenstream.store.targets.spool import Spool
 
@@ -139,7 +139,7 @@ def _parsed(words: NDArray[Any], meant: str, series: Series, place: int) -> NDAr
         except ValueError:
             if word.strip() not in MISSING:
                 where = series.where(place + index // words.shape[1])
-                found = f"{word!r:.40}, which is not {meant}{hint_for(word)}"
+                found = f"{brief(word)}, which is not {meant}{hint_for(word)}"
                 raise InputError(f"{where} has {found}") from None
             values[index] = np.nan
     return values.reshape(words.shape)
