@@ -36,8 +36,7 @@ class LabelledRows:
         self._targets, self._weights = _found(flags.targets), _found(flags.sample_weight)
         others = [source.path for source in (*self._targets, *self._weights)]
         selection = reading.selection(*self._names, *self._weight_names, *self._ids[:1])
-        apart = [] if flags.targets == list(patterns) else others
-        self.dataset = Dataset.open(patterns, selection, without=apart)
+        self.dataset = Dataset.open(patterns, selection, without=others)
         self.paths: list[Path] = [*self.dataset.paths, *others]
         self._rows = Rows(self.dataset, _one_by_one(patterns, self.dataset.sources), self._ids)
 

@@ -64,6 +64,7 @@ SPELLINGS = {
     "header": lambda name, values: text(name, values, "label\n"),
     "any header": lambda name, values: text(name, values, "species\n"),
     "title": lambda name, values: text(name, values, "Labels of March, final\n\nlabel\n"),
+    "exported title": lambda name, values: text(name, values, 'Report\n""\nkind\n'),
     "windows": lambda name, values: text(name, values, "\ufefflabel\r\n", "\r\n", "\r\n\r\n"),
     "old mac": lambda name, values: text(name, values, end="\r"),
     "spaces": lambda name, values: text(name, [f" {value}\t" for value in values], "\ufeff"),

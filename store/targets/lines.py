@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -85,11 +85,12 @@ def _header_lines(outline: _Outline, request: Request) -> tuple[int, int]:
         unnamed = word == "0" and words >= len(uses.keys() - MISSING) - 1  # pandas's header
         return uses[word] == 1 and word not in request.kept and (_is_word(word) or unnamed)
 
-    most = next((place for place, word in enumerate(top) if not is_odd(word)), len(top))
-    named = [place + 1 for place, word in enumerate(top[:most]) if word.casefold() in _HEADINGS]
-    above_numbers = words == most < len(uses)
-    alone = outline.filled >= _ENOUGH and [*uses.values()].count(1) == most
-    return max(named, default=min(most, int(above_numbers or alone))), most
+    first = list(takewhile(lambda word: is_odd(word) or (not word and top[0]), top))
+    odd = [place + 1 for place, word in enumerate(first) if word]  # "" may follow a title
+    named = [count for count in odd if top[count - 1].casefold() in _HEADINGS]
+    above_numbers = words == len(odd) < len(uses)
+    alone = outline.filled >= _ENOUGH and [*uses.values()].count(1) == len(odd)
+    return max(named, default=int(bool(odd) and (above_numbers or alone))), max(odd, default=0)
 
 
 def _doubt(outline: _Outline, request: Request, header_lines: int) -> str:

@@ -1,5 +1,6 @@
 """A matrix in a temporary file, so that memory does not grow with its rows."""
 
+import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from eigenstream.core.errors import EigenstreamError
 
 BATCH = 1 << 16  # values that are handled at a time
 
@@ -19,10 +22,15 @@ class Spool:
         descriptor, name = tempfile.mkstemp(prefix="eigenstream-")
         self._path, self._dtype, self.count, self.width = Path(name), np.dtype(dtype), 0, 1
         weakref.finalize(self, self._path.unlink, missing_ok=True)
-        with open(descriptor, "wb") as file:  # noqa: PTH123
-            for batch in batches:
-                file.write(np.ascontiguousarray(batch, dtype).data)
-                self.count, self.width = self.count + len(batch), batch.shape[1]
+        os.close(descriptor)
+        for batch in batches:
+            try:
+                with self._path.open("ab") as file:
+                    file.write(np.ascontiguousarray(batch, dtype).data)
+            except OSError as error:
+                cause = f"cannot keep the targets in {self._path.parent}: {error.strerror}"
+                raise EigenstreamError(f"{cause}; set TMPDIR to a folder with room") from error
+            self.count, self.width = self.count + len(batch), batch.shape[1]
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         size, offset = (stop - start) * self.width, start * self.width * self._dtype.itemsize

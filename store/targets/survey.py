@@ -116,7 +116,7 @@ class _Survey:
         flags, series = self._reading.task == "multi-label", self._targets.series
         meant = "a flag of 0 or 1" if flags else "a finite number"
         if self._reading.task == "auto":
-            meant += " as others are (for labels, pass --task classify)"
+            meant += " (if these are labels, pass --task classify)"
         values = self._targets.in_row_order(numbers(series, meant, flags=flags), np.nan)
         counted, varied, first, self._missing = 0, False, None, 0
         for start, batch in self._batches(values):
