@@ -44,10 +44,10 @@ def plan_head(
     check_not_among(out, rows.paths)
     with data.unchanged():
         targets, note = rows.read(Reading(head.task, may_regress=head.loss != "cross-entropy"))
-    if head.task == "multi-label" and launch.expect == 1 and not targets.varied:
+    if head.task == "multi-label" and _solved_alone(launch, out) and not targets.varied:
         raise InputError("every row has the same flags, so there is nothing to tell apart")
     settings = replace(
-        _settings(head, targets.labels, targets.outputs, launch),
+        _settings(head, targets.labels, targets.outputs, launch, out),
         width=len(subspace.components) if subspace else dataset.width,
         source=subspace.fingerprint if subspace else "",
     )
@@ -86,7 +86,7 @@ def plan_probes(
     if labels.names and launch.expect > 1:
         raise InputError("sites may not all see the same names, so give multi-label flags instead")
     pool = None if labels.by_word else flags.pool or "mean"
-    settings = _settings(head, labels.classes, labels.outputs, launch)
+    settings = _settings(head, labels.classes, labels.outputs, launch, out)
     every_label = launch.alone and not (text.max_tokens or text.skip_first or text.skip_tokens)
     if every_label:
         settings = balanced(settings, labels.classes, labels.counts)
@@ -113,14 +113,19 @@ def _basis(head: HeadFlags) -> Subspace | None:
     return result.subspace(stream_name(result, head.stream))
 
 
+def _solved_alone(launch: Launch, out: Path) -> bool:
+    """Whether a head must come of these rows only. With no --out, only their summary is written."""
+    return launch.expect == 1 and out != launch.summary
+
+
 def _settings(
-    head: HeadFlags, classes: Sequence[Label], outputs: int, launch: Launch
+    head: HeadFlags, classes: Sequence[Label], outputs: int, launch: Launch, out: Path
 ) -> HeadSettings:
     """All but the features' width and source."""
     if outputs and head.class_weight:
         raise InputError("--class-weight needs one class label a row; see --task")
     class_weight = class_weight_from(head.class_weight or (), classes)
-    if launch.expect == 1:
+    if _solved_alone(launch, out):
         refuse_one_class(classes)
     if classes:
         check_at_site(class_weight, classes, alone=launch.alone)

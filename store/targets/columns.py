@@ -131,7 +131,11 @@ def readings(table: Table, names: Sequence[str]) -> list[Column]:
     if len(names) > 1 and axes:
         raise InputError(f"{path}: each of {listed(names)} must have one value a row")
     taken = "a header" if table.headed else "a row"
-    doubt = f"its first line was taken for {taken}, and a line of empty cells counts" if table.textual else ""
+    doubt = (
+        f"its first line was taken for {taken}, and a line of empty cells counts"
+        if table.textual
+        else ""
+    )
     shown = tuple(names) if table.headed or len(names) == 1 else ()
     return [
         Column(path, shown, size // width, partial(batches, width), typed, doubt=doubt)
