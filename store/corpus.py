@@ -35,27 +35,30 @@ def find_corpus(patterns: Sequence[str]) -> list[Path]:
 def _corpus_among(entries: list[Entry]) -> list[Entry]:
     if any(entry.named for entry in entries):
         return entries
-    aside = [str(entry.path) for entry in entries if entry.aside and _is_read(entry.path)]
+    aside = [str(entry.path) for entry in entries if entry.aside and _is_known(entry.path)]
     if aside:
         log.warning("not reading %s: set aside by an underscore", listed(aside))
-    entries = [entry for entry in entries if not entry.aside]
+    entries = [e for e in entries if not (e.aside or _is_own(e))]
     # Among other prose a README is prose too.
-    if any(_is_read(e.path) and e.path.suffix.lower() not in _PROSE for e in entries):
+    if any(_is_known(e.path) and e.path.suffix.lower() not in _PROSE for e in entries):
         entries = [entry for entry in entries if not ABOUT.fullmatch(entry.path.name)]
-    read = [entry for entry in entries if _is_read(entry.path)]
-    others = [entry for entry in entries if not _is_read(entry.path)]
+    read = [entry for entry in entries if entry.matched or _is_known(entry.path)]
+    others = [entry for entry in entries if not (entry.matched or _is_known(entry.path))]
     if unread := next((entry.path for entry in others if _may_be_corpus(entry)), None):
         raise InputError(
             f"{unread} is not {_KINDS}; convert it, or choose the corpus's files with a glob"
         )
-    names = [str(e.path) for e in others if e.kind != "file" or not is_own(e.path)]
-    if names and read:
-        log.warning("not reading %s: not %s", listed(names), _KINDS)
+    if others and read:
+        log.warning("not reading %s: not %s", listed([str(e.path) for e in others]), _KINDS)
     return read
 
 
-def _is_read(file: Path) -> bool:
+def _is_known(file: Path) -> bool:
     return format_of(file) in _TEXT or file.suffix.lower() in TABLES
+
+
+def _is_own(entry: Entry) -> bool:
+    return entry.kind == "file" and not _is_known(entry.path) and is_own(entry.path)
 
 
 def _may_be_corpus(entry: Entry) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from eigenstream.store.read_ahead import THREADS, WINDOW
 # Rows that are read together in a shuffled pass. Checkpoints count a shard's position in these,
 # along `golden_order`, so neither can change without a new format.
 CHUNK = 16
+_REMEDY = "choose the files to read with a glob"
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,16 @@ class Dataset:
     ) -> Dataset:
         """`without` names files, such as labels, that may lie among the rows."""
         sources = find_sources(patterns, without=without)
-        opener = partial(open_rows, selection=selection or Selection())
+        mixed = len({source.path.suffix for source in sources}) > 1
+
+        def opener(source: Source) -> RowFile:
+            try:
+                return open_rows(source, selection or Selection())
+            except InputError as error:
+                if not mixed:
+                    raise
+                raise InputError(f"{error}; if that file is not meant, {_REMEDY}") from error
+
         files = in_parallel(opener, sources, (source.path for source in sources))
         return cls(aligned(files), sources)
 
@@ -139,6 +149,14 @@ class Dataset:
                     following = reader.submit(read, number + 1)
                 yield piece
 
+    def each_file(self) -> Iterator[RowFile]:
+        """For a caller that reads them in turn itself. Far ones are fetched ahead of it."""
+        coming = self._expecting(self.count)
+        for number, file in enumerate(self.files):
+            if self.far:
+                coming(number, 0)
+            yield file
+
     @contextmanager
     def naming_rows(self, piece: Piece, *, present: bool = False) -> Iterator[None]:
         """Reword an error about a piece's row so that it names the file, and the row in that.
@@ -197,16 +215,15 @@ class Dataset:
 def _check_alike(files: Sequence[RowFile]) -> None:
     """Refuse files that cannot all be parts of one set of rows."""
     first, stems = files[0], dict[tuple[str, int], Path]()
-    remedy = "choose the files to read with a glob"
     for file in files:
         if file.derived != first.derived:
             made, other = (file, first) if file.derived else (first, file)
             raise InputError(
-                f"{made.path} was written by transform, but {other.path} was not; {remedy}"
+                f"{made.path} was written by transform, but {other.path} was not; {_REMEDY}"
             )
         if file.width != first.width:
             widths = f"{file.path} has width {file.width}, but {first.path} has {first.width}"
             raise InputError(widths)
         stem = str(file.path).removesuffix(file.path.suffix), file.count
         if (twin := stems.setdefault(stem, file.path)) != file.path:
-            raise InputError(f"{twin} and {file.path} look like copies of the same rows; {remedy}")
+            raise InputError(f"{twin} and {file.path} look like copies of the same rows; {_REMEDY}")

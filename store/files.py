@@ -45,6 +45,8 @@ def expand(
     patterns: Sequence[str], choose: Callable[[list[Entry]], list[Entry]], kind: str
 ) -> list[Source]:
     """In the order given, and with part-2 before part-10. `choose` picks among an input's files."""
+    if "" in patterns:  # as from an unset variable, which must not mean the working folder
+        raise InputError("an input has an empty name")
     tree, paths = Tree(), [locate(pattern) for pattern in patterns]
     manifests, sources, seen = Manifests(tree), [], dict[object, Path]()
     in_parallel(tree.kind, paths, (path for path in paths if not is_local(path)))
@@ -81,7 +83,7 @@ def _entries(tree: Tree, path: Path, *, folders_only: bool) -> tuple[Path, list[
     folders = [match for match, kind in matches.items() if kind == "folder"]
     found = [entry for folder in folders for entry in tree.search(folder)]
     if not folders_only:
-        found += [Entry(match, kind) for match, kind in matches.items() if kind != "folder"]
+        found += [Entry(m, kind, matched=True) for m, kind in matches.items() if kind != "folder"]
     return base, list({str(entry.path): entry for entry in found}.values())
 
 

@@ -52,8 +52,7 @@ def children(url: Path) -> dict[str, Stamp | None]:
 
 
 def remember(url: Path, files: Mapping[str, Stamp | None]) -> None:
-    prefix = str(url).rstrip("/")
-    known.update({f"{prefix}/{name}".rstrip("/"): found for name, found in files.items() if found})
+    known.update({str(url / n if n else url): found for n, found in files.items() if found})
 
 
 def stamp_of_all(files: Mapping[str, Stamp]) -> Stamp:

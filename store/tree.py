@@ -32,6 +32,7 @@ class Entry:
     path: Path
     kind: Kind
     named: bool = False  # by the user, in full
+    matched: bool = False  # by a glob, rather than found in a folder
     aside: bool = False  # found under a name that begins with an underscore, so perhaps unwanted
 
 
@@ -50,20 +51,20 @@ class Tree:
         """None if nothing is there."""
         if is_local(path):
             return _local_kind(path)
-        if path.name and (beside := self._entries.get(_key(path.parent))) is not None:
+        if path.name and (beside := self._entries.get(str(path.parent))) is not None:
             return beside.get(path.name)
         return self._list_whole(path)
 
     def is_folder(self, path: Path) -> bool:
         """At a URL this costs at most one request."""
-        if is_local(path) or _key(path.parent) in self._entries:
+        if is_local(path) or str(path.parent) in self._entries:
             return self.kind(path) == "folder"
         with reporting(path):
             fs, key = filesystem(path)
             return bool(fs.isdir(key))
 
     def entries(self, folder: Path) -> dict[str, Kind]:
-        if (key := _key(folder)) not in self._entries:
+        if (key := str(folder)) not in self._entries:
             self._entries[key] = _local_entries(folder) if is_local(folder) else _shallow(folder)
         return self._entries[key]
 
@@ -75,7 +76,7 @@ class Tree:
                 continue
             for name, kind in entries.items():
                 if kind != "folder" and _is_shown(name):
-                    yield Entry(folder / name, kind, aside=aside or name[0] == "_")
+                    yield Entry(folder / name, kind, aside=aside or name.startswith("_"))
 
     def glob(self, base: Path, parts: Sequence[str]) -> dict[Path, Kind]:
         level: dict[Path, Kind] = {base: "folder"}
@@ -120,7 +121,7 @@ class Tree:
                 in_parallel(self.entries, folders, [top])
             yield from level
             level = [
-                (folder / name, aside or (name[0] == "_" and "=" not in name))
+                (folder / name, aside or (name.startswith("_") and "=" not in name))
                 for folder, aside in level
                 if not is_store(entries := self.entries(folder))
                 for name, kind in sorted(entries.items())
@@ -128,7 +129,7 @@ class Tree:
             ]
 
     def _list_whole(self, url: Path) -> Kind | None:
-        if (key := _key(url)) in self._whole:
+        if (key := str(url)) in self._whole:
             return self._whole[key]
         files = listing(url)
         folders: dict[str, dict[str, Kind]] = {}
@@ -152,16 +153,12 @@ def identity(path: Path) -> object:
     return str(path).replace("s3a://", "s3://", 1)
 
 
-def _key(folder: Path) -> str:
-    return str(folder).rstrip("/")
-
-
 def _is_shown(name: str) -> bool:
-    return name[0] != "." and not is_bookkeeping(name)
+    return not name.startswith(".") and not is_bookkeeping(name)
 
 
 def _is_matched(name: str, wildcard: str) -> bool:
-    return _is_shown(name) or (name[0] == wildcard[0] and name != "..")
+    return _is_shown(name) or (name[:1] == wildcard[:1] and name != "..")
 
 
 def _shallow(url: Path) -> dict[str, Kind]:

@@ -164,3 +164,9 @@ def test_a_folder_gives_its_corpus_and_names_what_it_leaves(caplog):
     for name in "c/z.csv", "c/y.tar.gz", "c/x.jsonl.lz4", "c/part-00000":
         with pytest.raises(InputError, match=f"^{re.escape(write(name))} is not text, JSON"):
             found()
+
+
+def test_a_glob_reads_any_suffix_but_no_bookkeeping():
+    for name in "wiki_00", "a.log", "_notes.txt", "_SUCCESS", ".a.crc":
+        write(f"c/{name}")
+    assert [path.name for path in find_corpus(["c/*"])] == ["_notes.txt", "a.log", "wiki_00"]

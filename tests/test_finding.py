@@ -84,6 +84,8 @@ def test_labels_among_the_rows_are_not_rows():
     head = es.load("h")["data"]
     assert head.count == 100
     np.testing.assert_allclose(head.weight, 2 * np.eye(8), atol=1e-4)
+    write("emb/labels.csv", "label\ncat\ndog\n")
+    refused("^emb/labels.csv has no column.*with a glob", "emb")
     assert_rows(read("emb/x*", without=[Path("emb/x.npy")]))
 
 
@@ -105,6 +107,11 @@ def test_links_are_followed_and_nothing_counts_twice():
         Path("link/z").unlink()
     os.link("link/a.npy", "link/c.npy")
     refused(r"^link/c.npy is given twice \(as link/a.npy too\)", "link")
+
+
+def test_an_empty_name_is_not_the_working_folder():
+    save("a.npy")
+    refused("empty name", "")
 
 
 def test_a_pipe_is_refused_without_waiting_on_it():

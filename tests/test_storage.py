@@ -144,7 +144,7 @@ def test_missing_rows_are_left_out_of_both_passes(monkeypatch, method):
     np.save("rows.npy", holed)
     call("fit", "rows.npy", *flags).refused("rows.npy: row 1000 holds NaN or infinity")
     np.save("rows.npy", holed[:600])
-    call("fit", "rows.npy", *flags).refused("rows")
+    call("fit", "rows.npy", *flags).refused("every row is missing")
 
 
 def test_few_wide_rows_are_fitted():

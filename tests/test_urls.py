@@ -73,7 +73,7 @@ def assert_fits(url, rows=ROWS):
 
 
 def test_every_command_takes_urls(s3):
-    put(s3, "in/part-2 #1%.npy", ROWS[:500]), put(s3, "in/part-10.parquet", ROWS[500:])
+    put(s3, "in/part-2 #1%.npy", ROWS[:500]), put(s3, "in/z//part-10.parquet", ROWS[500:])
     s3.fs.pipe({"data/in/_SUCCESS": b"", "data/in/README.md": b"a", "data/inside.npy": b"junk"})
     labels = np.where(ROWS[:, 0] > 0.5, "up", "down")
     s3.fs.pipe_file("data/labels.txt", "\n".join(labels).encode())
@@ -89,7 +89,9 @@ def test_every_command_takes_urls(s3):
     assert "accuracy" in call("evaluate", head, rows, *targets).succeeded().out
     es.load(basis).save("s3://data/copy")
     assert_fits("s3://data/copy")
-    call("transform", basis, rows, "--out", "s3://data/in/part-10.parquet").refused("both an input")
+    call("transform", basis, rows, "--out", "s3://data/in/z//part-10.parquet").refused(
+        "both an input"
+    )
     assert sorted(path.name for path in Path().rglob("*")) == ["eigenstream", "state"]
 
 
@@ -171,6 +173,9 @@ def test_small_files_are_opened_and_read_many_at_a_time(s3, monkeypatch):
     np.testing.assert_array_equal(next(dataset.pieces(4096)).rows, ROWS)
     assert not together.broken
     assert [method for method, path, _ in s3.requests if path.endswith(".npy")] == ["GET"] * 48
+    read_ahead._cache.start()
+    for file, part in zip(dataset.each_file(), np.split(ROWS, 24), strict=True):
+        np.testing.assert_array_equal(next(Dataset([file]).pieces(4096)).rows, part)
 
 
 def test_workers_and_ranks_read_and_write_urls(s3):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from eigenstream.core.accumulator import Batch
+from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.in_memory import piece_rows
 from eigenstream.core.subspace.methods import subspace_method
 from eigenstream.core.subspace.settings import SubspaceOptions
@@ -57,12 +58,15 @@ class SubspaceTask:
         for piece in pieces:
             if not len(rows := piece.present()):
                 continue
+            position = piece.position
             with self.dataset.naming_rows(piece, present=True):
                 stream.add(Batch(rows.to(shard.device), shuffled=shuffled))
             stream.publish()
-            shard.place(piece.position)
+            shard.place(position)
             if plain:
                 shard.step()
+        if not position and shard.count == 1:
+            raise InputError(f"every row is missing, from the first in {self.dataset.paths[0]}")
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
         if shard.uplink.progress.refined != draft_id:
