@@ -76,7 +76,7 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
         result = plan.finish(Result.from_bytes(exported.result))
         result.save(plan.out)
         if launch.summary:
-            summaries.save_of_fit(exported.summary, result, plan.model(), launch.summary)
+            summaries.save_of_fit(exported.summary, plan, result, launch.summary)
         sent = retrying(lambda: job_status(link, config.job), config.patience).pushed_bytes
     count = outcomes.count(result)
     null = total - count if total and not isinstance(plan.task, CorpusTask) else 0

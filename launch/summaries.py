@@ -8,6 +8,7 @@ from eigenstream.core.errors import DamagedError, InputError
 from eigenstream.core.merging import Part
 from eigenstream.launch import outcomes
 from eigenstream.launch.console import counted, say
+from eigenstream.launch.plans import Plan
 from eigenstream.launch.streams import heads_of
 from eigenstream.store.atomic import check_not_among, check_writable
 from eigenstream.store.files import expand
@@ -72,12 +73,11 @@ def check_destination(
             )
 
 
-def save_of_fit(data: bytes, result: Result, model: str, path: Path) -> None:
+def save_of_fit(data: bytes, plan: Plan, result: Result, path: Path) -> None:
     """Write a server's summary, with what only the command knows."""
-    heads = heads_of(result)
-    bases = {name: head.subspace for name, head in heads.items() if head.subspace}
-    names = next((head.labels for head in heads.values() if head.multilabel), ())
-    replace(FitSummary.from_bytes(data), bases=bases, names=names, model=model).save(path)
+    bases = {name: head.subspace for name, head in heads_of(result).items() if head.subspace}
+    summary = FitSummary.from_bytes(data)
+    replace(summary, bases=bases, names=plan.names, model=plan.model()).save(path)
 
 
 def show_summary(path: Path) -> None:

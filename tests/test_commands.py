@@ -116,6 +116,23 @@ def test_a_server_runs_exports_and_deletes_a_job(served):
     call("export", *where, "--out", "copy").refused("no job")
 
 
+def test_export_gives_a_head_its_basis_and_the_names_of_its_labels(served):
+    flags = {"red": FEATURES[:, 0] > 1, "big": FEATURES[:, 1] > 1}
+    pq.write_table(pa.table(flags), "flags.parquet")
+    for rank in (6, 5):
+        call("fit", "features.npy", "--rank", rank, "--out", f"basis-{rank}").succeeded()
+    where = "--server", served[1], "--job", "job"
+    targets = "--targets", "flags.parquet", "--target-column", "red", "--target-column", "big"
+    head = *targets, "--task", "multi-label", "--basis", "basis-6", "--out", "out"
+    call("fit-head", "features.npy", *head, *where).succeeded()
+    call("export", *where, "--out", "copy").refused("was fitted with --basis")
+    call("export", *where, "--out", "copy", "--basis", "basis-5").refused("not fitted on the basis")
+    call("export", *where, "--out", "copy", "--basis", "basis-6").succeeded()
+    fitted, exported = (es.load(name)["data"] for name in ("out", "copy"))
+    assert exported.labels == ("red", "big")
+    assert exported.scores(rows := torch.from_numpy(FEATURES)).equal(fitted.scores(rows))
+
+
 def test_transform_to_npy():
     subspace, _ = fit("--rank", 8)
     np.save("more.npy", ROWS[:5].astype(">f8"))

@@ -4,7 +4,9 @@ The files in `fixtures/format-2` hold `ROWS[:1000]`, under "auto" and at rank 3.
 of height 17 and a covariance, each at a width where no release's tuning would choose it. Those in
 `format-3` hold a sketch of the first half of `NOISY`, at rank 3, whose lost rows matter. Those in
 `format-4` hold 8 of its channels, less the first row of each hundred. Those in `format-5` hold
-probes of its first 600 rows' first 4 channels, with balanced `CLASSES` and a ridge of 2.
+probes of its first 600 rows' first 4 channels, with balanced `CLASSES` and a ridge of 2. Those in
+`format-6` hold summaries of the rows of `format-3` and `format-5`, and two jobs over the latter:
+one that is done, and one that waits for its second site.
 """
 
 import json
@@ -25,15 +27,18 @@ import eigenstream as es
 from eigenstream.core.errors import ConflictError
 from eigenstream.core.subspace import settings
 from eigenstream.launch import fitting
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
-from eigenstream.store import results
+from eigenstream.store import results, summaries
 from eigenstream.worker.tasks.batches import TextOptions
 from tests import test_stored_states as format_1
 from tests import truth
 from tests.messages import exported, opening, summary_rule
 from tests.models import Masked
+from tests.processes import call, hosted
 from tests.test_stored_states import ROWS, assert_is_pca
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -151,6 +156,45 @@ def test_a_result_of_format_3_a_checkpoint_of_format_4_and_a_state_of_format_5(t
         with probes.targets(CLASSES[600:900]):
             model(NOISY[600:900, :4])
     assert_is_balanced_ridge(probes.result()["layer"], 900)
+
+
+def test_summaries_of_format_1(tmp_path, monkeypatch):
+    def merged(name, rows, *command):
+        np.save("rows.npy", rows)
+        call(*command, "rows.npy", "--out", "out", "--summary", "more").succeeded()
+        return call("merge", FIXTURES / "format-6" / f"{name}.summary", "more", "--out", "out")
+
+    monkeypatch.chdir(tmp_path)
+    merged("sketch", NOISY[2000:], "fit", "--rank", 3, "--method", "sketch").succeeded()
+    assert_has_true_variances(es.load("out")["data"], NOISY)
+    merged("exact", NOISY[600:, :4].contiguous(), "fit", "--rank", 3).succeeded()
+    assert_is_pca(es.load("out")["data"], NOISY[:, :4], 1e-3)
+    merged("exact", NOISY[:600, :4].contiguous(), "fit", "--rank", 3).refused("same rows")
+    merged("sketch", NOISY[:2000].flip(0), "fit", "--rank", 3).refused("same rows")
+    np.save("labels.npy", CLASSES[600:900])
+    flags = "--targets", "labels.npy", "--ridge", 2, "--class-weight", "balanced"
+    merged("head", NOISY[600:900, :4], "fit-head", *flags).succeeded()
+    peer = RidgeClassifier(2, class_weight="balanced").fit(NOISY[:900, :4].double(), CLASSES[:900])
+    np.testing.assert_allclose(2 * es.load("out")["data"].weight, peer.coef_, atol=1e-10)
+    monkeypatch.setattr(summaries, "FORMAT", 0)
+    call("show", "more").refused("format 1, which needs a newer")
+
+
+def test_a_checkpoint_of_format_5(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    state = shutil.copytree(FIXTURES / "format-6" / "state", tmp_path / "state")
+    np.save("north.npy", NOISY[:600, :4].contiguous())
+    np.save("south.npy", NOISY[600:, :4])
+    with closing(Checkpoints(state)) as checkpoints, hosted(checkpoints=checkpoints) as (hub, at):
+        kept = hub.export(pb.ExportRequest(protocol=PROTOCOL, job="done", summary=True)).summary
+        found = summaries.FitSummary.from_bytes(kept).result()["data"]
+        assert_is_pca(found, NOISY[:600, :4], 1e-3)
+        flags = "--rank", 3, "--out", "out", "--summary", "summary", "--server", at
+        flags += "--job", "sites", "--site", "south", "--expect", 2
+        call("fit", "north.npy", *flags).refused("site 'north' has already given")
+        call("fit", "south.npy", *flags).succeeded()
+    call("merge", "summary", "--out", "out").succeeded()
+    assert_is_pca(es.load("out")["data"], NOISY[:, :4], 1e-3)
 
 
 def test_an_older_state_takes_the_new_taps_choice_of_rows():
