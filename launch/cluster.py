@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import torch
 
@@ -42,7 +43,7 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
     check_writable(plan.out)
     config, former = job_config(plan, launch), former_job(plan, launch)
     if launch.summary:
-        summaries.check_destination(launch.summary, plan.out, plan.data.paths, config.marks)
+        summaries.check_destination(launch.summary, plan.data.paths, config.marks)
     with ExitStack() as stack:
         processes = launch.workers or (plan.workers if plan.workers > 1 else 0)
         link: Link
@@ -73,17 +74,13 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
             else:
                 work(link, plan.task, config, 0, 1, device_for(0), data.check)
         exported = retrying(lambda: _exported(link, config), config.patience)
-        result = plan.finish(Result.from_bytes(exported.result))
-        result.save(plan.out)
-        if launch.summary:
-            summaries.save_of_fit(exported.summary, plan, result, launch.summary)
+        result, count = _save(exported, plan, launch.summary)
         sent = retrying(lambda: job_status(link, config.job), config.patience).pushed_bytes
-    count = outcomes.count(result)
     null = total - count if total and not isinstance(plan.task, CorpusTask) else 0
     outcomes.warn(result)
     said = (
         f"{count:,} rows in {time.monotonic() - began:.1f} s, {size(sent)} sent",
-        outcomes.quality(result),
+        outcomes.quality(result) if result else "one class",
         f"read {plan.read}",
         plan.note,
         f"skipped {counted(null, 'row')} with no vector" if null > 0 else "",
@@ -99,6 +96,19 @@ def fastest_workers(nbytes: int, *, seekable: bool) -> int:
     # Matrix products use about eight cores well. Parquet is decoded on one.
     cores = torch.get_num_threads() // (8 if seekable else 1)
     return max(1, min(cores, nbytes >> (31 if seekable else 29)))
+
+
+def _save(exported: pb.ExportReply, plan: Plan, summary_path: Path | None) -> tuple[Result, int]:
+    """Returns the result, which is empty if all the rows are of one class, and their number."""
+    result = plan.finish(Result.from_bytes(exported.result))
+    if plan.out != summary_path:
+        if not result:
+            raise InputError("every row is of one class, so there is a summary but no head")
+        result.save(plan.out)
+    if summary_path is None:
+        return result, max(answer.count for answer in result.values())
+    (summary := summaries.of_plan(exported.summary, plan)).save(summary_path)
+    return result, summary.count
 
 
 def _exported(link: Link, config: JobConfig) -> pb.ExportReply:

@@ -6,19 +6,32 @@ from typing import Annotated
 
 import typer
 
+from eigenstream.core.errors import InputError
 from eigenstream.launch import options as o
 from eigenstream.launch.options import AGE, MODEL, Launch, option
 from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.proto.access import Access
+from eigenstream.store.locations import is_local
 
 Rows = Annotated[list[str] | None, typer.Argument(help=o.ROWS)]
+Out = Annotated[Path | None, o.location("The result to write. With --summary it may be left out.")]
+
+
+def _first_output(out: Path | None, summary: Path | None) -> Path:
+    """The file that a plan is for: the result, or else the summary."""
+    places = {str(path.resolve() if is_local(path) else path) for path in (out, summary) if path}
+    if out and summary and len(places) == 1:
+        raise InputError(f"--out and --summary both name {out}; give each its own file")
+    if first := out or summary:
+        return first
+    raise InputError("give --out for the result, --summary for its summary, or both")
 
 
 @o.grouped
 def fit(
     rank: Annotated[float, option("How many components; or, below 1, a share of the variance.")],
-    out: o.Out,
+    out: Out = None,
     rows: Rows = None,
     max_rank: Annotated[
         int | None,
@@ -48,7 +61,8 @@ def fit(
     from eigenstream.core.subspace.settings import SubspaceOptions
     from eigenstream.launch import cluster, fitting
 
-    began, (most, share) = time.time_ns(), fitting.rank_and_share(rank, max_rank)
+    began, out = time.time_ns(), _first_output(out, launch.summary)
+    most, share = fitting.rank_and_share(rank, max_rank)
     options = SubspaceOptions(most, share, method, center, rule, step, half_life, max_age)
     if source.given:
         text = fitting.text_options(source, target_field)
@@ -63,7 +77,7 @@ def fit(
 
 @o.grouped
 def fit_head(
-    out: o.Out,
+    out: Out = None,
     rows: Rows = None,
     *,
     files: TargetFlags,
@@ -78,7 +92,7 @@ def fit_head(
     """Fit a linear classifier or regressor to row files, or to each of a model's layers."""
     from eigenstream.launch import cluster, head_fitting
 
-    began = time.time_ns()
+    began, out = time.time_ns(), _first_output(out, launch.summary)
     if source.given:
         o.refuse_given("is for row files", files, reading, passes=passes, stream=head.stream)
         plan = head_fitting.plan_probes(rows, source, labels, head, launch, out)
@@ -92,7 +106,7 @@ def merge(
     summaries: Annotated[
         list[str], typer.Argument(help="Files from --summary, or folders, globs or URLs of them.")
     ],
-    out: Annotated[Path | None, o.location("The result to write.")] = None,
+    out: Out = None,
     summary: Annotated[
         Path | None, o.location("The merged summary to write. It may be one of the inputs.")
     ] = None,
@@ -106,5 +120,8 @@ def merge(
     from eigenstream.launch.fitting import rank_and_share
     from eigenstream.launch.summaries import merge_files
 
+    _first_output(out, summary)
+    if rank is not None and not out:
+        raise InputError("--rank is for the result, so it needs --out")
     wanted = None if rank is None else rank_and_share(rank, None)
     merge_files(summaries, out, summary, wanted, ridge)

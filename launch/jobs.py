@@ -24,8 +24,9 @@ def export_job(
     check_not_among(out, [basis] if basis else [])
     with closing(Remote(address, access)) as link:
         reply = link.export(pb.ExportRequest(protocol=PROTOCOL, job=job, partial=partial))
-    bases = _bases(job, reply.bases, basis)
-    completed(Result.from_bytes(reply.result), bases, read_labels(reply.names)).save(out)
+    if not (result := Result.from_bytes(reply.result)):
+        raise InputError(f"every row of job {job!r} is of one class, so it has no head")
+    completed(result, _bases(job, reply.bases, basis), read_labels(reply.names)).save(out)
     say(f"wrote {out}")
 
 

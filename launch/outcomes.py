@@ -8,10 +8,6 @@ from eigenstream.launch.streams import heads_of
 from eigenstream.store.results import Result
 
 
-def count(result: Result) -> int:
-    return max(answer.count for answer in result.values())
-
-
 def warn(result: Result) -> None:
     for warning in filter(None, (result.notice, head_words.shortfall(heads_of(result)))):
         say(f"warning: {warning}")
@@ -29,4 +25,4 @@ def quality(result: Result) -> str:
 
 
 def written(*paths: Path | None) -> str:
-    return "wrote " + " and ".join(str(path) for path in paths if path)
+    return "wrote " + " and ".join(dict.fromkeys(str(path) for path in paths if path))

@@ -24,7 +24,7 @@ class Plan:
     """A fit that is ready to run, wherever that will be."""
 
     task: Task
-    out: Path
+    out: Path  # of the result or, if none is wanted, of the summary
     settings: str  # with `data`, this names a job that was given no name
     data: Fingerprint
     shape: str  # of the input, in words

@@ -1,23 +1,25 @@
 """The `merge` command, a fit's `--summary`, and `show` for a summary."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from eigenstream.core.errors import DamagedError, InputError
 from eigenstream.core.merging import Part
+from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch import outcomes
 from eigenstream.launch.console import counted, say
 from eigenstream.launch.plans import Plan
-from eigenstream.launch.streams import heads_of
 from eigenstream.store.atomic import check_not_among, check_writable
 from eigenstream.store.files import expand
 from eigenstream.store.formats import is_own
-from eigenstream.store.locations import fresh_stamps, is_local
+from eigenstream.store.locations import fresh_stamps
 from eigenstream.store.provenance import Provenance
-from eigenstream.store.results import Result
+from eigenstream.store.results import ROWS_STREAM, Result
 from eigenstream.store.summaries import FitSummary, is_summary, load_summary
 from eigenstream.store.tree import Entry
+from eigenstream.worker.tasks.head import HeadTask
+from eigenstream.worker.tasks.probes import ProbeTask
 
 _ESTIMATES = "the variances are estimates, from sketches"
 
@@ -30,8 +32,6 @@ def merge_files(
     ridge: float | None,
 ) -> None:
     """`rank` is the most components, and any share of the variance that they are to hold."""
-    if not (out or summary):
-        raise InputError("give --out for the merged result, --summary for its summary, or both")
     paths = [source.path for source in expand(patterns, _summaries_among, "summary")]
     if out:
         check_writable(out)
@@ -39,7 +39,7 @@ def merge_files(
     total = _total(paths, rank is not None, ridge is not None)
     total = total.with_parts(lambda part: _with_ridge(part, ridge))
     if summary:
-        check_destination(summary, out, (), total.provenance.marks)
+        check_destination(summary, (), total.provenance.marks)
     said = [f"merged {len(paths):,} {'summary' if len(paths) == 1 else 'summaries'}"]
     said.append(counted(total.count, "row"))
     if out:  # first, so that after a failure the same command can be run again
@@ -53,14 +53,10 @@ def merge_files(
     say("; ".join([*said, outcomes.written(out, summary)]))
 
 
-def check_destination(
-    path: Path, out: Path | None, inputs: Sequence[Path], marks: Collection[int]
-) -> None:
+def check_destination(path: Path, inputs: Sequence[Path], marks: Collection[int]) -> None:
     """Refuse a place for a summary, if writing there would lose something."""
     check_writable(path)
     check_not_among(path, inputs)
-    if out and _place(out) == _place(path):
-        raise InputError(f"--out and --summary both name {path}; give each its own file")
     if fresh_stamps([path])[0] and is_summary(path):
         try:
             held = load_summary(path)
@@ -73,11 +69,15 @@ def check_destination(
             )
 
 
-def save_of_fit(data: bytes, plan: Plan, result: Result, path: Path) -> None:
-    """Write a server's summary, with what only the command knows."""
-    bases = {name: head.subspace for name, head in heads_of(result).items() if head.subspace}
-    summary = FitSummary.from_bytes(data)
-    replace(summary, bases=bases, names=plan.names, model=plan.model()).save(path)
+def of_plan(data: bytes, plan: Plan) -> FitSummary:
+    """A server's summary, with what only the command knows."""
+    summary, task = FitSummary.from_bytes(data), plan.task
+    bases: Mapping[str, Subspace] = {}
+    if isinstance(task, HeadTask) and task.subspace:
+        bases = {ROWS_STREAM: task.subspace}
+    elif isinstance(task, ProbeTask) and task.subspaces:
+        bases = {name: task.subspaces[name] for name in summary.parts}
+    return replace(summary, bases=bases, names=plan.names, model=plan.model())
 
 
 def show_summary(path: Path) -> None:
@@ -174,7 +174,3 @@ def _with_ridge(part: Part, ridge: float | None) -> Part:
     if not part.is_head:
         raise InputError("--ridge is for heads, and these are summaries of subspaces")
     return replace(part, settings=replace(part.settings, ridge=ridge))
-
-
-def _place(path: Path) -> str:
-    return str(path.resolve() if is_local(path) else path)

@@ -102,9 +102,13 @@ class FitJob(Job):
             if source := getattr(stream.spec.method.settings, "source", ""):
                 reply.bases[name] = source
 
-    def summariser(self) -> Callable[[], bytes]:
+    @property
+    def keeps_summary(self) -> bool:
+        return any(site.summary for site in self.sites.values())
+
+    def summariser(self, result: bytes) -> Callable[[], bytes]:
         """A call that makes the summary away from the hub's lock, if it is wanted and due."""
-        if self._drafting or not any(site.summary for site in self.sites.values()):
+        if (result and self._drafting) or not self.keeps_summary:
             return bytes
         states = [self.state(stream) for stream in self.streams.values()]
         layers = {name: s.spec.layer for name, s in self.streams.items() if s.spec.layer}
@@ -119,11 +123,12 @@ class FitJob(Job):
         return self._missing(self.unfinished())
 
     def advance(self, result: bytes, summary: bytes) -> None:
-        if self._drafting:
+        """With no `result`, the job ends with its summary alone."""
+        if result and self._drafting:
             self.phase, self.draft = pb.PHASE_REFINE, result
             self.draft_id = hashlib.sha256(result).hexdigest()[:32]
         else:
-            self._finish(result, summary)
+            self._finish(result or Result({}).to_bytes(), summary)
 
     def fail(self, cause: str) -> None:
         self.phase, self.failure = pb.PHASE_FAILED, f"job {self.name!r} failed: {cause}"

@@ -16,7 +16,13 @@ import torch
 
 from eigenstream.core.checks import at_most
 from eigenstream.core.devices import CPU
-from eigenstream.core.errors import ConflictError, EigenstreamError, InputError, NotFoundError
+from eigenstream.core.errors import (
+    ConflictError,
+    EigenstreamError,
+    InputError,
+    NotFoundError,
+    OneClassError,
+)
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import MAX_JOBS, MAX_STREAMS, StreamSpec, check_name
@@ -211,11 +217,20 @@ class Hub:
             solve = job.solver(lacking)
         return solve()
 
+    def _solve_for_phase(self, job: FitJob) -> bytes:
+        try:
+            return self._solve(job)
+        except OneClassError:  # but a summary may yet be merged with one of other classes
+            with self._lock:
+                if not job.keeps_summary:
+                    raise
+            return b""
+
     def _advance(self, job: FitJob) -> None:
         try:
-            result = self._solve(job)
+            result = self._solve_for_phase(job)
             with self._lock:
-                summarise = job.summariser()
+                summarise = job.summariser(result)
             summary = summarise()
         except Exception as error:  # one job's failure must not stop the others
             log.error("job %r failed: %r", job.name, error)

@@ -89,6 +89,21 @@ def test_twelve_months_of_weighted_classes_match_pooled_ridge():
         np.testing.assert_allclose(head.bias, bias, rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_months_of_one_class_each_give_summaries_but_no_heads(named, served):
+    for month in range(2):
+        np.save("rows.npy", MONTHS[month])
+        np.save("labels.npy", np.full(len(MONTHS[month]), month))
+        fit = "fit-head", "rows.npy", "--targets", "labels.npy", "--summary", f"{month}.sum"
+        fit += ("--server", served[1]) * named
+        call(*fit, "--out", "out").refused("one class")
+        assert "one class" in call(*fit).succeeded().err
+    call("merge", "0.sum", "--out", "merged").refused("one class")
+    labels = np.repeat([0, 1], [len(MONTHS[0]), len(MONTHS[1])])
+    weight, _ = truth.ridge(np.vstack(MONTHS[:2]), one_hot(labels), 2)
+    np.testing.assert_allclose(merged("*.sum", "--ridge", 2)[0].weight, weight, rtol=0, atol=1e-9)
+
+
 def test_classes_are_balanced_over_all_the_months():
     labels = [labelled(month, rows) for month, rows in enumerate(MONTHS[:3])]
     for month, own in enumerate(labels):
