@@ -1,6 +1,7 @@
 """`--summary` and `merge`, against one float64 fit of all the rows."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,11 @@ import torch
 from sklearn.linear_model import RidgeClassifier
 
 import eigenstream as es
+from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.store.summaries import load_summary
 from tests import truth
 from tests.months import drifting, labelled, one_hot
-from tests.processes import call, finish, start
+from tests.processes import call, finish, hosted, start
 
 MONTHS = drifting(24, 200)
 
@@ -269,16 +271,17 @@ def test_a_summary_shows_no_row(head):
     assert np.abs(vectors @ centred.T / np.linalg.norm(vectors, axis=1)[:, None]).max() < 0.7
 
 
-def test_workers_on_a_named_server_that_restarts(server):
+def test_workers_on_a_named_server_that_restarts():
     rows = drifting(600, power=0.5)[0]
     np.save("rows.npy", rows)
-    fit = "fit", "rows.npy", "--rank", 8, "--out", "out", "--server", server.address
-    call(*fit, "--job", "plain").succeeded()
-    call(*fit, "--job", "plain", "--summary", "first").refused("finished without a summary")
-    finish(start(*fit, "--workers", 2, "--summary", "first")).succeeded()
-    server.stop()
-    server.start()
-    call(*fit, "--summary", "again").succeeded()
+    fit = "fit", "rows.npy", "--rank", 8, "--out", "out", "--server"
+    with closing(Checkpoints(Path("state"))) as disk, hosted(checkpoints=disk) as (hub, address):
+        call(*fit, address, "--job", "plain").succeeded()
+        call(*fit, address, "--job", "plain", "--summary", "first").refused("without a summary")
+        finish(start(*fit, address, "--workers", 2, "--summary", "first")).succeeded()
+        hub.save()
+    with closing(Checkpoints(Path("state"))) as disk, hosted(checkpoints=disk) as (_, address):
+        call(*fit, address, "--summary", "again").succeeded()
     assert truth.excess(merged("first")[0].components, rows) < 5e-4
     first, again = (load_summary(Path(name)).parts["data"].summary for name in ("first", "again"))
     assert first.count == again.count == len(rows)
