@@ -1,8 +1,9 @@
 """Finding each row's values: beside it, at the same place in another file, or under its id."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from eigenstream.core.errors import InputError
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.formats import CSV, open_table
 from eigenstream.store.formats.base import Source, Table
+from eigenstream.store.locations import in_parallel
 from eigenstream.store.targets import columns, ids, lines, names
 from eigenstream.store.targets.columns import Column, Request, Series
 from eigenstream.store.targets.spool import Spool
 from eigenstream.store.text import format_of
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,31 +76,34 @@ class Rows:
 
     @cached_property
     def _tables(self) -> list[Table]:
-        return [open_table(source) for source in self.dataset.sources]
+        return _opened(open_table, self.dataset.sources)
 
     def _beside(self, request: Request) -> Series:
-        found: list[Column] = []
-        for table, file in zip(self._tables, self.dataset.files, strict=True):
+        def column(place: int) -> Column:
+            table, count = tables[place], self.dataset.files[place].count
             readings = columns.readings(table, columns.chosen(table, request))
-            found += _fitted([readings], file.count, "", request)
-        return Series(found)
+            return _fitted([readings], count, "", request)[0]
+
+        tables = self._tables
+        return Series(in_parallel(column, range(len(tables)), self.dataset.paths))
 
     def _by_id(self, request: Request) -> Paired:
-        values, keys = list[Column](), list[Column]()
-        for source in request.sources:
-            table = _table(source, (*request.names, self.id_columns[-1]))
-            if table is None or self.id_columns[-1] not in table.names:
-                raise InputError(f"{source.path} has no column {self.id_columns[-1]!r} of ids")
-            keys.append(columns.readings(table, self.id_columns[-1:])[-1])
+        def keyed(source: Source) -> tuple[Column, Column]:
+            table = _table(source, (*request.names, name := self.id_columns[-1]))
+            if table is None or name not in table.names:
+                raise InputError(f"{source.path} has no column {name!r} of ids")
+            key = columns.readings(table, [name])[-1]
             readings = columns.readings(table, columns.chosen(table, request))
-            values += _fitted([readings], keys[-1].count, " with ids", request)
+            return key, _fitted([readings], key.count, " with ids", request)[0]
+
+        keys, values = zip(*_opened(keyed, request.sources), strict=True)
         if not any(key.count for key in keys):
             raise InputError(f"{keys[0].path} holds no {request.noun}s")
         ours = self._beside(Request("id", names=self.id_columns[:1]))
         return Paired(Series(values), row_ids=ours, order=ids.joined(ours, Series(keys)))
 
     def _by_place(self, request: Request) -> Paired:
-        files = [_File(source, request) for source in request.sources]
+        files = _opened(partial(_File, request=request), request.sources)
         files = [file for file in files if any(each.count for each in file.readings)]
         if not files:
             raise InputError(f"{request.sources[0].path} holds no {request.noun}s")
@@ -126,6 +133,10 @@ class _File:
         self.readings = columns.readings(self.table, chosen)
         if format_of(source.path) == ".npy" and not request.names:
             self.readings = [replace(reading, names=()) for reading in self.readings]
+
+
+def _opened(opener: Callable[[Source], T], sources: Sequence[Source]) -> list[T]:
+    return in_parallel(opener, sources, (source.path for source in sources))
 
 
 def _tables_of(files: Sequence[_File]) -> list[Table]:
