@@ -1,10 +1,11 @@
 """What each file format adds to a fit's time, against its library, and the fit's private memory.
 
-Usage: python -m benchmarks.formats [--small] [--sketch] [--cpu] [--only NAME]...
+Usage: python -m benchmarks.formats [--small] [--sketch] [--cpu] [--rows N] [--only NAME]...
 
 The time added is a fit's, less that of the same fit on a .npy file. The library reads the same file
 in pieces, as often as the fit passes over the rows. Each run is a fresh fork, with the libraries
 imported and the file in the page cache. `--cpu` counts processor time, for a busy machine.
+Memory is measured at a tenth of the rows too. A fit's own buffers fill at about 50,000 rows.
 """
 
 import argparse
@@ -150,8 +151,9 @@ FORMATS = {
         read_parquet,
         1,
     ),
+    "one-group.parquet": (lambda path, rows: pq.write_table(wide(rows), path), read_parquet, 1),
     "spark.parquet": (save_spark, read_parquet, 1 / 2),
-    "wide.csv": (save_csv, read_csv, 1 / 2),
+    "wide.csv": (save_csv, read_csv, 1 / 4),
     "wide.csv.gz": (save_csv, read_csv, 1 / 4),
     "cells.csv": (save_csv, read_csv, 1 / 4),
 }
@@ -201,15 +203,17 @@ def main():
     for flag in ("--small", "--sketch", "--cpu"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--only", action="append", choices=FORMATS)
+    parser.add_argument("--rows", type=int, default=40 * STEP)
     flags = parser.parse_args()
     for known in formats.FORMATS:
         import_module(f"{formats.__name__}.{known.opener.partition(':')[0]}")
-    most, rounds = (10 * STEP, 1) if flags.small else (40 * STEP, 2)
+    most = 10 * STEP if flags.small else flags.rows
     method, passes = ("sketch", 2) if flags.sketch else ("exact", 1)
     clock = time.process_time if flags.cpu else time.perf_counter
 
     def best(call):
-        return min(forked(call, clock) for _ in range(rounds))
+        first = forked(call, clock)
+        return first if flags.small or first[0] > 1.5 else min(first, forked(call, clock))
 
     def fits(name, count):
         with tempfile.TemporaryDirectory() as folder:

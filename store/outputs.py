@@ -116,7 +116,7 @@ class _Parquet:
     def blocks(self) -> Iterator[_Block]:
         if not self.schema:
             return _plain_blocks(self.dataset, self.mapper)
-        return chain.from_iterable(map(self._carrying, self.dataset.files))
+        return chain.from_iterable(map(self._carrying, self.dataset.each_file()))
 
     def _carrying(self, file: RowFile) -> Iterator[_Block]:
         from eigenstream.store.formats.carried import rows_with_columns

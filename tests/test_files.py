@@ -45,6 +45,8 @@ def small_blocks(monkeypatch):
     for module in ("laid", "chunked", "tabular", "parquet"):
         monkeypatch.setattr(f"eigenstream.store.formats.{module}.BLOCK_VALUES", 20)
     monkeypatch.setattr("eigenstream.store.formats.csv._BLOCK", 1500)
+    monkeypatch.setattr("eigenstream.store.formats.parquet._FEW_COLUMNS", 1)
+    monkeypatch.setattr("eigenstream.store.formats.parquet._SLAB", 2000)
 
 
 @pytest.mark.parametrize("name", [name for name in FORMS if name.startswith("plain")])
@@ -83,7 +85,8 @@ def test_every_format_from_object_storage(saved, tmp_path, monkeypatch):
             storage.requests.clear()
             np.testing.assert_array_equal(read_all(f"s3://forms/{name}", shards=2), ROWS, name)
             assert own.is_dir() or sum(bool(span) for _, _, span in storage.requests) == 1, name
-        monkeypatch.setattr("eigenstream.store.formats.parquet._WHOLE_GROUP", 100)
+        monkeypatch.setattr("eigenstream.store.formats.parquet._FEW_COLUMNS", 1)
+        monkeypatch.setattr("eigenstream.store.formats.parquet._SLAB", 2000)
         np.testing.assert_array_equal(read_all("s3://forms/wide.parquet", shards=2), ROWS)
         es.PCA(3).fit(ROWS).result().save(tmp_path / "basis")
         out = "s3://forms/codes.parquet"
@@ -160,6 +163,7 @@ TABLES = ["t.parquet", "t.feather", "t.csv"]
         (NAMED.assign(price=0.5), "age:speed"),
         (NAMED[NAMED.columns[::-1]], tuple(NAMED.columns)),
         (UNNAMED, "0:5"),
+        (WIDE.add_prefix("layer:"), None),
         (WIDE.rename(columns={"e0": "a:b*'"}), ("a:b*'", "e1:e5")),
     ],
 )
@@ -178,6 +182,7 @@ def test_the_rows_among_other_columns(tmp_path, name, frame, column):
         (WIDE.assign(box=list(ROWS[:, :4])), "in doubt.* box, e0:e5"),
         (FRAME.assign(other=list(ROWS)), "in doubt.* other, v"),
         (pd.DataFrame({"input_ids": TOKENS, "id": 1}), "in doubt.* input_ids"),
+        (pd.DataFrame({"attention_mask": list(np.ones((9, 4), "i1"))}), "in doubt"),
         (UNNAMED, "column 6 holds whole numbers.* 0:6 for all, or 0:5"),
         (WIDE.assign(e3="none"), "column 'e3' holds neither numbers"),
     ],

@@ -17,7 +17,8 @@ from eigenstream.store.formats.limits import check_expansion, check_piece
 from eigenstream.store.formats.tabular import BatchTable
 from eigenstream.store.locations import is_far, read_ranges, reading, stamp
 
-_REACH = 1 << 16
+_REACH = 1 << 16  # bytes either side of where a header is expected
+_WINDOW = 1 << 25  # bytes of small batches that are read together
 _KIND = "an Arrow file"
 
 
@@ -60,12 +61,14 @@ class ArrowTable(BatchTable):
             yield file if local else pa.PythonFile(file, "r")
 
     def _checked(self, file: Any, wanted: Iterable[Message]) -> Iterator[Any]:
-        expanded = 0
+        expanded, start, window = 0, 0, pa.py_buffer(b"")
         for message in wanted:
-            if is_far(self.path):  # where it would be mapped
+            if is_far(self.path):  # or else it is mapped
                 check_piece(self.path, message.size, "record batch")
-            file.seek(message.offset)
-            data = file.read_buffer(message.size)
+            if not start <= message.offset <= start + window.size - message.size:
+                file.seek(start := message.offset)
+                window = file.read_buffer(min(max(message.size, _WINDOW), self._size - start))
+            data = window.slice(message.offset - start, message.size)
             if message.compressed:
                 size = expanded_size(message, memoryview(data).cast("B"))
                 expanded += size

@@ -1,13 +1,12 @@
 """What every format gives: a file's rows, and its other columns."""
 
-import shutil
-import tempfile
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -158,15 +157,6 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(shown if len(shown) <= 10 else [*shown[:6], "…", *shown[-3:]])
 
 
-@contextmanager
-def copied(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    """The rest of a stream in a temporary file, for a reader that jumps about."""
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy, 1 << 23)
-        copy.flush()
-        yield copy
-
-
 def cut_short(path: Path) -> InputError:
     return InputError(f"{path} was cut short or changed while it was being read")
 
@@ -179,5 +169,7 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
     except (EigenstreamError, ImportError, PermissionError, FileNotFoundError):
         raise
     except Exception as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:  # for a temporary file
+            raise
         cause = first_line(error)[:200]
         raise InputError(f"{path} is truncated or damaged, or is not {kind}: {cause}") from error

@@ -12,7 +12,7 @@ from eigenstream.store.formats.base import some
 
 _ABOUT_ROWS = re.compile(
     r"(|unnamed: \d+|__index_level_\d+__|level_\d+|y|row|key|fold|split"
-    r"|(.*[\W_])?(ids?|idx|index|indices|labels?|targets?|class|tokens?|mask))",
+    r"|(.*[\W_])?(ids?|idx|index|indices|labels?|targets?|class|tokens?|tags|mask))",
     re.IGNORECASE,
 )
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.DOTALL)
@@ -20,7 +20,7 @@ _NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.DOTALL)
 
 class Kind(Enum):
     VECTORS = auto()
-    INTEGER_LISTS = auto()  # wide enough to be token ids
+    INTEGER_LISTS = auto()  # which may be token ids or masks
     NUMBERS = auto()
     NULLS = auto()
     OTHER = auto()
@@ -42,11 +42,11 @@ def matching(path: Path, kinds: Mapping[str, Kind], patterns: Sequence[str]) -> 
     """The columns that names, ranges and globs stand for: one of vectors, or any of numbers."""
     names, chosen = list(kinds), list[str]()
     for pattern in patterns:
-        first, _, last = pattern.partition(":")
+        halves = ((pattern[:n], pattern[n + 1 :]) for n, mark in enumerate(pattern) if mark == ":")
         if pattern in kinds:
             found = [pattern]
-        elif first in kinds and last in kinds:
-            found = _between(names, first, last)
+        elif ends := next((pair for pair in halves if kinds.keys() >= set(pair)), None):
+            found = _between(names, *ends)
         else:
             found = [n for n in names if fnmatchcase(n, pattern) and not is_about_rows(n)]
             stems = {_stem(name) for name in found if kinds[name] is Kind.NUMBERS} - {
@@ -96,7 +96,7 @@ def evident(
         if len(nulls := [name for name, kind in kinds.items() if kind is Kind.NULLS]) == 1:
             return nulls  # a part in which every vector is missing
         raise InputError(f"{path} has no column of numeric vectors among {some(list(kinds))}")
-    wide = family or numbers
+    wide = family if 2 * len(family) > len(numbers) else numbers
     offers = sorted(lists) + ([_range(wide)] if len(wide) > 1 or not lists else [])
     raise InputError(
         f"{path} leaves in doubt which columns are the rows; pass --column with one of "

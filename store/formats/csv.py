@@ -3,7 +3,7 @@
 import gzip
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,7 +19,7 @@ from eigenstream.store.formats.columns import Kind
 from eigenstream.store.formats.heading import NULLS, read_heading
 from eigenstream.store.formats.limits import check_expansion
 from eigenstream.store.formats.tabular import BatchTable
-from eigenstream.store.locations import reading
+from eigenstream.store.locations import expect, reading
 from eigenstream.store.text import CODECS, MAX_RECORD
 
 _BLOCK = 1 << 23
@@ -60,6 +60,7 @@ class CsvTable(BatchTable):
     def _blocks(self) -> list[tuple[int, int]]:
         """Each block's bytes and rows. One pass finds them, and a shard then starts at its own."""
         blocks, rest, expanded, rows = list[tuple[int, int]](), b"", 0, 0
+        expect(self.path, _BLOCK)
         with _opened(self.path, self._heading.offset) as (file, stored):
             while True:
                 more = file.read(_BLOCK)
@@ -75,10 +76,19 @@ class CsvTable(BatchTable):
                 rest = data[end:]
 
     def _rows_in(self, block: bytes, first: int) -> int:
-        lines, quote = block.splitlines(), self.dialect.quote.encode()
-        if quote in block and (self.dialect.escape or any(line.count(quote) % 2 for line in lines)):
-            return len(self._parsed(block, first, self.stored[:1], ()))  # a cell has several lines
-        return len(lines) - sum(map(self.dialect.is_blank, (n for n in lines if n[:1] in b" ")))
+        """Lines are counted with no parsing, if each is one row."""
+        octets, dialect = np.frombuffer(block, np.uint8), self.dialect
+        ends, quotes = (np.flatnonzero(octets == ord(mark)) for mark in ("\n", dialect.quote))
+        starts = np.append(0, ends + 1)
+        starts = starts[starts < len(block)]
+        blank = np.isin(octets[starts], list(b"\r\n ")).any()  # as a line that begins so may be
+        split = len(quotes) and (dialect.escape or (np.searchsorted(quotes, ends) % 2).any())
+        returns = np.count_nonzero(octets == ord("\r")) - np.count_nonzero(
+            octets[ends - 1] == ord("\r")
+        )
+        if blank or split or returns:
+            return len(self._parsed(block, first, self.stored[:1], ()))
+        return len(starts)
 
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
         row, offset, blocks = 0, self._heading.offset, self._blocks
@@ -124,18 +134,16 @@ class CsvTable(BatchTable):
     def _vectors(self, cells: Any, name: str, first: int) -> Any:
         """Cells such as [1, 2] from a list, [1. 2.] from NumPy and {1,2} from PostgreSQL."""
         inner = pc.ascii_trim(cells, "[](){} \t\r\n")
-        inner = pc.if_else(pc.is_in(inner, pa.array(NULLS)), None, inner)
-        commas = pc.any(pc.match_substring(inner, ",")).as_py()
-        words = pc.split_pattern(inner, ",") if commas else pc.ascii_split_whitespace(inner)
+        absent = pc.is_in(pc.utf8_slice_codeunits(inner, 0, 8), pa.array(NULLS))
+        inner = pc.if_else(absent, None, inner) if absent.true_count else inner
         try:
-            values = pc.ascii_trim_whitespace(words.flatten()).cast(pa.float64())
+            return _lists(inner)
         except pa.ArrowInvalid as error:
             if (row := pc.index(pc.match_substring(inner, "..."), True).as_py()) >= 0:
                 cause = f"row {first + row} was shortened with '...'; save vectors with tolist()"
             else:
                 cause = f"column {name!r} holds more than vectors: {first_line(error)[:100]}"
             raise InputError(f"{self.path}: {cause}") from error
-        return pa.ListArray.from_arrays(words.offsets, values, mask=words.is_null())
 
     def _fault(self, message: str, first: int) -> InputError:
         if not (found := _FAULT.fullmatch(message)):
@@ -148,6 +156,17 @@ class CsvTable(BatchTable):
         value, name = cause.partition("invalid value ")[2][:60], self.stored[int(found[1])]
         hint = "; write one decimal mark, and no mark for thousands" if "," in value else ""
         return InputError(f"{place} has {value} in column {name!r}, which is not a number{hint}")
+
+
+def _lists(cells: Any) -> Any:
+    """Most often a comma and a space part the numbers, and then none needs trimming."""
+    if pc.any(pc.match_substring(cells[:1], ", ")).as_py():
+        with suppress(pa.ArrowInvalid):
+            return pc.split_pattern(cells, ", ").cast(pa.list_(pa.float64()))
+    commas = pc.any(pc.match_substring(cells, ",")).as_py()
+    words = pc.split_pattern(cells, ",") if commas else pc.ascii_split_whitespace(cells)
+    values = pc.ascii_trim_whitespace(words.flatten()).cast(pa.float64())
+    return pa.ListArray.from_arrays(words.offsets, values, mask=words.is_null())
 
 
 @contextmanager

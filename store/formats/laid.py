@@ -1,6 +1,8 @@
 """Arrays whose values lie uncompressed at a known place in a file, or in a member of a zip file."""
 
 import math
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +18,7 @@ from torch import Tensor
 from eigenstream.core.errors import InputError
 from eigenstream.store.arrays import tensor_of
 from eigenstream.store.formats.array import Array, sliced
-from eigenstream.store.formats.base import BLOCK_VALUES, RowFile, Run, copied, cut_short, decoding
+from eigenstream.store.formats.base import BLOCK_VALUES, RowFile, Run, cut_short, decoding
 from eigenstream.store.formats.limits import check_expansion
 from eigenstream.store.formats.raw import RawFile
 from eigenstream.store.locations import local_copy, reading
@@ -79,7 +81,9 @@ class LaidArray(Array):
         with ExitStack() as stack:
             source: Path | IO[bytes]
             if self.member:
-                source = stack.enter_context(copied(stack.enter_context(self._opened())))
+                source = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(stack.enter_context(self._opened()), source)
+                source.flush()
             else:
                 source = local_copy(self.path)
             try:

@@ -1,34 +1,34 @@
 """Parquet files, through pyarrow."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import accumulate, chain, groupby
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from eigenstream.store.formats.base import BLOCK_VALUES, Source, copied, decoding
+from eigenstream.store.formats.base import BLOCK_VALUES, Source, decoding
 from eigenstream.store.formats.limits import check_expansion
 from eigenstream.store.formats.tabular import BatchTable
 from eigenstream.store.formats.vectors import TEXT
 from eigenstream.store.locations import is_far, reading
 
-_WHOLE_GROUP = 1 << 27  # bytes of a row group that are fetched together, for many far columns
-_FEW_COLUMNS = 4
-_BUFFERS = 1 << 25  # bytes that the columns share
+_FEW_COLUMNS = 32  # which may be read side by side however large they are, at 3 MB or so each
+_SLAB = 1 << 25  # bytes of a row group's columns that may, however many they are
 
 
 @contextmanager
-def _opened(path: Path, *, copy: bool = False, **options: Any) -> Iterator[Any]:
-    with ExitStack() as stack:
-        source: Any = stack.enter_context(reading(path)) if is_far(path) else path
-        source = stack.enter_context(copied(source)) if copy else source
-        with (
-            decoding(path, "a Parquet file"),
-            pq.ParquetFile(source, page_checksum_verification=True, **options) as file,
-        ):
-            yield file
+def _opened(path: Path, **options: Any) -> Iterator[Any]:
+    with (
+        reading(path) if is_far(path) else nullcontext(path) as source,
+        decoding(path, "a Parquet file"),
+        pq.ParquetFile(source, page_checksum_verification=True, **options) as file,
+    ):
+        yield file
 
 
 class ParquetTable(BatchTable):
@@ -37,8 +37,8 @@ class ParquetTable(BatchTable):
             super().__init__(source, file.schema_arrow, file.metadata.num_rows)
             groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
             self._lengths = [group.num_rows for group in groups]
-            # For each column: its bytes once decoded, and as they are stored.
-            self._expanded, self._packed = Counter[str](), Counter[str]()
+            # For each column: its bytes once decoded.
+            self._expanded = Counter[str]()
             owners = [field.name for field in self.schema for _ in range(_leaves(field.type))]
             # Text that is stored as a dictionary is read as one, since it may expand without end.
             self._coded = {field.name for field in self.schema if field.type in TEXT}
@@ -46,7 +46,6 @@ class ParquetTable(BatchTable):
                 for leaf, name in enumerate(owners):
                     chunk = group.column(leaf)
                     self._expanded[name] += max(chunk.total_uncompressed_size, 4 * chunk.num_values)
-                    self._packed[name] += chunk.total_compressed_size
                     if name in self._coded and not _is_coded(chunk):
                         self._coded.remove(name)
 
@@ -68,28 +67,64 @@ class ParquetTable(BatchTable):
 
     def read(self, names: Sequence[str], start: int, size: int) -> Iterator[tuple[int, Any]]:
         """Batches of `size` rows, from the row group that holds `start`."""
-        # Columns are read side by side, through buffers, so that a huge row group is never held
-        # whole. From afar that would take many small requests.
-        scattered = is_far(self.path) and len(names) > _FEW_COLUMNS
-        packed = sum(self._packed[name] for name in names) * max(self._lengths, default=0)
-        whole = scattered and packed <= _WHOLE_GROUP * self.length
-        buffer = 0 if whole else max(min(_BUFFERS // len(names), 1 << 20), 1 << 16)
-        coded = [name for name in names if name in self._coded]
-        with _opened(
-            self.path,
-            copy=scattered and not whole,
-            pre_buffer=whole,
-            buffer_size=buffer,
-            read_dictionary=coded,
-        ) as file:
-            row = 0
+        row, slabs = 0, self._slabs(names)
+        with self._reader(slabs[0]) as file:
             for group, length in enumerate(self._lengths):
                 if row + length <= start:
                     row += length
                     continue
-                for batch in file.iter_batches(size, [group], names, use_threads=len(names) > 1):
+                if len(slabs) == 1:
+                    batches = file.iter_batches(size, [group], names, use_threads=len(names) > 1)
+                else:
+                    batches = self._spilled(file.metadata, group, slabs, size)
+                for batch in batches:
                     yield row, batch
                     row += len(batch)
+
+    def _reader(self, names: Sequence[str], metadata: Any = None) -> Any:
+        """Through buffers, so that a huge row group is never held whole.
+
+        From afar that would take a request for each of many small columns, so they come together.
+        """
+        together = is_far(self.path) and len(names) > 1 and self._in_group(names) <= 2 * _SLAB
+        return _opened(
+            self.path,
+            metadata=metadata,
+            pre_buffer=together,
+            buffer_size=0 if together else max(min(_SLAB // len(names), 1 << 20), 1 << 16),
+            read_dictionary=[name for name in names if name in self._coded],
+        )
+
+    def _in_group(self, names: Sequence[str]) -> int:
+        """About how many bytes these columns have in the largest row group."""
+        return self.expanded_size(names) * max(self._lengths, default=0) // max(self.length, 1)
+
+    def _slabs(self, names: Sequence[str]) -> list[list[str]]:
+        """The columns, in sets that can be read side by side in little memory."""
+        if len(names) <= _FEW_COLUMNS or self._in_group(names) <= 2 * _SLAB:
+            return [list(names)]
+        ends = accumulate(self._in_group([name]) for name in names)
+        slabs = groupby(zip(names, ends, strict=True), lambda pair: pair[1] // _SLAB)
+        return [[name for name, _ in slab] for _, slab in slabs]
+
+    def _spilled(
+        self, metadata: Any, group: int, slabs: list[list[str]], size: int
+    ) -> Iterator[Any]:
+        """A row group, decoded to temporary files a slab at a time, and mapped from there."""
+        columns: dict[str, Any] = {}
+        with tempfile.TemporaryDirectory(prefix="eigenstream-") as folder:
+            for number, names in enumerate(slabs):
+                step = max(size, 4 * BLOCK_VALUES * self.length // (self.expanded_size(names) + 1))
+                with self._reader(names, metadata) as file:
+                    batches = file.iter_batches(step, [group], names)
+                    if (first := next(batches, None)) is None:
+                        return
+                    with pa.ipc.new_stream(spill := f"{folder}/{number}", first.schema) as writer:
+                        for batch in chain([first], batches):
+                            writer.write_batch(batch)
+                table = pa.ipc.open_stream(pa.memory_map(spill)).read_all()
+                columns |= zip(table.column_names, table.columns, strict=True)
+            yield from pa.table(columns).to_reader(size)
 
 
 def _is_coded(chunk: Any) -> bool:

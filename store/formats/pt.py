@@ -36,7 +36,9 @@ def open_pt(source: Source) -> ArrayTable:
             ) from error
         if isinstance(saved, Mapping) and {"format", "streams"} <= saved.keys():
             raise InputError(f"{path} is an eigenstream state, not rows")
-        arrays = {name: _array(path, tensor, extents) for name, tensor in _tensors(saved, "")}
+        arrays = {
+            name: _array(path, tensor, extents) for name, tensor in _tensors(saved, "", set())
+        }
     return ArrayTable(source, arrays, "" if isinstance(saved, Tensor) else "tensor")
 
 
@@ -56,12 +58,13 @@ def _extents(path: Path, file: BinaryIO) -> dict[int, int]:
     return {member_offset(file, member): member.file_size for member in members}
 
 
-def _tensors(saved: Any, name: str, depth: int = 3) -> Iterator[tuple[str, Tensor]]:
+def _tensors(saved: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
     if isinstance(saved, Tensor):
         yield name or UNNAMED, saved
-    elif depth and isinstance(saved, Mapping | list | tuple):
+    elif isinstance(saved, Mapping | list | tuple) and id(saved) not in seen:
+        seen.add(id(saved))  # a pickle may hold one list many times, or within itself
         for key, inner in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
-            yield from _tensors(inner, f"{name}/{key}" if name else str(key), depth - 1)
+            yield from _tensors(inner, f"{name}/{key}" if name else str(key), seen)
 
 
 def _array(path: Path, tensor: Tensor, extents: Mapping[int, int]) -> LaidArray:

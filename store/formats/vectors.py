@@ -22,8 +22,8 @@ def kind_of(kind: Any) -> Kind:
     if pa.types.is_struct(kind) and {field.name for field in kind} == _SPARK:
         return Kind.VECTORS
     if isinstance(kind, _LISTS) and kind_of(inner := kind.value_type) is Kind.NUMBERS:
-        wide = pa.types.is_integer(inner) and inner.bit_width > 8
-        return Kind.INTEGER_LISTS if wide else Kind.VECTORS
+        whole = pa.types.is_integer(inner) or pa.types.is_boolean(inner)
+        return Kind.INTEGER_LISTS if whole else Kind.VECTORS
     if pa.types.is_null(kind):
         return Kind.NULLS
     tests = pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal
