@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from eigenstream.core.devices import moved
+from eigenstream.core.devices import load_solvers, moved
 from eigenstream.core.linalg.precision import isolated, refuse_non_finite
 
 Statistics = TypeVar("Statistics")
@@ -51,6 +51,7 @@ class Accumulator(ABC, Generic[Statistics]):
         try:
             with isolated():
                 if device != self.device:
+                    load_solvers(device)
                     self.__dict__ = {name: moved(part, device) for name, part in before.items()}
                     self.device, self.gradient = device, before.get("gradient")  # not a new one
                 self._add(batch, live)

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sysconfig
+import threading
 from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from functools import cache
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 CPU = torch.device("cpu")
+_FIRST_SOLVE = threading.Lock()
 
 
 def mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
@@ -40,6 +42,17 @@ def bytes_in(value: object) -> int:
     if isinstance(value, tuple):
         return sum(map(bytes_in, value))
     return value.nbytes if isinstance(value, Tensor) else 0
+
+
+@cache
+def load_solvers(device: torch.device) -> None:
+    """Call it before any thread of ours works on a device.
+
+    torch loads CUDA's solvers at their first use, and fails if two threads get there together.
+    """
+    if device.type == "cuda":
+        with _FIRST_SOLVE:
+            torch.linalg.cholesky_ex(torch.ones(1, 1, dtype=torch.float64, device=device))
 
 
 @cache

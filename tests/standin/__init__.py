@@ -24,6 +24,7 @@ another stream uses it, or pinned memory that the host overwrites while a device
 | `streams.py` | Streams, events, and what the host has waited for |
 | `races.py` | The check of each tensor's use by several streams |
 | `generators.py` | Seeded random numbers |
+| `solvers.py` | Their loading, which only one thread may do |
 | `tf32.py` | Rounding of float32 products |
 | `graphs.py` | Capture and replay |
 | `launches.py` | Triton's launches |

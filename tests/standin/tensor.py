@@ -5,7 +5,18 @@ from functools import cache
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tests.standin import copies, counts, devices, generators, graphs, races, streams, tf32, waits
+from tests.standin import (
+    copies,
+    counts,
+    devices,
+    generators,
+    graphs,
+    races,
+    solvers,
+    streams,
+    tf32,
+    waits,
+)
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LINALG = {"_linalg_eigh", "_linalg_svd", "linalg_pinv", "linalg_qr", "linalg_cholesky_ex"}
@@ -104,6 +115,7 @@ def run(operator, /, *args, **kwargs):
         streams.count_wait(cause, device)
         streams.current(device).finish()
     if name in _LINALG:
+        solvers.load()
         counts.note(f"linalg:{name.lstrip('_').removeprefix('linalg_')}")
 
     compute = _on_the_host(operator, name, args, kwargs)
