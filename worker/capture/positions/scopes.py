@@ -73,7 +73,8 @@ def _parameters(module: nn.Module) -> tuple[str, ...]:
 def _holders(model: nn.Module) -> Iterator[nn.Module]:
     """The model, and every module that it is a part of. Only the garbage collector knows those."""
     yield model
-    tables = (each.values() for each in gc.get_referrers(model) if isinstance(each, dict))
+    # The search is slow, so first look for a table of children. None has a child with no name.
+    tables = (t.values() for t in gc.get_referrers(model) if isinstance(t, dict) and "" not in t)
     if not any(all(issubclass(type(x), nn.Module | None) for x in table) for table in tables):
         return
     objects = gc.get_objects()
