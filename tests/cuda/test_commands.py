@@ -84,7 +84,8 @@ def test_fit_head_with_cross_entropy(tmp_path, cuda_server):
 @pytest.mark.parametrize("device", ["cpu", f"cuda:{torch.cuda.device_count() - 1}"])
 def test_a_server_computes_on_the_device_that_it_is_given(tmp_path, device, launches):
     np.save(tmp_path / "labels", FEATURES @ (weight := np.arange(20.0)))
-    with ServerProcess(tmp_path / "state", "--device", device) as server:
+    command = [sys.executable, "-m", "tests.cuda.without_health"]
+    with ServerProcess(tmp_path / "state", "--device", device, command=command) as server:
         head = fitted_head(
             tmp_path, server.address, "--memory", "selected", "--ridge", 0, "--workers", 1
         )
