@@ -1,0 +1,1 @@
+"""The public calls on a GPU, each beside its peers."""
