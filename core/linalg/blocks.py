@@ -5,7 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from eigenstream.core.devices import has_kernels
 from eigenstream.core.linalg.products import matmul
+
+# The kernel saves passes over the rows. Below this size launches take the time, and above this
+# rank arithmetic does, which most cards do faster in plain float32.
+_FUSED_VALUES, _FUSED_RANK = 1 << 24, 128
 
 
 def block_size(rows: Tensor) -> int:
@@ -34,5 +39,10 @@ def shifted_blocks(rows: Tensor, shift: Tensor, size: int) -> Iterator[Tensor]:
 
 def centred_codes(rows: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
     """(rows − mean)·basisᵀ, in the mean's type."""
+    large = rows.numel() >= _FUSED_VALUES and len(basis) <= _FUSED_RANK and rows.stride(1) == 1
+    if large and mean.dtype == torch.float32 and has_kernels(rows.device):
+        from eigenstream.core.kernels.codes import fused_codes
+
+        return fused_codes(rows, mean, basis)
     blocks = shifted_blocks(rows, mean, block_size(rows))
     return torch.cat([matmul(block, basis.T) for block in blocks])[: len(rows)]

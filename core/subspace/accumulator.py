@@ -35,23 +35,26 @@ class _Unsettled:
     work: Any  # from `_begin`
     figures: Reading  # the mask, and the figures from `_begin`
 
-    def counted(self) -> tuple[Tensor, int]:
-        """Which rows count, and how many more would if they were finite."""
+    def counted(self) -> tuple[Tensor, int, int]:
+        """Which rows count, how many they are, and how many more would if they were finite."""
         mask, figures = self.figures.get()
-        marked = (
-            torch.ones(len(self.rows), dtype=torch.bool, device="cpu") if mask is None else mask
-        )
-        if figures.lengths[..., marked].isfinite().all():
-            return marked, 0
-        counted = marked & finite_rows(self.rows.flatten(1)).cpu()  # a length may only overflow
-        return counted, int((marked ^ counted).sum())
+        # In NumPy, since every hook comes here, and torch would wake its threads.
+        marked = np.ones(len(self.rows), bool) if mask is None else mask.numpy()
+        counted = marked
+        if not figures.finite(marked):  # a length may only have overflowed
+            counted = marked & finite_rows(self.rows.flatten(1)).numpy(force=True)
+        count = int(np.count_nonzero(counted))
+        return torch.from_numpy(counted), count, int(np.count_nonzero(marked)) - count
 
 
 @dataclass(frozen=True)
 class Figures:
     """What the host hears of a batch."""
 
-    lengths: Tensor  # of each row, on the last axis. They are finite only if the row is.
+    size: Tensor  # of each row. It is finite only if the row is.
+
+    def finite(self, marked: NDArray[np.bool_]) -> bool:
+        return bool(np.isfinite(self.size.double().numpy()[marked]).all())
 
 
 class SummaryAccumulator(Accumulator[Summary]):
@@ -77,7 +80,7 @@ class SummaryAccumulator(Accumulator[Summary]):
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        return self._counted + (int(self._unsettled.counted()[0].sum()) if self._unsettled else 0)
+        return self._counted + (self._unsettled.counted()[1] if self._unsettled else 0)
 
     @property
     def unsettled(self) -> bool:
@@ -119,8 +122,7 @@ class SummaryAccumulator(Accumulator[Summary]):
             self.__dict__ = vars(settled)
 
     def _settle(self, batch: _Unsettled) -> None:
-        counted, dropped = batch.counted()
-        count, figures = int(counted.sum()), batch.figures.get()[1]
+        (counted, count, dropped), figures = batch.counted(), batch.figures.get()[1]
         self._unsettled, self.dropped = None, self.dropped + dropped
         if count and batch.work and not dropped and (verdict := self._judge(figures, count)):
             self._fade_by(count)

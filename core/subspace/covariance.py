@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from eigenstream.core.devices import fast_bfloat16
+from eigenstream.core.devices import CPU, fast_bfloat16
 from eigenstream.core.linalg.moments import moment_sums, rough_mean, sample
 from eigenstream.core.linalg.precision import fits_float32, working_type
 from eigenstream.core.subspace.accumulator import SummaryAccumulator
@@ -19,6 +19,7 @@ RESOLVED_SHARE = 1e-3
 # typical row. Over this many rows, a variance of that share of such a row is good to about 1e-3.
 _BFLOAT16_SHARE, _BFLOAT16_ROWS = 1e-2, 1 << 15
 _BFLOAT16_WIDTH = 1024  # from which its products repay the conversions
+_GPU_WIDTH = 128  # up to which a GPU sums in float64 in less time than a proof takes
 
 
 class Covariance(SummaryAccumulator):
@@ -43,11 +44,12 @@ class Covariance(SummaryAccumulator):
         self._sum, self._counted = statistics, statistics.count
 
     def _piece_size(self) -> int:
-        return max(1 << 16, 32 * self.width)  # each piece costs several passes over d×d sums
+        """Each piece costs several passes over d×d sums and, on a GPU, a wait."""
+        return max(1 << 16, 32 * self.width, 0 if self.device == CPU else (1 << 26) // self.width)
 
     def _take(self, rows: Tensor, finite: bool) -> int:
         # A proof waits for the device, which rows that are known to be finite need not do.
-        provable = rows.ndim == 2 and (rows.is_cpu or not finite)
+        provable = rows.ndim == 2 and (rows.is_cpu or (not finite and self.width > _GPU_WIDTH))
         narrow = provable and working_type(rows.dtype) == torch.float32
         for dtype in self._narrow_types(rows) if narrow else ():
             if not fits_float32(float((piece := dense_summary(rows, dtype)).variance)):

@@ -13,13 +13,20 @@ from eigenstream.core.linalg.blocks import block_size
 from eigenstream.core.linalg.precision import isolated, refuse_non_finite
 from eigenstream.core.linalg.products import new_rows
 from eigenstream.core.method import Contribution
-from eigenstream.core.subspace.methods import SeededSketch, SummaryRule
+from eigenstream.core.subspace.methods import SummaryRule
 from eigenstream.core.subspace.result import Subspace
-from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceSettings, sketch_height
+from eigenstream.core.subspace.settings import (
+    ROWS_FOR_2K,
+    ROWS_FOR_3K,
+    SubspaceSettings,
+    sketch_height,
+)
 from eigenstream.core.subspace.sketch import Sketch
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.core.subspace.weighted import Tally, refuse_marked, unusable
 from eigenstream.core.transfers import to_device
+
+_LEAST_SAMPLE = 1 << 16  # rows, which a GPU scans in the time that it takes to ask
 
 
 def golden_order(count: int, start: int, stop: int) -> list[int]:
@@ -68,7 +75,7 @@ def fit(
         rows = new_rows(rows, *rows.shape).copy_(rows)
     accumulator.restore(summary := _sketched(rows, weights, settings, short, seed))
     draft = method.draft({"": Contribution(summary)}, None)
-    size = max(1 << 14, (1 << 21) // settings.rank)  # about two million codes
+    size = max(1 << 14, (1 << (21 if rows.is_cpu else 26)) // settings.rank)  # so many codes
     codes = method.measure(draft, rows.split(size), () if weights is None else weights.split(size))
     subspace = method.refine({"": Contribution(summary, measurement=codes)}, None, draft)
     return method, accumulator, subspace
@@ -87,7 +94,11 @@ def _batches(rows: Tensor, weights: Tensor | None, size: int) -> Iterator[Batch]
 def _sketched(
     rows: Tensor, weights: Tensor | None, settings: SubspaceSettings, short: bool, seed: int
 ) -> Summary:
-    """One pass or, for `short` rows, a start on a sample and three passes."""
+    """One pass or, for `short` rows, a start on a sample and three passes.
+
+    A GPU scans all the rows in the time that a few rounds take to end. So it starts on a large
+    sample, and then makes its one pass as one round.
+    """
 
     def read(sketch: Sketch, size: int, most: int | None = None) -> Sketch:
         try:
@@ -97,13 +108,16 @@ def _sketched(
             refuse_non_finite(rows)  # names the first such row of all, and not of the piece
         return sketch
 
-    sketch: Sketch = SeededSketch(settings, seed)
     size = max(4 * piece_rows(settings), block_size(rows))
     count = len(rows) if weights is None else int(weights.count_nonzero())
+    if not (short or rows.is_cpu) and weights is None:
+        sample = max(_LEAST_SAMPLE, ROWS_FOR_2K * settings.rank, count // 8)
+        sketch = read(Sketch(settings, seed, one_round=True), sample, most=1)
+        return read(sketch.again(last=True), count).snapshot()
     if not short or count < 3 * settings.height:  # so few are only held, and lose nothing
-        return read(sketch, size).snapshot()
+        return read(Sketch(settings, seed), size).snapshot()
     # The start needs only a few rows for each of the sketch's.
-    sketch = read(sketch, max(6 * settings.height, 1536), most=1)
+    sketch = read(Sketch(settings, seed), max(6 * settings.height, 1536), most=1)
     for last in (False, False, True):
         sketch = read(sketch.again(last=last), size)
     return sketch.snapshot()

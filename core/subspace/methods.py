@@ -103,21 +103,13 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
         return FusedUpdate(self.settings.step or polar.GAIN)
 
 
-class SeededSketch(Sketch):
-    """Each seed draws other test matrices."""
-
-    def __init__(self, settings: SubspaceSettings, seed: int) -> None:
-        super().__init__(settings)
-        self._seed = hash((self._seed, seed)) if seed else self._seed
-
-
 class SummaryRule(SubspaceMethod):
     """Workers push a sketch or a covariance of all their rows. The answer is an eigensolve."""
 
     def accumulator(self, seed: int = 0) -> Accumulator[Summary]:
         settings = self.settings
         if not settings.exact:
-            return SeededSketch(settings, seed)
+            return Sketch(settings, seed)
         # Each of the fewest components that hold a share is above what that share leaves over.
         checked = 0 if (settings.share or 1) <= 1 - RESOLVED_SHARE else settings.rank
         float64 = settings.method == "exact"

@@ -17,6 +17,8 @@ from eigenstream.core.subspace.lost import LOST_ROWS, draw_labels, draw_signs, s
 
 # Each row of data has these codes: its random signs, a one, and its product with the test matrix.
 SIGNS, ONE, CODES = slice(LOST_ROWS), slice(LOST_ROWS, LOST_ROWS + 1), slice(LOST_ROWS + 1, None)
+_ROUNDING = 1.03  # bfloat16's may take this factor off a row's energy
+_BLOCK_ROWS = 1 << 16  # in one product. A tensor core rounds its long sums towards zero.
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,20 @@ class Sums:
 
 @dataclass(frozen=True)
 class Scan:
-    """A batch's sums, and each row's length before and after the test matrix."""
+    """A batch's sums, and the most energy that one of its rows has outside the test matrix."""
 
     sums: Sums
-    lengths: Tensor
-    code_lengths: Tensor
+    unseen: Tensor
+
+    @classmethod
+    def of(cls, cross: Tensor, gram: Tensor, squares: Tensor, code_lengths: Tensor) -> Scan:
+        """`squares` are the rows' squared lengths."""
+        count, energy = squares.shape[-1], squares.sum(-1, dtype=torch.float64)
+        unseen = squares.addcmul(code_lengths, code_lengths, value=-_ROUNDING).amax(-1)
+        return cls(Sums(count, float(count), energy, cross, gram), unseen)
+
+    def __add__(self, other: Scan) -> Scan:
+        return Scan(self.sums + other.sums, self.unseen.maximum(other.unseen))
 
     def counting(self, count: int) -> Sums:
         """The sums, once it is known how many of the rows their mask let through."""
@@ -61,12 +72,17 @@ def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, test_matrix: Tensor, 
     wide = torch.promote_types(working_type(rows.dtype), test_matrix.dtype)
     if rows.is_cpu and rows.ndim == 2 and mask is None:
         return _blocked_scan(rows, shift.to(wide), test_matrix, seed)
+    size = min(block_size(rows), _BLOCK_ROWS)
+    if mask is None and len(rows) > size:
+        blocks = enumerate(rows.split(size))
+        scans = (scan(block, None, shift, test_matrix, hash((seed, n))) for n, block in blocks)
+        return reduce(Scan.__add__, scans)
     centre = centred
     if wide == torch.float32 and has_kernels(rows.device):
         from eigenstream.core.kernels.scan import fused_centred as centre
-    block, lengths, total = centre(rows, mask, shift.to(wide), test_matrix.dtype)
+    block, squares, total = centre(rows, mask, shift.to(wide), test_matrix.dtype)
     ones = block.new_ones(len(rows)) if mask is None else mask
-    found = scan_block(block, ones, lengths, test_matrix, seed)
+    found = scan_block(block, ones, squares, test_matrix, seed)
     found.sums.cross[..., LOST_ROWS, :] = total  # from before the rounding, which may have a bias
     return found
 
@@ -74,14 +90,14 @@ def scan(rows: Tensor, mask: Tensor | None, shift: Tensor, test_matrix: Tensor, 
 def centred(
     rows: Tensor, mask: Tensor | None, shift: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """rows − shift as `dtype`, and zero outside the mask; their lengths; and their sum."""
+    """rows − shift as `dtype`, and zero outside the mask; their squared lengths; and their sum."""
     block = (rows.to(shift.dtype) - shift).movedim(0, -2)
     block = block if mask is None else block.where(mask[:, None], 0)
-    return block.to(dtype), torch.linalg.vector_norm(block, dim=-1), block.sum(-2)
+    return block.to(dtype), torch.linalg.vector_norm(block, dim=-1).square(), block.sum(-2)
 
 
 def scan_block(
-    block: Tensor, ones: Tensor, lengths: Tensor, test_matrix: Tensor, seed: int
+    block: Tensor, ones: Tensor, squares: Tensor, test_matrix: Tensor, seed: int
 ) -> Scan:
     """`scan` of shifted rows in three products. A row's `ones` is the root of its weight."""
     *streams, count, _ = block.shape
@@ -90,10 +106,9 @@ def scan_block(
     every = torch.cat([*(part.expand(*streams, -1, -1) for part in shared), codes], -1)
     exact = every if every.dtype == torch.bfloat16 else every.double()
     small = wide_matmul(exact.mT, exact)
-    energy = torch.linalg.vector_norm(lengths, dim=-1, dtype=torch.float64).square()
     cross = wide_matmul(every.mT, block)
-    sums = Sums(count, float(count), energy, cross, small[..., LOST_ROWS:])
-    return Scan(sums, lengths, torch.linalg.vector_norm(codes, dim=-1, dtype=cross.dtype))
+    code_lengths = torch.linalg.vector_norm(codes, dim=-1, dtype=cross.dtype)
+    return Scan.of(cross, small[..., LOST_ROWS:], squares, code_lengths)
 
 
 def _blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, seed: int) -> Scan:
@@ -125,6 +140,5 @@ def _blocked_scan(rows: Tensor, shift: Tensor, test_matrix: Tensor, seed: int) -
     small = torch.cat([signed_sums(code_sums), gram(code.T)])
     rest = signed_sums(by_label), by_label.sum(0, keepdim=True)
     large = torch.cat([*(part.to(wide) for part in rest), reduce(Tensor.add_, cross)])
-    lengths = torch.cat(norms)[:count]
-    sums = Sums(count, float(count), lengths.double().square().sum(), large, small)
-    return Scan(sums, lengths, torch.linalg.vector_norm(code[:count, 1:], dim=1))
+    squares = torch.cat(norms)[:count].double().square()
+    return Scan.of(large, small, squares, torch.linalg.vector_norm(code[:count, 1:], dim=1))

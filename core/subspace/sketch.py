@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from eigenstream.core.devices import CPU
 from eigenstream.core.linalg.draws import noise
 from eigenstream.core.linalg.moments import rough_mean
 from eigenstream.core.linalg.precision import fits_float32, isolated, working_type
@@ -60,18 +61,19 @@ class Sketch(SummaryAccumulator):
     """Keeps p×d numbers a few times over, however many rows it sees.
 
     Where batches are shuffled, each is a fair sample, so none needs a second look, and p is lower.
+    In `one_round` the test matrix moves only for a surprise.
     """
 
     _round: _Round  # once `_aimed`
-    _aimed = _one_round = False
+    _aimed = False
     _unit = 1.0  # what a row of the latest piece weighs. Every weight in here is a multiple of it.
 
-    def __init__(self, settings: SubspaceSettings) -> None:
+    def __init__(self, settings: SubspaceSettings, seed: int = 0, one_round: bool = False) -> None:
         super().__init__(settings.width, 3 * settings.height, settings.half_life)
-        self._settings = settings
+        self._settings, self._one_round = settings, one_round
         self._sealed = Summary.empty(settings.width)
         self._open: Sums | None = None
-        self._seed = 1 << 30
+        self._seed = hash((1 << 30, seed)) if seed else 1 << 30
 
     def restore(self, statistics: Summary) -> None:
         self._sealed, self._counted = statistics, statistics.count
@@ -89,9 +91,9 @@ class Sketch(SummaryAccumulator):
         Only the `last` step's rounding reaches the result.
         """
         self.flush()
-        after = Sketch(self._settings)
+        after = Sketch(self._settings, one_round=True)
         after._round, after._seed = self._round, self._seed
-        after._aimed = after._one_round = after._shuffled = True
+        after._aimed = after._shuffled = True
         after._aim(
             condensed(self._with_sealed(self._recent()), self._height), self.count if last else LONG
         )
@@ -119,6 +121,8 @@ class Sketch(SummaryAccumulator):
         return min(rows, 2 * self._span, _LONGEST_ROUND)
 
     def _piece_size(self) -> int:
+        if self._shuffled and self.device != CPU:  # where each verdict is a wait
+            return _LONGEST_ROUND
         rows = min(max(self._round_size(), 1024), _LONGEST_PIECE) if self._shuffled else _PIECE
         return max(_LEAST_SHUFFLED_ROUND * self._height, int(rows))
 

@@ -78,7 +78,7 @@ class Summary:
 
 def energy(rows: Tensor) -> Tensor:
     """The sum of a matrix's squares."""
-    return rows.square().sum((-2, -1))
+    return torch.linalg.vector_norm(rows, dim=(-2, -1)).square()
 
 
 def refuse_overflow(variance: Tensor, dtype: torch.dtype) -> None:

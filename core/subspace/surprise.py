@@ -41,7 +41,8 @@ class Verdict:
 class Findings(Figures):
     """What a verdict needs. It is small, so that it is quick to copy from a device."""
 
-    code_lengths: Tensor
+    size: Tensor  # here the energy of all the rows that count
+    unseen: Tensor  # the most energy that one row has outside the test matrix
     found: Tensor  # the energy along each row of the test matrix
     overlaps: Tensor  # of each scout's codes with each row's
     variances: Tensor  # that the matrix's rows had when it was aimed
@@ -51,18 +52,21 @@ class Findings(Figures):
         gram = scan.sums.gram[..., CODES, 1:]
         overlaps = gram[..., -scouts_among(gram.shape[-1]) :, :]
         found = gram.diagonal(dim1=-2, dim2=-1)
-        return cls(scan.lengths, scan.code_lengths, found, overlaps, matrix.variances)
+        return cls(scan.sums.energy, scan.unseen, found, overlaps, matrix.variances)
+
+    def finite(self, marked: NDArray[np.bool_]) -> bool:
+        return bool(np.isfinite(self.size.numpy()).all())
 
     @np.errstate(all="ignore")  # rows that are not finite fail each test
     def verdict(
         self, matrix: TestMatrix, count: int, rank: int, weight: float, usual: Array | None
     ) -> Verdict:
         """For `count` rows, after others of this `weight`, of which the matrix `usual`ly missed."""
-        parts = self.lengths, self.code_lengths, self.found, self.overlaps, self.variances
-        lengths, code_lengths, found, overlaps, variances = (p.double().numpy() for p in parts)
+        parts = self.size, self.unseen, self.found, self.overlaps, self.variances
+        energy, unseen, found, overlaps, variances = (p.numpy().astype(np.float64) for p in parts)
         (height, width), dtype = matrix.rows.shape[-2:], matrix.rows.dtype
-        scouts, energies = scouts_among(height), lengths**2
-        variance = energies.sum(-1, keepdims=True) / count + 1e-290
+        scouts, unseen = scouts_among(height), unseen[..., None]
+        variance = energy[..., None] / count + 1e-290
         rounding = 100 * torch.finfo(working_type(dtype)).eps ** 2 * variance  # ten times over
         found = found / count + rounding
         missed = found[..., -scouts:].mean(-1, keepdims=True)
@@ -71,7 +75,6 @@ class Findings(Figures):
             usual = missed = missed * (1 + overfit) if overfit <= 1 else variance / width
 
         expected = np.concatenate([np.maximum(variances, usual), usual.repeat(scouts, -1)], -1)
-        unseen = energies - 1.03 * code_lengths**2  # 3% is for bfloat16's rounding
         last = weight * expected[..., rank - 1 : rank]
         bearable = np.maximum(ROW_OUTLIER_RATIO * width * usual, ROW_OUTLIER_SHARE * last)
         rise = float((missed / usual).max())

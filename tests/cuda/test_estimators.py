@@ -1,13 +1,17 @@
 """`PCA`, `MemoryClassifier` and `MemoryRegressor` on CUDA tensors."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
 import eigenstream as es
+from eigenstream.core.devices import load_solvers
 from tests import truth
 from tests.cuda.moves import MOVES
+from tests.standin import counts, solvers
 
 ROWS = truth.decaying_rows(9000, 200)
 FEATURES, LABELS = map(torch.from_numpy, truth.blobs(1500, 20, 4))
@@ -26,6 +30,30 @@ def test_pca(dtype, method, launches):
     assert truth.excess(pca.components_.cpu(), rows) < 5e-4
     if method == "sketch" and dtype != torch.float64:
         launches.include("centre_kernel")
+
+
+@pytest.mark.parametrize("strong", [0, 3])
+def test_pca_starts_on_a_sample_and_finds_the_rows_that_it_lacks(strong, launches):
+    rows = truth.decaying_rows(140_000, 128).float()
+    rows[1 : 1 + 3 * strong : 3] = 60 * torch.randn(strong, 128)  # the sample is every third row
+    on_card = rows.cuda()
+    counts.reset()
+    pca = es.PCA(6, method="sketch").fit(on_card)
+    assert counts.total("linalg:eigh") <= 8
+    assert truth.excess(pca.components_.cpu(), rows) < 1e-4
+    codes = (rows.double() - pca.mean_.cpu()) @ pca.components_.cpu().double().T
+    np.testing.assert_allclose(pca.explained_variance_.cpu(), codes.var(0), rtol=1e-5)
+    assert (pca.transform(on_card).cpu() - codes).norm() < 2e-6 * codes.norm()
+    launches.include("centre_kernel", "codes_kernel")
+
+
+def test_two_threads_may_make_the_first_fits_together():
+    solvers.loaded.clear()
+    load_solvers.cache_clear()
+    with ThreadPoolExecutor(2) as pool:
+        fits = pool.map(lambda _: es.PCA(4, method="exact").fit(ROWS[:300].cuda()), range(2))
+    for pca in fits:
+        assert truth.excess(pca.components_.cpu(), ROWS[:300]) < 1e-6
 
 
 def test_the_classifier():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from eigenstream.core.kernels import head, update
+from eigenstream.core.kernels.codes import fused_codes
 from eigenstream.core.kernels.scan import fused_centred
 from eigenstream.core.linalg import gram_schmidt, polar
 from tests.standin.interpreter import allow_runtime_bounds
@@ -32,11 +33,11 @@ def normal(*shape, seed=0):
 def test_centring(shape, dtype, products, tolerance):
     rows = (normal(*shape[::-1]) * 9 + 100).to(dtype).permute(*range(len(shape))[::-1])
     shift = (normal(*shape[1:], seed=1) + 90).float()
-    block, lengths, total = fused_centred(rows.to(DEVICE), None, shift.to(DEVICE), products)
+    block, squares, total = fused_centred(rows.to(DEVICE), None, shift.to(DEVICE), products)
     true = (rows.double() - shift).movedim(0, -2)
     assert (block.shape, block.dtype) == (true.shape, products)
     assert error(block, true) < tolerance
-    assert error(lengths, true.norm(dim=-1)) < 1e-6
+    assert error(squares, true.square().sum(-1)) < 1e-6
     assert error(total, true.sum(-2)) < 1e-6
 
 
@@ -45,10 +46,10 @@ def test_centring_hides_masked_rows_and_shows_other_non_finite_ones():
     rows, keep = normal(100, 70).float(), torch.arange(100) % 5 > 0
     rows[~keep], rows[1, 69], rows[99, 0] = torch.nan, torch.nan, -torch.inf
     given = (x.to(DEVICE) for x in (rows, keep, torch.ones(70)))
-    block, lengths, total = (x.cpu() for x in fused_centred(*given, torch.float32))
+    block, squares, total = (x.cpu() for x in fused_centred(*given, torch.float32))
     assert not block[~keep].any()
-    assert not lengths[~keep].any()
-    assert (~lengths.isfinite()).nonzero().flatten().tolist() == [1, 99]
+    assert not squares[~keep].any()
+    assert (~squares.isfinite()).nonzero().flatten().tolist() == [1, 99]
     assert error(total[1:69], (rows[keep].double() - 1).sum(0)[1:69]) < 1e-6
 
 
@@ -59,6 +60,23 @@ def test_centring_reaches_past_two_to_the_31_elements():
     block, _, total = fused_centred(rows, None, torch.zeros(4096, device=DEVICE), torch.bfloat16)
     assert torch.equal(block[-64:].cpu(), tail)
     assert error(total, tail.double().sum(0)) < 1e-6
+
+
+@pytest.mark.parametrize(("count", "width", "rank"), [(1, 1, 1), (130, 300, 5), (9, 4096, 70)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_codes(count, width, rank, dtype):
+    rows = (normal(2 * count, width) * 9 + 100).to(dtype)
+    mean, basis = (normal(width, seed=1) + 90).float(), normal(rank, width, seed=2).float().abs()
+    found = fused_codes(rows.to(DEVICE)[::2], mean.to(DEVICE), basis.to(DEVICE))
+    assert error(found, (rows[::2].double() - mean) @ basis.double().T) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_codes_show_the_rows_that_are_not_finite():
+    rows = normal(200, 70).float()
+    rows[1, 69], rows[199, 0] = torch.nan, -torch.inf
+    found = fused_codes(*(x.to(DEVICE) for x in (rows, torch.ones(70), torch.ones(3, 70))))
+    assert (~found.isfinite()).any(1).nonzero().flatten().tolist() == [1, 199]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from eigenstream.core.kernels import head, scan, update
+from eigenstream.core.kernels import codes, head, scan, update
 from eigenstream.core.linalg.gram_schmidt import DECAY, PANEL
 
 SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}  # the smallest of the sm_8x cards, and an H100
@@ -28,6 +28,16 @@ def _scans():
 
 VARIANTS = {
     **dict(_scans()),
+    **{
+        f"codes_kernel[{rows}]": (
+            codes.codes_kernel,
+            "*fp32",
+            {"rows_ptr": f"*{rows}"},
+            codes.TILE,
+            codes.LAUNCH,
+        )
+        for rows in ("bf16", "fp32")
+    },
     **{
         kernel.__name__: (kernel, "*fp32", FLOATS, {"TILE": update.TILE}, update.LAUNCH)
         for kernel in (

@@ -1,7 +1,7 @@
 """Triton's launches. They are checked as on a card, and then run in Triton's interpreter.
 
-The scan's kernel runs as torch code instead, since the interpreter is too slow for whole batches.
-`tests/kernels/checks.py` tests the kernel itself.
+Those over whole batches run as torch code instead, since the interpreter is too slow for them.
+`tests/kernels/checks.py` tests the kernels themselves.
 """
 
 import ctypes
@@ -57,13 +57,17 @@ def _launch(function, *args, grid, warmup, **kwargs):
     graphs.record(step)
 
 
-def _centre(rows, mask, shift, block, lengths, totals, *_, **__):
-    """All the rows go into the first of the partial sums."""
+def _centre(rows, mask, shift, block, squares, totals, *_, **__):
+    """Everything goes into the first of the partial sums."""
     shifted = rows.float().transpose(0, 1) - shift[..., None, :]
     shifted = shifted if mask is None else shifted.where(mask[:, None], 0)
     block.copy_(shifted.view_as(block))
-    lengths.copy_(shifted.norm(dim=-1).view_as(lengths))
+    squares.zero_()[..., 0, :] = shifted.square().sum(-1).view_as(squares[..., 0, :])
     totals.zero_()[..., 0, :] = shifted.sum(1).view_as(shift)
 
 
-_IN_TORCH = {"centre_kernel": _centre}
+def _codes(rows, mean, basis, out, *_, **__):
+    out.copy_((rows.float() - mean) @ basis.T)
+
+
+_IN_TORCH = {"centre_kernel": _centre, "codes_kernel": _codes}
