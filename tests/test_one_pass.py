@@ -10,7 +10,7 @@ import torch
 
 import eigenstream as es
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.devices import bytes_in
+from eigenstream.core.devices import CPU, bytes_in, fast_bfloat16
 from eigenstream.core.errors import InputError
 from eigenstream.core.method import Contribution
 from eigenstream.proto import service_pb2 as pb
@@ -175,11 +175,13 @@ def test_a_change_late_in_a_long_stream(kind, batch):
     np.testing.assert_allclose(pca.explained_variance_, along, rtol=0.02)
 
 
-def test_a_stream_holds_fifteen_floats_for_each_component_and_channel():
+def test_a_stream_holds_fourteen_floats_for_each_component_and_channel():
+    """And two more where its test matrix cannot be in bfloat16."""
     accumulator, width, held = summary_rule(2048, 64).accumulator(), 2048, []
-    for topic in range(4):
-        mixing = torch.randn(400, width, generator=torch.Generator().manual_seed(topic))
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(4):
+        mixing = torch.randn(300, width, generator=generator)
         for _ in range(2):
-            accumulator.add(Batch(torch.randn(1024, 400) @ mixing))
+            accumulator.add(Batch(torch.randn(1024, 300, generator=generator) @ mixing))
             held.append(sum(map(bytes_in, vars(accumulator).values())))
-    assert 12 < max(held) / 4 / 64 / width <= 15
+    assert 13 < max(held) / 4 / 64 / width - (0 if fast_bfloat16(CPU) else 2) <= 14

@@ -78,7 +78,8 @@ class Summary:
 
 def energy(rows: Tensor) -> Tensor:
     """The sum of a matrix's squares."""
-    return torch.linalg.vector_norm(rows, dim=(-2, -1)).square()
+    length: Tensor = torch.linalg.vector_norm(rows, dim=(-2, -1))  # which copies nothing
+    return length.square()
 
 
 def refuse_overflow(variance: Tensor, dtype: torch.dtype) -> None:
