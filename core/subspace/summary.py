@@ -46,7 +46,7 @@ class Summary:
     def of(cls, rows: Tensor) -> Summary:
         """The lossless summary of a few rows: themselves, centred."""
         origin = rows[0].double()  # taking a row off makes constant columns exactly zero
-        shifted = rows - origin
+        shifted = rows.to(torch.float64, copy=True).sub_(origin)
         offset = shifted.mean(0)
         factor = shifted.sub_(offset).div_(math.sqrt(len(rows))).movedim(0, -2)
         return cls(len(rows), float(len(rows)), origin + offset, energy(factor), factor)
