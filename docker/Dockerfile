@@ -1,7 +1,7 @@
 # Build from the repository's root. For GPUs, add --build-arg DEVICE=cuda.
 ARG DEVICE=cpu
 
-FROM python:3.11-slim-bookworm AS build
+FROM python:3.14-slim-trixie AS build
 ARG DEVICE
 # The default build of torch is for CUDA, and several GB larger than the one in this index.
 ARG CPU_INDEX=https://download.pytorch.org/whl/cpu
@@ -9,11 +9,11 @@ ARG VENV=/opt/eigenstream
 WORKDIR /source
 RUN python3 -m venv "$VENV" \
     && if [ "$DEVICE" = cpu ] && [ -n "$CPU_INDEX" ]; then export PIP_INDEX_URL="$CPU_INDEX"; fi \
-    && "$VENV/bin/pip" install --no-cache-dir torch==2.13.0
+    && "$VENV/bin/pip" install --no-cache-dir torch==2.16.0
 COPY . .
 RUN "$VENV/bin/pip" install --no-cache-dir ".[parquet]"
 
-FROM python:3.11-slim-bookworm AS runtime-cpu
+FROM python:3.14-slim-trixie AS runtime-cpu
 
 FROM runtime-cpu AS runtime-cuda
 # Triton compiles a small C launcher at run time. Debian drops old versions, so none is pinned.

@@ -5,7 +5,7 @@ set -eu
 tools=build/protoc
 if ! "$tools/bin/python" -c 'import grpc_tools' 2>/dev/null; then
     python3 -m venv "$tools"
-    "$tools/bin/pip" install -q grpcio-tools==1.66.2
+    "$tools/bin/pip" install -q grpcio-tools==1.80.0
 fi
 mkdir -p "$1"
 "$tools/bin/python" -W ignore -m grpc_tools.protoc -Ieigenstream/proto=proto \
