@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +29,6 @@ from eigenstream.store.results import Result
 from eigenstream.worker.capture.hooks import Hooks, eagerly, recomputing
 from eigenstream.worker.capture.layers import tensor_in
 from eigenstream.worker.client.uplink import BRISK
-
-Value = TypeVar("Value")
 
 
 class MemoryCorrection:
@@ -264,7 +262,7 @@ def _rows(values: Tensor, index: Tensor) -> Tensor:
     return values[to_device(index, values.device)]
 
 
-def _beside(value: Value, tensor: Tensor) -> Value:
+def _beside[Value](value: Value, tensor: Tensor) -> Value:
     """The value with its tensors on another tensor's device."""
     placed: Value = mapped(value, partial(to_device, device=tensor.device))
     return placed

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 from sklearn.base import clone
 
@@ -15,12 +15,11 @@ from eigenstream.estimators.base import MemoryEstimator
 from eigenstream.pca import PCA
 from eigenstream.store.provenance import Provenance
 
-Estimator = TypeVar("Estimator", bound=PCA | MemoryEstimator)
 # Those that decide the answer, and that no difference between two parts' settings would show.
 _PARAMETERS = ("n_components", "max_components", "whiten", "ridge", "class_weight")
 
 
-def merge(estimators: Iterable[Estimator]) -> Estimator:
+def merge[Estimator: PCA | MemoryEstimator](estimators: Iterable[Estimator]) -> Estimator:
     """A new estimator, fitted on the rows of all of these, which stay as they are.
 
     They are all `PCA`, or all `MemoryClassifier` or `MemoryRegressor` under squared loss. The new

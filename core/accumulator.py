@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from eigenstream.core.devices import load_solvers, moved
 from eigenstream.core.linalg.precision import isolated, refuse_non_finite
-
-Statistics = TypeVar("Statistics")
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Batch:
     weights: Tensor | None = None  # from `checked_weights`; a row of weight zero is no row
 
 
-class Accumulator(ABC, Generic[Statistics]):
+class Accumulator[Statistics](ABC):
     """Keeps statistics of every row so far, in space that does not grow with the rows.
 
     Subclasses rebind their attributes and never change a tensor in place. So `copy.copy` gives a
@@ -82,7 +80,7 @@ class Accumulator(ABC, Generic[Statistics]):
         """Whether the last batch is only begun. `dropped` then lacks it, and `count` waits."""
         return False
 
-    def settle(self) -> None:
+    def settle(self) -> None:  # noqa: B027
         """Finish that batch, and free its copy. It waits for the work queued in `add`, no more."""
 
     @abstractmethod

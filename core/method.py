@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self
 
 from eigenstream.core.accumulator import Accumulator
 from eigenstream.core.errors import IncompleteError
@@ -67,13 +67,10 @@ class Contribution:
 
 
 Contributions = Mapping[str, Contribution]  # by worker, in a fixed order
-S = TypeVar("S", bound=Settings)
-Live = TypeVar("Live")
-Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
-class Method(ABC, Generic[S, Live, Answer]):
+class Method[S: Settings, Live, Answer](ABC):
     """How a stream is accumulated, followed while it runs, and solved.
 
     A `Live` model is immutable and has a `version`, which each step raises. An `Answer` goes into

@@ -2,17 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic
+from typing import Any
 
 from google.protobuf.message import Message
 
-from eigenstream.core.method import Contribution, Live, Method, S
+from eigenstream.core.method import Contribution, Method, Settings
 from eigenstream.proto import service_pb2 as pb
 
 MAX_COUNT = 2**50  # so that the counts of every slot add up within 64 bits
 
 
-class Encoding(ABC, Generic[S, Live]):
+class Encoding[S: Settings, Live](ABC):
     """Writes and reads a method's settings, its contributions and its live model."""
 
     @abstractmethod
@@ -34,7 +34,7 @@ class Encoding(ABC, Generic[S, Live]):
     def read_model(self, message: pb.Model, settings: S, earlier: Live | None) -> Live:
         """`earlier` is the model that the reader had, and has whatever the message leaves out."""
 
-    def want_detail(self, want: pb.Want, detail: str, live: Live | None) -> None:
+    def want_detail(self, want: pb.Want, detail: str, live: Live | None) -> None:  # noqa: B027
         """Ask also for one of the parts of the model that only some workers need."""
 
 

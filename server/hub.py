@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 
 from eigenstream.core.checks import at_most
-from eigenstream.core.devices import CPU
+from eigenstream.core.devices import CPU, load_solvers
 from eigenstream.core.errors import (
     ConflictError,
     EigenstreamError,
@@ -53,6 +53,7 @@ class Hub:
         device: torch.device = CPU,
         clock: Callable[[], float] = time.time,
     ) -> None:
+        load_solvers(device)
         self.budget = Budget(device, memory)
         self.changed = threading.Event()  # wakes the update loop
         self._checkpoints, self._device, self._now = checkpoints, device, clock

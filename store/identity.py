@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.locations import (
@@ -23,7 +22,6 @@ from eigenstream.store.locations import (
 )
 from eigenstream.store.provenance import mark_of
 
-T = TypeVar("T")
 _BLOCK = 4096  # bytes
 _BLOCKS, _MOST_BLOCKS = 4096, 256  # that are sampled of all the files, and of any one
 _FAR_FILES, _FAR_BLOCKS = 12, 3  # where each block costs a round trip
@@ -188,7 +186,7 @@ def _blocks_each(files: int) -> int:
     return max(_FAR_BLOCKS, min(_BLOCKS // max(files, 1), _MOST_BLOCKS))
 
 
-def _spread(items: Sequence[T], most: int) -> Sequence[T]:
+def _spread[T](items: Sequence[T], most: int) -> Sequence[T]:
     return items[:: -(-len(items) // most) or 1]
 
 

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TypeVar, cast
+from typing import BinaryIO, cast
 
 from eigenstream.core.errors import InputError
 from eigenstream.store import listings, read_ahead
@@ -25,8 +25,6 @@ from eigenstream.store.urls import SCHEME, DeniedError, StorageError, Url, is_we
 from eigenstream.store.urls import filesystem as filesystem
 from eigenstream.store.urls import reporting as reporting
 
-T = TypeVar("T")
-R = TypeVar("R")
 _copies: dict[tuple[Path, Stamp], Path] = {}
 
 
@@ -50,7 +48,7 @@ def is_far(path: Path) -> bool:
     return not is_local(path) or on_network_disk(path)
 
 
-def in_parallel(call: Callable[[T], R], items: Sequence[T], paths: Iterable[Path]) -> list[R]:
+def in_parallel[T, R](call: Callable[[T], R], items: Sequence[T], paths: Iterable[Path]) -> list[R]:
     """`call` of each item: many at once, if any of the paths that they read is far."""
     if len(items) < 2 or not any(map(is_far, paths)):
         return [call(item) for item in items]

@@ -1,7 +1,7 @@
 """The state of a `Tap` or of probes, as tensors and plain values. See docs/protocol.md."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.memory import Memory
@@ -11,7 +11,6 @@ from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.store import migrations
 
-T = TypeVar("T")
 FORMAT = 5  # of a state with heads. One of subspaces alone is still written in format 4.
 # The stored fields, in a state and in a checkpoint.
 SUBSPACE_SETTINGS = (
@@ -82,5 +81,5 @@ def _fields(value: object, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(value, name) for name in names}
 
 
-def _made(kind: Callable[..., T], fields: Mapping[str, Any], names: Sequence[str]) -> T:
+def _made[T](kind: Callable[..., T], fields: Mapping[str, Any], names: Sequence[str]) -> T:
     return kind(**{name: fields[name] for name in names})

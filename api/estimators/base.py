@@ -33,6 +33,7 @@ from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.weights import refuse_weightless
 from eigenstream.head_worker import HeadWorker
 from eigenstream.runtime.local import LocalCoordinator
+from eigenstream.store.arrays import tensor_of
 from eigenstream.store.provenance import Provenance
 from eigenstream.store.results import ROWS_STREAM, Result
 
@@ -116,7 +117,7 @@ class MemoryEstimator(BaseEstimator):  # type: ignore[misc]
         )
         counts &= ~ignored_rows(true) if is_classifier(self) else True
         if len(kept := np.flatnonzero(counts)) < len(true) == rows.shape[:-1].numel():
-            X = X.iloc[kept] if hasattr(X, "iloc") else rows.flatten(0, -2)[kept]
+            X = X.iloc[kept] if hasattr(X, "iloc") else rows.flatten(0, -2)[tensor_of(kept)]
             return self.score(X, true[kept], None if weights is None else weights[kept])
         metric = accuracy_score if is_classifier(self) else r2_score
         return float(metric(true, flat_targets(self.predict(X), rows), sample_weight=weights))

@@ -5,14 +5,11 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from eigenstream.core.errors import EigenstreamError, UnavailableError
-
-Given = TypeVar("Given")
-Made = TypeVar("Made")
 
 
 class RankGroup:
@@ -35,7 +32,9 @@ class RankGroup:
             return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         return 0, 1
 
-    def agree(self, give: Callable[[], Given], make: Callable[[list[Given]], Made]) -> Made:
+    def agree[Given, Made](
+        self, give: Callable[[], Given], make: Callable[[list[Given]], Made]
+    ) -> Made:
         """Rank 0 makes an answer from what every rank gives. All get it, or all get its error."""
         rank, world = self.place
         if world == 1:

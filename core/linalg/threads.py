@@ -4,14 +4,11 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-Job = TypeVar("Job")
-Done = TypeVar("Done")
 # Multiply-adds from which threads of our own repay the milliseconds that torch's go on spinning.
 THREADED = {torch.float32: 1 << 31, torch.float64: 1 << 29}
 _libraries = cache(ThreadpoolController)
@@ -22,7 +19,7 @@ def repays_threads(rows: Tensor, outputs: int, dtype: torch.dtype) -> bool:
     return rows.is_cpu and rows.numel() * outputs >= THREADED[dtype]
 
 
-def side_by_side(work: Callable[[Job], Done], jobs: Sequence[Job]) -> list[Done]:
+def side_by_side[Job, Done](work: Callable[[Job], Done], jobs: Sequence[Job]) -> list[Done]:
     """Run each job on a thread, with its share of torch's number of threads for BLAS.
 
     Left alone, BLAS's threads and torch's spin against each other, and take twice as long.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,8 +16,6 @@ from eigenstream.store.targets import columns, ids, lines, names
 from eigenstream.store.targets.columns import Column, Request, Series
 from eigenstream.store.targets.spool import Spool
 from eigenstream.store.text import format_of
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -135,7 +132,7 @@ class _File:
             self.readings = [replace(reading, names=()) for reading in self.readings]
 
 
-def _opened(opener: Callable[[Source], T], sources: Sequence[Source]) -> list[T]:
+def _opened[T](opener: Callable[[Source], T], sources: Sequence[Source]) -> list[T]:
     return in_parallel(opener, sources, (source.path for source in sources))
 
 

@@ -87,7 +87,7 @@ def numbers(series: Series, meant: str, *, flags: bool = False) -> Spool:
             if wrong.any():
                 row, column = np.argwhere(wrong)[0]
                 found = f"{values[row, column]:g}, which is not {meant}"
-                raise InputError(f"{series.where(place + row)} has {found}")
+                raise InputError(f"{series.where(place + int(row))} has {found}")
             width = values.shape[1]
             yield values
 

@@ -7,7 +7,7 @@ import sys
 from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.worker.capture.selection import Selection
 
-Flags = TypeVar("Flags", Tensor, Tensor | None)
 _CHANNELS_FIRST = (
     nn.modules.conv._ConvNd,
     nn.modules.batchnorm._NormBase,
@@ -130,7 +129,7 @@ class ActivationSite:
         samples = whole.split([len(sample) for sample in tensor.unbind()])
         return torch.nested.as_nested_tensor(list(samples), layout=tensor.layout)
 
-    def of_rows(self, flags: Flags) -> Flags:
+    def of_rows[Flags: (Tensor, Tensor | None)](self, flags: Flags) -> Flags:
         """From flags over all the tensor's axes but its channels', those of `channels_last`."""
         return flags if flags is None or self.head_axis is None else flags.select(self.head_axis, 0)
 

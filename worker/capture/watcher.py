@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,11 +31,10 @@ from eigenstream.worker.capture.selection import Selection
 RowSink = Callable[[Tensor, Tensor | None, bool], None]
 # Streams by name: one, or heads that lie side by side.
 Sites = dict[str, ActivationSite]
-Sink = TypeVar("Sink")
-Outlets = list[tuple[list[ActivationSite], Sink]]
+type Outlets[Sink] = list[tuple[list[ActivationSite], Sink]]
 
 
-class BaseWatcher(ABC, Generic[Sink]):
+class BaseWatcher[Sink](ABC):
     """Hooks the chosen layers, and cuts each one's activation into streams when it first runs.
 
     Given some streams, their layer and their rows' type, `sinks` returns what takes the rows.
@@ -203,7 +201,7 @@ class _Seen:
 
 
 @dataclass
-class Watch(Generic[Sink]):
+class Watch[Sink]:
     """One watched module, and each stream that is cut from its activation."""
 
     name: str

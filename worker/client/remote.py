@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 # gRPC's fork handlers can hang or crash a DataLoader's forked workers, which never use gRPC.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -22,8 +22,6 @@ from eigenstream.proto.link import (
     STATUSES,
     DiskFullError,
 )
-
-Reply = TypeVar("Reply", bound=Message)
 
 _PIECE_BYTES = 4 << 20  # of a push too large for one message
 _CALL_SECONDS = 30.0  # and a second for each megabyte; keepalive finds a dead link much sooner
@@ -85,7 +83,7 @@ class Remote:
     def delete(self, request: pb.DeleteRequest) -> pb.DeleteReply:
         return self._call("Delete", request.SerializeToString(), pb.DeleteReply)
 
-    def _call(
+    def _call[Reply: Message](
         self,
         method: str,
         request: bytes | Iterator[bytes],

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from eigenstream.core.errors import UnavailableError
 from eigenstream.proto import service_pb2 as pb
@@ -16,7 +15,6 @@ from eigenstream.proto.link import DiskFullError
 from eigenstream.worker.client.slot import Mark, SlotClient, Streams
 from eigenstream.worker.client.stream import WorkerStream
 
-T = TypeVar("T")
 log = logging.getLogger("eigenstream")
 
 HEARTBEAT = 1.0  # seconds; the server calls a worker silent after ten
@@ -36,7 +34,7 @@ WATCHFUL = Pace(0.05, 20)  # as cheap, at 5% of a core, but for a result at any 
 BRISK = Pace(0.005, 3)  # for a model that is in use while it learns
 
 
-def retrying(call: Callable[[], T], patience: float, stop: threading.Event | None = None) -> T:
+def retrying[T](call: Callable[[], T], patience: float, stop: threading.Event | None = None) -> T:
     """Call until the server is available, with capped backoff, for at most `patience` seconds.
 
     Only endless patience waits for room on a full disk.

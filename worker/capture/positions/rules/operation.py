@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -46,11 +46,10 @@ class Operation:
 
 
 Rule = Callable[[Operation], Origin | list[Origin]]
-R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str) -> Callable[[R], R]:
+def rule[R: Rule](names: str) -> Callable[[R], R]:
     """Enter a function as the rule of these operators, and of their forms that work in place."""
 
     def register(function: R) -> R:
