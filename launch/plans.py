@@ -36,6 +36,8 @@ class Plan:
     model: Callable[[], str] = str  # tells the model that makes the rows from any other
     names: tuple[Label, ...] = ()  # of a multi-label head's flags
     finish: Callable[[Result], Result] = lambda result: result
+    columns: tuple[str, ...] = ()  # of the features, where a table names them
+    targets: tuple[str, ...] = ()  # of a regressor's outputs, likewise
 
 
 def check_launch(launch: Launch) -> None:

@@ -27,8 +27,8 @@ class RowFlags:
             return None
         return self.columns[0] if len(self.columns) == 1 else tuple(self.columns)
 
-    def selection(self, *beside: str) -> "Selection":
-        """`beside` names the columns that hold labels, weights or ids."""
+    def selection(self, *beside: str, fitted: tuple[str, ...] = ()) -> "Selection":
+        """`beside` names the columns of labels, weights or ids, and `fitted` a result's own."""
         from eigenstream.store.formats.base import Selection
 
-        return Selection(self.column, beside, self.skip_missing, self.max_expansion)
+        return Selection(self.column, beside, self.skip_missing, self.max_expansion, fitted=fitted)

@@ -51,7 +51,7 @@ def transform_rows(
 ) -> None:
     began, result = time.monotonic(), load(path)
     check_writable(out)
-    dataset = Dataset.open(patterns, reading.selection())
+    dataset = Dataset.open(patterns, reading.selection(fitted=result.columns))
     watching = fingerprint(dataset.paths).unchanged()
     check_not_among(out, dataset.paths)
     tune_malloc()

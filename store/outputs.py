@@ -107,7 +107,7 @@ class _Parquet:
         self.dataset, self.mapper, first = dataset, mapper, dataset.files[0]
         self.schema = carried_schema(dataset.files)
         self.place = place_of_rows(first, self.schema)
-        named = first.columns[0] if isinstance(first, TableRows) and not first.wide else "vector"
+        named = first.part[0] if isinstance(first, TableRows) and not first.wide else "vector"
         self.names = column or named
         made = {self.names} if isinstance(self.names, str) else set(self.names)
         if clash := made & set(self.schema.names):

@@ -22,7 +22,7 @@ from eigenstream.store.arrays import safetensors_header
 from eigenstream.store.atomic import replacing
 from eigenstream.store.locations import locate, read_whole
 
-FORMAT = 3
+FORMAT = 4
 _THIN = 2  # rows for each component, below which a subspace is little more than its rows
 ROWS_STREAM = "data"  # the name of the one stream in a fit over files
 
@@ -62,7 +62,8 @@ class Result(Mapping[str, Subspace | Head]):
 
     `layers` says where in a model each was taken. `lacking` names the sites or shards that an
     unfinished fit was still waiting for. `idle` names the watched layers that got no rows, such as
-    experts that no token reached.
+    experts that no token reached. `columns` and `targets` name the features, and a regressor's
+    outputs, where they came from a table's named columns.
     """
 
     def __init__(
@@ -71,8 +72,11 @@ class Result(Mapping[str, Subspace | Head]):
         layers: Mapping[str, Any] | None = None,
         lacking: str = "",
         idle: Iterable[str] = (),
+        *,
+        columns: Iterable[str] = (),
+        targets: Iterable[str] = (),
     ) -> None:
-        self.idle = tuple(idle)
+        self.idle, self.columns, self.targets = tuple(idle), tuple(columns), tuple(targets)
         self._streams, self.layers, self.lacking = dict(streams), dict(layers or {}), lacking
 
     @classmethod
@@ -89,6 +93,10 @@ class Result(Mapping[str, Subspace | Head]):
                 if name not in layers or len(idle) == len(solvers):
                     raise
         return cls(answers, {n: layers[n] for n in answers if n in layers}, lacking, idle)
+
+    def named(self, columns: Iterable[str], targets: Iterable[str] = ()) -> Result:
+        """The same answers, of these columns."""
+        return Result(self, self.layers, self.lacking, self.idle, columns=columns, targets=targets)
 
     @property
     def thin(self) -> tuple[str, ...]:
@@ -137,8 +145,11 @@ class Result(Mapping[str, Subspace | Head]):
         streams = {name: _describe(value, name, tensors) for name, value in self.items()}
         fields = {"format": 1, "streams": streams, "layers": self.layers, "lacking": self.lacking}
         # What format 1 can hold stays in it, so that older workers can read a server's results.
-        if any(map(_needs_format_3, streams.values())):
-            fields |= {"format": FORMAT, "idle": self.idle}
+        if self.columns or self.targets:
+            names = {"columns": self.columns, "targets": self.targets}
+            fields |= {"format": FORMAT, "idle": self.idle, **names}
+        elif any(map(_needs_format_3, streams.values())):
+            fields |= {"format": 3, "idle": self.idle}
         elif self.idle or any("rows" in layer for layer in self.layers.values()):
             fields |= {"format": 2, "idle": self.idle}
         contents = json.dumps(fields)
@@ -166,7 +177,8 @@ class Result(Mapping[str, Subspace | Head]):
                 f"{name} has format {found['format']}, which needs a newer eigenstream"
             )
         streams = {key: _rebuild(entry, key, tensors) for key, entry in found["streams"].items()}
-        return cls(streams, found["layers"], found["lacking"], found.get("idle", ()))
+        result = cls(streams, found["layers"], found["lacking"], found.get("idle", ()))
+        return result.named(found.get("columns", ()), found.get("targets", ()))
 
 
 def load(path: str | os.PathLike[str]) -> Result:

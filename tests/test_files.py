@@ -307,3 +307,23 @@ def test_a_result_is_plain_safetensors_and_comes_back_whole(tmp_path):
     np.testing.assert_array_equal(es.load(path)["head"].predict(ROWS), head.predict(ROWS))
     assert es.load(path)["../odd\nname"].fingerprint == subspace.fingerprint
     assert [found.name for found in tmp_path.iterdir()] == ["result"]
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_several_columns_come_from_one_reader(tmp_path, small_blocks, monkeypatch, name):
+    table = open_table(Source(save_table(WIDE.assign(t=LABELS), tmp_path / name), {"year": "24"}))
+    asked, batches = [], table.batches
+    monkeypatch.setattr(table, "batches", lambda *given: asked.append(given) or batches(*given))
+    last, year, label = map(np.hstack, zip(*table.columns(["e5", "year", "t"]), strict=True))
+    np.testing.assert_array_equal(last.astype(float), ROWS[:, 5])
+    assert (year.tolist(), label.tolist(), len(asked)) == (["24"] * 210, LABELS.tolist(), 1)
+
+
+def test_a_partition_is_as_long_as_rows_of_several_axes(saved):
+    file = open_rows(Source(saved("axes.npy"), {"year": "2024"}), Selection())
+    assert (file.leading, file.table.count("year")) == ((5, 6, 7), 210)
+
+
+def test_an_empty_part_has_an_empty_index(tmp_path):
+    WIDE[:0].rename_axis("id").to_parquet(tmp_path / "t.parquet")
+    assert not list(open_table(Source(tmp_path / "t.parquet")).values("id"))

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.formats.base import RowFile, Selection, Source, Table
+from eigenstream.store.formats.base import DoubtError, RowFile, Selection, Source, Spelling, Table
 from eigenstream.store.formats.safetensors import written_by_eigenstream
 from eigenstream.store.locations import is_local, listing
 from eigenstream.store.text import format_of
@@ -56,9 +56,25 @@ def is_own(path: Path) -> bool:
     return written_by_eigenstream(path)
 
 
-def open_table(source: Source, header: bool | None = None) -> Table:
-    """`header` says whether a CSV file's first line names its columns, where that is known."""
-    path, found = source.path, _format(source.path)
+def open_table(
+    source: Source, header: bool | None = None, selection: Selection | None = None
+) -> Table:
+    """A file that goes with the rows, such as their labels. A .txt file is read as CSV.
+
+    `header` says whether a CSV file's first line names its columns. The rows' `selection` gives
+    the limit on expansion, and its spelling settles only what this file leaves in doubt.
+    """
+    selection = selection or Selection()
+    found = CSV if format_of(source.path) == ".txt" else _format(source.path)
+    try:
+        return _opened(source, found, replace(selection, spelling=Spelling(header)))
+    except DoubtError:
+        stated = replace(selection.spelling, header=header) if header is not None else None
+        return _opened(source, found, replace(selection, spelling=stated or selection.spelling))
+
+
+def _opened(source: Source, found: Format, selection: Selection) -> Table:
+    path = source.path
     if found is not CSV and format_of(path) != path.suffix.lower():
         raise InputError(f"{path} is compressed as a whole, which only CSV may be; unpack it")
     module, _, name = found.opener.partition(":")
@@ -68,17 +84,18 @@ def open_table(source: Source, header: bool | None = None) -> Table:
         remedy = f"install eigenstream with its [{found.extra}] extra"
         raise InputError(f"{path} needs {error.name}: {remedy}") from error
     try:
-        table: Table = opener(source, header) if found is CSV else opener(source)
+        table: Table = opener(source, selection.spelling.header) if found is CSV else opener(source)
     except InputError:
         if found is not ZARR and written_by_eigenstream(path):
             raise InputError(f"{path} is an eigenstream result or summary, not rows") from None
         raise
+    table.max_expansion = selection.max_expansion
     return table
 
 
 def open_rows(source: Source, selection: Selection) -> RowFile:
-    rows = (table := open_table(source)).rows(selection)
-    rows.skip_missing, rows.derived = selection.skip_missing, table.derived
+    rows = (table := _opened(source, _format(source.path), selection)).rows(selection)
+    rows.table, rows.skip_missing, rows.derived = table, selection.skip_missing, table.derived
     return rows
 
 
@@ -87,6 +104,11 @@ def aligned(files: Sequence[RowFile]) -> Sequence[RowFile]:
     if tabular := sys.modules.get(f"{__name__}.tabular"):  # which needs pyarrow
         tabular.align(files)
     return files
+
+
+def dimensions(files: Sequence[RowFile]) -> tuple[str, ...]:
+    """The names of aligned files' columns, where they have a named column a dimension."""
+    return next((file.dimensions for file in files if file.dimensions), ())
 
 
 def describe(files: Sequence[RowFile]) -> str:

@@ -76,6 +76,8 @@ class ArrayTable(Table):
     def __init__(self, source: Source, arrays: Mapping[str, Array], noun: str = "array") -> None:
         super().__init__(source, list(arrays))
         self.arrays, self.noun = arrays, noun
+        # What a partition is as long as: the rows, once they are chosen.
+        self._length = max((array.shape[0] for array in arrays.values()), default=0)
 
     def rows(self, selection: Selection) -> RowFile:
         name = self._chosen(selection) if self.noun else UNNAMED
@@ -88,6 +90,8 @@ class ArrayTable(Table):
         array.check_expansion(selection.max_expansion)
         rows = array.rows()
         rows.description = f"{self.noun} {name!r}" if self.noun else ""
+        rows.part, rows.axes = (name,) if self.noun else (), array.shape[:-1]
+        self._length = rows.count
         return rows
 
     def _chosen(self, selection: Selection) -> str:
@@ -122,8 +126,7 @@ class ArrayTable(Table):
         return self.arrays[name]
 
     def _count(self, name: str | None) -> int:
-        shapes = [self.arrays[own].shape for own in (self.stored if name is None else [name])]
-        return max((shape[0] for shape in shapes), default=0)
+        return self._length if name is None else self.arrays[name].shape[0]
 
     def _values(self, name: str, start: int) -> Iterator[Values]:
         array = self._plain(name)

@@ -31,6 +31,23 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Spelling:
+    """What the user says of how CSV files are written."""
+
+    header: bool | None = None
+    separator: str | None = None
+    decimal: str | None = None
+
+
+class DoubtError(InputError):
+    """A CSV file can be read in two ways, and a `Spelling` would settle which."""
+
+
+class HeaderDoubtError(DoubtError):
+    """Its first line may be a header or a row."""
+
+
+@dataclass(frozen=True)
 class Selection:
     """Which part of each file is its rows."""
 
@@ -38,6 +55,8 @@ class Selection:
     beside: tuple[str, ...] = ()  # columns of labels, weights or ids, which are never in a row
     skip_missing: bool = False
     max_expansion: float | None = None  # in place of the usual limit
+    spelling: Spelling = field(default_factory=Spelling)
+    fitted: tuple[str, ...] = ()  # a result's columns, which a table of named ones must have
 
     @property
     def patterns(self) -> tuple[str, ...]:
@@ -55,6 +74,19 @@ class RowFile(ABC):
     description: str = field(default="", kw_only=True)  # of the part that is read
     skip_missing: bool = field(default=False, kw_only=True)
     derived: bool = field(default=False, kw_only=True)  # whether `transform` wrote it
+    part: tuple[str, ...] = field(default=(), kw_only=True)  # the array's or the columns' names
+    axes: tuple[int, ...] = field(default=(), kw_only=True)  # an array's, before the rows' width
+    table: "Table" = field(init=False, repr=False, compare=False)  # all that the file holds
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        """The shape that the rows are laid out in."""
+        return self.axes or (self.count,)
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The name of each, where a table has a named column a dimension."""
+        return ()
 
     @property
     def seekable(self) -> bool:
@@ -104,6 +136,7 @@ class Table(ABC):
     """One file of any format, as named columns."""
 
     derived = False
+    max_expansion: float | None = None
     textual = False  # whether every cell is text, whatever it spells
     headed = True  # whether the file names its columns; if not, they are "0", "1" and so on
 
@@ -128,6 +161,22 @@ class Table(ABC):
             same = np.full(min(1 << 16, count - first), value or "")
             yield np.ma.masked_array(same, value is None)
 
+    def columns(self, names: Sequence[str]) -> Iterator[list[Values]]:
+        """The `values` of columns of one length, side by side."""
+        joint = [name for name in names if self._is_plain(name)]
+        others = [name for name in names if not self._is_plain(name)]
+        readers = [([batch] for batch in self.values(name)) for name in others]
+        for batch in _abreast([*readers, self._plain_values(joint, 0)] if joint else readers):
+            found = dict(zip([*others, *joint], batch, strict=True))
+            yield [found[name] for name in names]
+
+    def _is_plain(self, name: str) -> bool:
+        """Whether `_plain_values` reads this column, and others with it."""
+        return False
+
+    def _plain_values(self, names: Sequence[str], start: int) -> Iterator[list[Values]]:
+        raise NotImplementedError
+
     @abstractmethod
     def rows(self, selection: Selection) -> RowFile: ...
 
@@ -142,6 +191,18 @@ class Table(ABC):
         if name not in self.stored:
             raise InputError(f"{self.path} has no column {name!r}, only {some(self.names)}")
         return name
+
+
+def _abreast(readers: Sequence[Iterator[list[Values]]]) -> Iterator[list[Values]]:
+    """Each reader's columns, cut wherever any reader's batch ends."""
+    held = [next(reader, []) for reader in readers]
+    while held and all(held):
+        size = min(len(own[0]) for own in held)
+        yield [column[:size] for own in held for column in own]
+        held = [
+            [column[size:] for column in own] if len(own[0]) > size else next(reader, [])
+            for own, reader in zip(held, readers, strict=True)
+        ]
 
 
 def blank_missing(rows: Tensor) -> Tensor:
@@ -166,10 +227,10 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
     """Name the file when a library fails on it. Damage can make a parser raise anything."""
     try:
         yield
-    except (EigenstreamError, ImportError, PermissionError, FileNotFoundError):
+    except (EigenstreamError, ImportError, MemoryError, PermissionError, FileNotFoundError):
         raise
     except Exception as error:
-        if getattr(error, "errno", None) == errno.ENOSPC:  # for a temporary file
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EMFILE):  # no fault of the file
             raise
         cause = first_line(error)[:200]
         raise InputError(f"{path} is truncated or damaged, or is not {kind}: {cause}") from error

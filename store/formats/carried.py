@@ -41,7 +41,7 @@ def place_of_rows(file: RowFile, schema: Any) -> int:
     if not isinstance(file, TableRows):
         return 0
     stored = file.table.schema.names
-    return sum(name in schema.names for name in stored[: stored.index(file.columns[0])])
+    return sum(name in schema.names for name in stored[: stored.index(file.part[0])])
 
 
 def rows_with_columns(
@@ -50,7 +50,7 @@ def rows_with_columns(
     """Each block's first row's index, its rows, and their carried columns."""
     table = file.table
     stored = [name for name in schema.names if name in table.schema.names]
-    table.check_expansion([*file.columns, *stored])
+    table.check_expansion([*file.part, *stored])
     for first, rows, batch in file.beside(stored):
         columns = []
         for field in schema:
@@ -78,7 +78,7 @@ def rows_with_columns(
 def _names(file: RowFile, *, indexed: bool) -> list[str]:
     if not isinstance(file, TableRows):
         return []
-    own = set(file.columns)
+    own = set(file.part)
     names = dict.fromkeys([*file.table.names, *[UNNAMED_INDEX] * indexed])
     return [name for name in names if name not in own]
 

@@ -5,16 +5,19 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from fnmatch import fnmatchcase
+from itertools import permutations
 from pathlib import Path
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.base import some
 
-_ABOUT_ROWS = re.compile(
-    r"(|unnamed: \d+|__index_level_\d+__|level_\d+|y|row|key|fold|split"
-    r"|(.*[\W_])?(ids?|idx|index|indices|labels?|targets?|class|tokens?|tags|mask))",
+_UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+_ID = re.compile(r"(.*[\W_])?(ids?|[gu]?uid|key|idx|index)|__index_level_\d+__", re.IGNORECASE)
+_LABEL = re.compile(
+    r"level_\d+|y|row|fold|split|(.*[\W_])?(indices|labels?|targets?|class|tokens?|tags|mask)",
     re.IGNORECASE,
 )
+_WORD_END = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.DOTALL)
 
 
@@ -30,12 +33,37 @@ class Kind(Enum):
         return self not in (Kind.NULLS, Kind.OTHER)
 
 
-_LISTS = (Kind.VECTORS, Kind.INTEGER_LISTS)
+LISTS = (Kind.VECTORS, Kind.INTEGER_LISTS)
+
+
+def is_unnamed(name: str) -> bool:
+    """Whether it is what a column with a blank heading is called, as pandas' index has."""
+    return bool(_UNNAMED.fullmatch(name))
+
+
+def is_id(name: str) -> bool:
+    """Whether columns of this name usually identify their rows."""
+    return bool(_ID.fullmatch(_WORD_END.sub("_", name)))
 
 
 def is_about_rows(name: str) -> bool:
     """Whether a name is that of ids, an index, labels or tokens."""
-    return bool(_ABOUT_ROWS.fullmatch(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)))
+    return is_unnamed(name) or is_id(name) or bool(_LABEL.fullmatch(_WORD_END.sub("_", name)))
+
+
+def as_fitted(path: Path, names: Sequence[str], fitted: Sequence[str]) -> list[str]:
+    """A table's columns, in the order of those that a result was fitted on."""
+    if set(names) == set(fitted):
+        return list(fitted)
+    ours, theirs = (set(map(_stem, own)) for own in (names, fitted))
+    if len(ours) == len(theirs) == 1 and ours != theirs and None not in ours | theirs:
+        return list(names)  # e0, e1 and dim_0, dim_1 go by their numbers
+    lacking, extra = ([n for n in a if n not in b] for a, b in permutations((fitted, names)))
+    faults = [f"{words} {some(own)}" for words, own in (("lack", lacking), ("add", extra)) if own]
+    raise InputError(
+        f"{path} has other columns than the result was fitted on: those read "
+        f"{' and '.join(faults)}; give them the same names, and leave out --column"
+    )
 
 
 def matching(path: Path, kinds: Mapping[str, Kind], patterns: Sequence[str]) -> list[str]:
@@ -65,7 +93,7 @@ def matching(path: Path, kinds: Mapping[str, Kind], patterns: Sequence[str]) -> 
     for name in chosen:
         if kinds[name] is Kind.OTHER:
             raise InputError(f"{path}: column {name!r} holds neither numbers nor vectors of them")
-        if kinds[name] in _LISTS and len(chosen) > 1:
+        if kinds[name] in LISTS and len(chosen) > 1:
             raise InputError(f"{path}: column {name!r} holds vectors, so must be the only --column")
     return chosen
 
@@ -77,7 +105,7 @@ def evident(
     is_whole: Callable[[str], bool],
 ) -> list[str]:
     """The columns that must be the rows, where the file leaves no doubt."""
-    lists = [name for name, kind in kinds.items() if kind in _LISTS]
+    lists = [name for name, kind in kinds.items() if kind in LISTS]
     vectors = [name for name in lists if kinds[name] is Kind.VECTORS or not is_about_rows(name)]
     numbers = [n for n, kind in kinds.items() if kind is Kind.NUMBERS and not is_about_rows(n)]
     family = _largest_family(kinds)

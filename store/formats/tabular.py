@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,7 +27,7 @@ from eigenstream.store.formats.base import (
     Values,
     some,
 )
-from eigenstream.store.formats.columns import Kind, evident, matching
+from eigenstream.store.formats.columns import LISTS, Kind, as_fitted, evident, matching
 from eigenstream.store.formats.limits import check_width
 
 UNNAMED_INDEX = "__index_level_0__"  # as pandas stores one
@@ -35,8 +35,6 @@ UNNAMED_INDEX = "__index_level_0__"  # as pandas stores one
 
 class BatchTable(Table):
     """A table that is read as record batches."""
-
-    max_expansion: float | None = None
 
     def __init__(self, source: Source, schema: Any, length: int | None = None) -> None:
         self.schema, self._length = schema, length
@@ -87,26 +85,41 @@ class BatchTable(Table):
 
     def rows(self, selection: Selection) -> RowFile:
         if self.is_empty():  # and its types may be null, or anything
-            return TableRows(self.path, 0, 0, torch.float32, self, (), wide=False)
+            return TableRows(self.path, 0, 0, torch.float32, self, wide=False)
         patterns = selection.patterns
         apart = {*selection.beside, *(name for name in self.index if name not in patterns)}
         kinds = {name: kind for name, kind in self.kinds.items() if name not in apart}
-        self.max_expansion = selection.max_expansion
-        if patterns:
-            names = matching(self.path, kinds, patterns)
-        else:
-            names = evident(self.path, kinds, self._width_of, self._is_whole)
+        names = self._chosen(kinds, selection)
         self.check_expansion(names)
         wide = len(names) > 1 or kinds[names[0]] is Kind.NUMBERS
         width = len(names) if wide else self._width_of(names[0])
         types = {self.number_type(name) for name in names}
         dtype = working_type(tensor_of(np.empty(0, np.result_type(*types))).dtype)
-        rows = TableRows(self.path, self.length, width, dtype, self, tuple(names), wide)
+        rows = TableRows(self.path, self.length, width, dtype, self, wide, part=tuple(names))
         many = f"{width:,} columns, {names[0]!r} to {names[-1]!r}"
         rows.description = many if len(names) > 1 else f"column {names[0]!r}"
         if not width and not selection.skip_missing:
             next(rows.blocks(0))  # which names the first row with no vector
         return rows
+
+    def _chosen(self, kinds: Mapping[str, Kind], selection: Selection) -> list[str]:
+        fitted = selection.fitted
+        if selection.patterns or (fitted and kinds.keys() >= set(fitted)):
+            names = matching(self.path, kinds, selection.patterns or fitted)
+        else:
+            try:
+                names = evident(self.path, kinds, self._width_of, self._is_whole)
+            except InputError:
+                if kinds.keys().isdisjoint(fitted):
+                    raise
+                names = [name for name in fitted if name in kinds]
+        if fitted and kinds[names[0]] is Kind.NUMBERS and self.are_names(names):
+            return as_fitted(self.path, names, fitted)
+        return names
+
+    def are_names(self, names: Sequence[str]) -> bool:
+        """Whether they say more than where their columns stand."""
+        return not set(names) <= set(map(str, range(len(self.stored))))
 
     def is_empty(self) -> bool:
         return not self.length
@@ -134,23 +147,35 @@ class BatchTable(Table):
 
     def _values(self, name: str, start: int) -> Iterator[Values]:
         self.check_expansion([name])
-        if span := self.ranges.get(name):
+        if (span := self.ranges.get(name)) is not None:
             for first in range(start, len(span), BLOCK_VALUES):
                 part = span[first : first + BLOCK_VALUES]
                 yield np.ma.masked_array(np.arange(part.start, part.stop, part.step))
-        elif vectors.kind_of(self.schema.field(name).type) in (Kind.VECTORS, Kind.INTEGER_LISTS):
+        elif self._is_plain(name):
+            yield from (batch[0] for batch in self._plain_values([name], start))
+        else:
             width = 0 if self.is_empty() else self._width_of(name) or 1
-            rows = TableRows(self.path, self.length, width, torch.float64, self, (name,), False)
+            rows = TableRows(
+                self.path, self.length, width, torch.float64, self, False, part=(name,)
+            )
             rows.skip_missing, dtype = True, self.number_type(name)
             for block in rows.blocks(start):
                 null = np.isnan(block)
                 yield np.ma.masked_array(np.where(null, 0, block).astype(dtype), null)
-        else:
-            for _, batch in self.batches([name], start):
-                # NumPy pads all text to the longest.
-                step = max(1, 4 * BLOCK_VALUES // max(vectors.text_sizes(batch.column(0)).max(), 8))
-                for low in range(0, len(batch), step):
-                    yield self._cells(name, batch.column(0).slice(low, step))
+
+    def _is_plain(self, name: str) -> bool:
+        if (place := self.schema.get_field_index(name)) < 0:
+            return False
+        return vectors.kind_of(self.schema.field(place).type) not in LISTS
+
+    def _plain_values(self, names: Sequence[str], start: int) -> Iterator[list[Values]]:
+        self.check_expansion(names)
+        for _, batch in self.batches(names := list(names), start):
+            # NumPy pads all text to the longest.
+            size = sum(max(vectors.text_sizes(column).max(), 2) for column in batch.columns)
+            step = max(1, 4 * BLOCK_VALUES // max(size, 8))
+            for low in range(0, len(batch), step):
+                yield list(map(self._cells, names, batch.slice(low, step).columns))
 
     def _cells(self, name: str, column: Any) -> Values:
         column = getattr(column, "storage", column)
@@ -176,8 +201,11 @@ class TableRows(SequentialFile):
     """One column of vectors or, if `wide`, a column for each dimension."""
 
     table: BatchTable
-    columns: tuple[str, ...]
     wide: bool
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        return self.part if self.wide and self.table.are_names(self.part) else ()
 
     def blocks(self, start: int) -> Iterator[NDArray[Any]]:
         return (rows for _, rows, _ in self.beside((), start))
@@ -188,7 +216,7 @@ class TableRows(SequentialFile):
         """Each block's first row's index, its rows, and a batch of the other columns."""
         # A batch of a sparse or mapped file can stand for any number of values.
         step = max(4096 if self.wide else 1, 2 * BLOCK_VALUES // max(self.width, 1))
-        for first, batch in self.table.batches([*self.columns, *others], start, self.columns):
+        for first, batch in self.table.batches([*self.part, *others], start, self.part):
             for low in range(0, len(batch), step):
                 part = batch.slice(low, step) if len(batch) > step else batch
                 yield first + low, self._matrix(part, first + low), part.select(others)
@@ -200,7 +228,7 @@ class TableRows(SequentialFile):
         if not self.wide:
             return vectors.of_vectors(batch.column(0), self.width, place, lenient=self.skip_missing)
         dtype = torch.empty(0, dtype=self.dtype).numpy().dtype
-        own = batch.select(self.columns) if batch.num_columns > self.width else batch
+        own = batch.select(self.part) if batch.num_columns > self.width else batch
         return vectors.of_columns(own, dtype, place, lenient=self.skip_missing)
 
 
@@ -215,12 +243,12 @@ def align(files: Sequence[RowFile]) -> None:
                 raise InputError(f"{file.path} has no vector in {file.description}")
             file.width = width
         first = firsts.setdefault(file.wide, file)
-        if differing := set(file.columns) ^ set(first.columns):
+        if differing := set(file.part) ^ set(first.part):
             raise InputError(
                 f"{file.path} and {first.path} hold their rows in different columns: "
                 f"only one has {some(sorted(differing))}"
             )
-        file.columns, file.description = first.columns, first.description
+        file.part, file.description = first.part, first.description
 
 
 def _pandas_index(schema: Any) -> list[Any]:
