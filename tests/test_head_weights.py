@@ -12,11 +12,11 @@ import eigenstream as es
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings, class_weight_of
+from eigenstream.core.heads.targets import classes_of
 from eigenstream.core.heads.validation.sample import SIZE
 from eigenstream.core.method import StreamState
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import StreamSpec
-from eigenstream.store.targets import classes_of
 from eigenstream.worker.client.stream import WorkerStream
 from tests import truth
 

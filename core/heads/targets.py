@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from eigenstream.core.checks import at_most
@@ -42,6 +45,17 @@ class Classes:
 
 
 Targets = Classes | Tensor  # or one row of regression targets a row
+
+
+def classes_of(labels: NDArray[Any], weights: Tensor | None = None) -> Classes:
+    """A label of −100 is no class, and neither is one whose rows all have no weight."""
+    labels = labels.reshape(-1)
+    counted = np.ones(len(labels), bool) if labels.dtype.kind in "Uub" else labels != IGNORED_LABEL
+    if weights is not None and len(weights) == len(labels):
+        counted &= weights.numpy() > 0
+    index = np.full(len(labels), -1)
+    distinct, index[counted] = np.unique(labels[counted], return_inverse=True)
+    return Classes(tuple(distinct.tolist()), torch.from_numpy(index))
 
 
 def united(*label_sets: Sequence[Label]) -> tuple[Label, ...]:
