@@ -1,5 +1,6 @@
 """Writing a file so that a crash or an error leaves the earlier one whole."""
 
+import fcntl
 import functools
 import hashlib
 import os
@@ -8,17 +9,36 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.locations import filesystem, is_local, reporting
-from eigenstream.store.s3 import S3
-from eigenstream.store.urls import is_web, scheme_of
+from eigenstream.store.listings import Stamp
+from eigenstream.store.locations import filesystem, fresh_stamps, is_local, reporting
+from eigenstream.store.s3 import LARGEST_PART, S3
+from eigenstream.store.urls import is_web, names_folder, scheme_of
 
 # In these an upload is all or nothing. Elsewhere, as over SFTP, a file is renamed into place.
 _OBJECT_STORES = (*S3, "gs", "gcs", "az", "abfs", "abfss", "hf")
+
+
+@dataclass(frozen=True)
+class Revision:
+    """What is at a path, if anything, for a writer that must replace only what it has read."""
+
+    stamp: Stamp | None
+    inode: int = 0  # since two quick writes may share a size and a time
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        (found,) = fresh_stamps([path])
+        return cls(found, path.stat().st_ino if found and is_local(path) else 0)
+
+    def check(self, path: Path) -> None:
+        if self.of(path) != self:
+            raise InputError(f"{path} was changed by another command meanwhile; run this one again")
 
 
 def check_writable(path: Path) -> None:
@@ -53,19 +73,27 @@ def state_folder(out: Path) -> Path:
 
 
 def replacing(
-    path: Path, *, previous: Path | None = None, mode: int = 0o666, size: int = 0
+    path: Path,
+    *,
+    previous: Path | None = None,
+    mode: int = 0o666,
+    size: int = 0,
+    revision: Revision | None = None,
 ) -> AbstractContextManager[BinaryIO]:
     """Open a file that takes `path`'s place once it is whole.
 
     On a disk it keeps the old one's mode and owner, or has `mode`. The old one becomes `previous`.
     If it is known to need `size` bytes, a disk without room is refused at once.
+    Given a `revision`, it replaces no other.
     """
     if size:
         folder = _target(path).parent if is_local(path) else tempfile.gettempdir()
         total, _, free = shutil.disk_usage(folder)
         if total and free < size:  # some network disks report no sizes
             raise InputError(f"{path} needs {size:,} bytes, but {folder} has only {free:,} free")
-    return _renaming(path, previous, mode) if is_local(path) else _uploading(path)
+    if is_local(path):
+        return _renaming(path, previous, mode, revision)
+    return _uploading(path, revision)
 
 
 def sync_folder(folder: Path) -> None:
@@ -77,7 +105,9 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _renaming(path: Path, previous: Path | None, mode: int) -> Iterator[BinaryIO]:
+def _renaming(
+    path: Path, previous: Path | None, mode: int, revision: Revision | None
+) -> Iterator[BinaryIO]:
     target = _target(path)
     partial, old = _partial(target), target.stat() if target.exists() else None
     if old and not stat.S_ISREG(old.st_mode):
@@ -92,7 +122,8 @@ def _renaming(path: Path, previous: Path | None, mode: int) -> Iterator[BinaryIO
             os.fsync(descriptor)
         if previous is not None and old:
             target.replace(previous)
-        partial.replace(target)
+        with _holding(path, revision) if revision else nullcontext():
+            partial.replace(target)
         sync_folder(target.parent)
     except OSError as error:
         if error.errno and error.filename in (None, partial, str(partial)):
@@ -100,6 +131,19 @@ def _renaming(path: Path, previous: Path | None, mode: int) -> Iterator[BinaryIO
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _holding(path: Path, revision: Revision) -> Iterator[None]:
+    """The lock is the folder's, since the file may be absent, and is about to be another."""
+    descriptor = os.open(_target(path).parent, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network disks have no such locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        revision.check(path)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _take_over(descriptor: int, old: os.stat_result) -> None:
@@ -128,18 +172,34 @@ def _partial(path: Path) -> Path:
 
 
 @contextmanager
-def _uploading(path: Path) -> Iterator[BinaryIO]:
+def _uploading(path: Path, revision: Revision | None) -> Iterator[BinaryIO]:
     """Through a local file, so that writers can seek, and nothing is sent until all is known."""
     with tempfile.TemporaryDirectory(prefix="eigenstream-") as folder:
         with (whole := Path(folder, "output")).open("wb") as file:
             yield file
+        if revision:
+            revision.check(path)
         with reporting(path):
             fs, key = filesystem(path)
-            if scheme_of(path) in _OBJECT_STORES:
+            if revision and scheme_of(path) in S3:
+                _put_over(revision, whole, path)
+            elif scheme_of(path) in _OBJECT_STORES:
                 fs.put_file(str(whole), key)
             else:
                 fs.put_file(str(whole), partial := filesystem(_partial(path))[1])
                 fs.mv(partial, key)
+
+
+def _put_over(revision: Revision, whole: Path, url: Path) -> None:
+    """S3 checks the revision as it writes, in an upload of one part."""
+    fs, key = filesystem(url)
+    held = revision.stamp
+    condition = {"IfMatch": held.version} if held else {"IfNoneMatch": "*"}
+    try:
+        fs.put_file(str(whole), key, chunksize=LARGEST_PART, **condition)
+    except OSError:
+        revision.check(url)
+        raise
 
 
 def _check_url(path: Path) -> None:
@@ -148,7 +208,7 @@ def _check_url(path: Path) -> None:
         raise InputError(f"cannot write {path}: a web server's files can only be read")
     with reporting(path):
         fs, key = filesystem(path)
-        if not path.name or fs.isdir(key):
+        if names_folder(path) or fs.isdir(key):
             raise InputError(f"{path} is a folder, not a file to replace")
         if scheme_of(path) in S3:  # an upload that is never completed is no object
             bucket, name, _ = fs.split_path(key)

@@ -20,11 +20,12 @@ from eigenstream.core.errors import InputError, NonFiniteRowError
 from eigenstream.core.linalg.precision import working_type
 from eigenstream.core.subspace.in_memory import golden_order
 from eigenstream.store import listings
-from eigenstream.store.files import find_sources
-from eigenstream.store.formats import aligned, open_rows
+from eigenstream.store.files import find_rows, placed_at_random
+from eigenstream.store.formats import aligned, is_data, open_rows
 from eigenstream.store.formats.base import RowFile, Run, Selection, Source
 from eigenstream.store.locations import expect, in_parallel, is_far, is_local, stamp
 from eigenstream.store.read_ahead import THREADS, WINDOW
+from eigenstream.store.text import CODECS, format_of
 
 # Rows that are read together in a shuffled pass. Checkpoints count a shard's position in these,
 # along `golden_order`, so neither can change without a new format.
@@ -67,6 +68,7 @@ class Dataset:
         self.shufflable = all(file.seekable for file in self.files)
         self.seekable = self.shufflable and not self.far  # whether a shuffle is cheap, too
         self._offsets = [0, *accumulate(stamp(path).size for path in self.paths if self.far)]
+        self.at_random: Path | None = None  # a file whose place only a UUID or a hash decides
         self._reading = threading.Lock()  # a file may keep its place between reads
 
     @classmethod
@@ -77,19 +79,25 @@ class Dataset:
         without: Collection[Path] = (),
     ) -> Dataset:
         """`without` names files, such as labels, that may lie among the rows."""
-        sources = find_sources(patterns, without=without)
+        selection = selection or Selection()
+        sources, passed = find_rows(patterns, without)
         mixed = len({source.path.suffix for source in sources}) > 1
 
         def opener(source: Source) -> RowFile:
             try:
-                return open_rows(source, selection or Selection())
+                return open_rows(source, selection)
             except InputError as error:
                 if not mixed:
                     raise
                 raise InputError(f"{error}; if that file is not meant, {_REMEDY}") from error
 
         files = in_parallel(opener, sources, (source.path for source in sources))
-        return cls(aligned(files), sources)
+        dataset = cls(aligned(files), sources)
+        _check_selected(dataset.files, selection)
+        _check_not_rows(passed, dataset.files, selection)
+        if len(patterns) < len(sources):  # or else the user has put them in order
+            dataset.at_random = placed_at_random(dataset.paths)
+        return dataset
 
     def __getstate__(self) -> dict[str, Any]:
         stamps = {str(path): stamp(path) for path in self.paths if not is_local(path)}
@@ -102,6 +110,14 @@ class Dataset:
     @property
     def paths(self) -> list[Path]:
         return [file.path for file in self.files]
+
+    def check_order(self, remedy: str) -> None:
+        """For work whose result depends on the order of the rows."""
+        if self.at_random:
+            raise InputError(
+                f"{self.at_random} and its neighbours are named at random, so their rows have "
+                f"no order; name the files one by one, in order, or {remedy}"
+            )
 
     def span(self, shard: int, shards: int) -> Run:
         """The rows of one of `shards` consecutive parts."""
@@ -224,6 +240,38 @@ def _check_alike(files: Sequence[RowFile]) -> None:
         if file.width != first.width:
             widths = f"{file.path} has width {file.width}, but {first.path} has {first.width}"
             raise InputError(widths)
-        stem = str(file.path).removesuffix(file.path.suffix), file.count
-        if (twin := stems.setdefault(stem, file.path)) != file.path:
+        if (twin := stems.setdefault((_stem(file.path), file.count), file.path)) != file.path:
             raise InputError(f"{twin} and {file.path} look like copies of the same rows; {_REMEDY}")
+
+
+def _stem(path: Path) -> str:
+    """Without the suffixes of its format and its compression."""
+    suffixes = is_data(path) + (path.suffix.lower() in CODECS)
+    return str(path).rsplit(".", suffixes)[0]
+
+
+def _check_selected(files: Sequence[RowFile], selection: Selection) -> None:
+    if selection.patterns and not any(file.part for file in files):
+        raise InputError(
+            f"{files[0].path} is one array with no named columns, so --column "
+            f"{selection.patterns[0]} chooses nothing; drop it, or save those columns alone"
+        )
+
+
+def _check_not_rows(passed: Sequence[Path], files: Sequence[RowFile], selection: Selection) -> None:
+    """A file of labels that has the rows' own columns is a part of them, with its own labels."""
+    kinds = {
+        (format_of(file.path), frozenset(file.part), file.width) for file in files if file.part
+    }
+    formats = {suffix for suffix, _, _ in kinds}
+    for path in (path for path in passed if format_of(path) in formats):
+        try:
+            own = open_rows(Source(path), selection)
+        except InputError:
+            continue
+        if (format_of(path), frozenset(own.part), own.width) in kinds:
+            raise InputError(
+                f"{path} is given for its targets or weights, but it holds rows like those beside "
+                "it; give only --target-column or --weight-column to read each file's own, "
+                f"or {_REMEDY}"
+            )

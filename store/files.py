@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats import KINDS, is_data, is_own
 from eigenstream.store.formats.base import Source
-from eigenstream.store.formats.safetensors import written_by_eigenstream
 from eigenstream.store.locations import in_parallel, is_local, locate, stamp
 from eigenstream.store.manifests import Manifests
 from eigenstream.store.tree import WILDCARD, Entry, Tree, identity, is_bookkeeping
@@ -27,18 +26,41 @@ _NOT_ROWS = re.compile(
 )
 # Spark, Hadoop and Beam write one of these for each task, even for a task with no rows.
 _TEXT_PART = re.compile(r"(part-(\w-)?\d{5}[\w-]*|.*-\d{5}-of-\d{5})\.(csv|tsv|txt|jsonl?)")
+_RANDOM = re.compile(r"(?i)([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d*[a-f])[0-9a-f]{32,})")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def find_sources(
-    patterns: Sequence[str], also: Sequence[str] = (), without: Collection[Path] = ()
-) -> list[Source]:
-    """The data files, and those with `also` as their suffix. Any that cannot be read is refused.
+def find_sources(patterns: Sequence[str], also: Sequence[str] = ()) -> list[Source]:
+    """The data files, and those with `also` as their suffix. Any that cannot be read is refused."""
+    return expand(patterns, partial(_data_among, also=tuple(also)), " or ".join([KINDS, *also]))
 
-    Files `without` have another use, such as labels, so a search passes over them.
-    """
-    choose = partial(_data_among, also=tuple(also), without=set(map(identity, without)))
-    return expand(patterns, choose, " or ".join([KINDS, *also]))
+
+def find_rows(
+    patterns: Sequence[str], without: Collection[Path]
+) -> tuple[list[Source], list[Path]]:
+    """The data files, and those passed over as `without`, which have another use such as labels."""
+    others, passed = set(map(identity, without)), list[Path]()
+
+    def choose(entries: list[Entry]) -> list[Entry]:
+        whole = {entry for entry in entries if others and entry.kind in ("file", "folder")}
+        used = {entry for entry in whole if not entry.named and identity(entry.path) in others}
+        # Unless they are all the data, with the labels as one of their columns.
+        if any(entry.kind == "folder" or is_data(entry.path) for entry in whole - used):
+            passed.extend(entry.path for entry in entries if entry in used)
+            entries = [entry for entry in entries if entry not in used]
+        return _data_among(entries)
+
+    return expand(patterns, choose, KINDS), passed
+
+
+def placed_at_random(paths: Sequence[Path]) -> Path | None:
+    """The first file that only a UUID or a hash puts after the one before it."""
+    for pair in pairwise(paths):
+        pieces = zip(*(_RANDOM.split(str(path)) for path in pair), strict=False)
+        # The pieces alternate, and the odd ones are those that matched.
+        if next((place for place, (a, b) in enumerate(pieces) if a != b), 0) % 2:
+            return pair[1]
+    return None
 
 
 def expand(
@@ -58,6 +80,8 @@ def expand(
         chosen = choose(sorted(current, key=lambda entry: _natural(entry.path)))
         if not (chosen := _filled(chosen, seen)) and not any(entry.named for entry in entries):
             raise InputError(f"{path} holds no {kind} file")
+        for store in (entry.path for entry in chosen if entry.kind == "folder"):
+            _refuse_data_in(tree, store)
         for file in (entry.path for entry in chosen):
             logged = manifests.partitions.get(file)
             sources.append(Source(file, _partitions(file, base) if logged is None else logged))
@@ -87,7 +111,7 @@ def _entries(tree: Tree, path: Path, *, folders_only: bool) -> tuple[Path, list[
     return base, list({str(entry.path): entry for entry in found}.values())
 
 
-def _data_among(entries: list[Entry], also: tuple[str, ...], without: set[object]) -> list[Entry]:
+def _data_among(entries: list[Entry], also: tuple[str, ...] = ()) -> list[Entry]:
     def counts(entry: Entry) -> bool:
         path = entry.path
         if entry.named:  # its reader will say what is wrong with it
@@ -96,7 +120,7 @@ def _data_among(entries: list[Entry], also: tuple[str, ...], without: set[object
         known = known or (path.name.lower().endswith(also) and not ABOUT.fullmatch(path.name))
         if not known and _is_not_rows(entry):
             return False
-        if entry.kind == "file" and (is_own(path) if known else written_by_eigenstream(path)):
+        if entry.kind == "file" and is_own(path):
             return False
         if not known and entry.kind == "file":
             raise InputError(
@@ -110,14 +134,14 @@ def _data_among(entries: list[Entry], also: tuple[str, ...], without: set[object
             )
         return True
 
-    if without:
-        whole = [entry for entry in entries if entry.kind in ("file", "folder")]
-        used = {e for e in whole if not e.named and identity(e.path) in without}
-        # Unless they are all the data, with the labels as one of their columns.
-        if any(entry.kind == "folder" or is_data(entry.path) for entry in set(whole) - used):
-            entries = [entry for entry in entries if entry not in used]
     verdicts = in_parallel(counts, entries, _places(entries))
     return [entry for entry, verdict in zip(entries, verdicts, strict=True) if verdict]
+
+
+def _refuse_data_in(tree: Tree, store: Path) -> None:
+    for file in filter(is_data, tree.every_file(store)):
+        if not file.name.startswith(".") and not is_own(file):
+            raise InputError(f"{file} is inside the Zarr store {store}, but no part of it; move it")
 
 
 def _is_not_rows(entry: Entry) -> bool:

@@ -1,15 +1,22 @@
 """What there is at a URL. Each file's stamp is kept, so that reading it needs no other request."""
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.urls import filesystem, is_web, reporting
+from eigenstream.store.urls import filesystem, is_web, names_folder, read_range, reporting
 
-_VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
+# Each of fsspec's back ends has its own word. Those that follow the contents come first.
+_VERSIONS = (
+    *("ETag", "etag", "generation", "blob_id", "sha", "Content-MD5", "Digest"),
+    *("mtime", "LastModified", "Last-Modified", "last_modified"),
+    *("modified", "modify", "modificationTime"),
+)
+_BLOCK = 4096  # bytes
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,7 @@ class Stamp:
     """What changes when a file is rewritten."""
 
     size: int
-    version: str  # an ETag, or a modification time in nanoseconds
+    version: str  # an ETag, or a modification time, which on a disk is in nanoseconds
     folder: bool = field(default=False, repr=False)
 
 
@@ -37,9 +44,13 @@ def files_under(url: Path) -> dict[str, Stamp]:
             info = {"type": "directory"}
         if info["type"] == "file" and info["size"] is None:
             raise InputError(f"{url} is on a server that does not give its size; download it")
-        if info["type"] == "file":
-            return {"": _stamp_of(info)}
-        return {name: _stamp_of(info) for name, info in _named(key, fs.find(key, detail=True))}
+        own = _stamp_of(info) if info["type"] == "file" else None
+        if own and (is_web(url) or (own.size and not names_folder(url))):
+            return {"": own if own.version else _sampled(url, own.size)}
+        inside = _named(key, fs.find(key, detail=True))
+    files = {name: _stamp_of(info) for name, info in inside}
+    folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
+    return _but_markers(url, files, folders) or ({"": own} if own else {})
 
 
 def children(url: Path) -> dict[str, Stamp | None]:
@@ -47,8 +58,11 @@ def children(url: Path) -> dict[str, Stamp | None]:
     with reporting(url):
         fs, key = filesystem(url)
         fs.invalidate_cache()
-        inside = _named(key, {info["name"]: info for info in fs.ls(key, detail=True)})
-    return {name: _stamp_of(info) if info["type"] == "file" else None for name, info in inside}
+        infos = fs.ls(key, detail=True)
+    files = _named(key, {info["name"]: info for info in infos if info["type"] == "file"})
+    others = _named(key, {info["name"]: info for info in infos if info["type"] != "file"})
+    folders = dict.fromkeys(name for name, _ in others)
+    return folders | _but_markers(url, {name: _stamp_of(info) for name, info in files}, folders)
 
 
 def remember(url: Path, files: Mapping[str, Stamp | None]) -> None:
@@ -68,6 +82,21 @@ def _named(key: str, infos: Mapping[str, Any]) -> list[tuple[str, Any]]:
     prefix = key.rstrip("/") + "/"
     inside = (name for name in infos if name.startswith(prefix) and not name.endswith("/"))
     return [(name.removeprefix(prefix), infos[name]) for name in inside]
+
+
+def _but_markers(url: Path, files: dict[str, Stamp], folders: Collection[str]) -> dict[str, Stamp]:
+    """Some writers mark a folder with an empty file of its name."""
+    if both := next((name for name in files if name in folders and files[name].size), None):
+        raise InputError(f"{url / both} is both a file and a folder; rename one of them")
+    return {name: found for name, found in files.items() if name not in folders}
+
+
+def _sampled(url: Path, size: int) -> Stamp:
+    """Where a server gives no version, a file's first, middle and last bytes stand for one."""
+    last = max(size - _BLOCK, 0)
+    starts = sorted({0, last // 2, last}) if size else []
+    blocks = (read_range(url, start, min(start + _BLOCK, size)) for start in starts)
+    return Stamp(size, hashlib.sha256(b"".join(blocks)).hexdigest()[:32])
 
 
 def _stamp_of(info: Mapping[str, Any]) -> Stamp:

@@ -21,7 +21,7 @@ from eigenstream.store import listings, read_ahead
 from eigenstream.store.listings import Stamp as Stamp
 from eigenstream.store.mounts import on_network_disk
 from eigenstream.store.read_ahead import THREADS, WINDOW, FarFile
-from eigenstream.store.urls import SCHEME, DeniedError, StorageError, Url, is_web, path_of
+from eigenstream.store.urls import SCHEME, DeniedError, Url, is_web, path_of, read_range
 from eigenstream.store.urls import filesystem as filesystem
 from eigenstream.store.urls import reporting as reporting
 
@@ -67,9 +67,12 @@ def stamp(path: Path) -> Stamp:
     return listings.known[str(path)]
 
 
-def listing(url: Path) -> dict[str, Stamp]:
-    """The files under a URL, by their names from there on. Their stamps are then known."""
-    listings.remember(url, files := listings.files_under(url))
+def listing(folder: Path) -> dict[str, Stamp]:
+    """The files under a folder, by their names from there on. Those at a URL are then known."""
+    if is_local(folder):
+        inside = filter(Path.is_file, folder.rglob("*"))
+        return {str(file.relative_to(folder)): _local_stamp(file) for file in inside}
+    listings.remember(folder, files := listings.files_under(folder))
     return files
 
 
@@ -107,7 +110,7 @@ def read_ranges(path: Path, ranges: Sequence[tuple[int, int]], out: memoryview) 
         for offset, length in ranges:
             reader.seek(offset)
             if reader.readinto(out[:length]) < length:
-                raise _cut_short(path)
+                raise cut_short(path)
             out = out[length:]
         return
     with path.open("rb", buffering=0) as local:
@@ -115,7 +118,7 @@ def read_ranges(path: Path, ranges: Sequence[tuple[int, int]], out: memoryview) 
         for offset, length in ranges:
             while length:  # one call reads at most 2 GB
                 if not (got := os.preadv(descriptor, [out[:length]], offset)):
-                    raise _cut_short(path)
+                    raise cut_short(path)
                 out, offset, length = out[got:], offset + got, length - got
 
 
@@ -147,6 +150,10 @@ def local_copy(path: Path) -> Path:
     return _copies[key]
 
 
+def cut_short(path: Path) -> InputError:
+    return InputError(f"{path} was cut short or changed while it was being read")
+
+
 def _far(path: Path) -> FarFile:
     found = stamp(path)
     return FarFile((str(path), found), found.size, partial(_fetch, path))
@@ -158,18 +165,10 @@ def _fetch(path: Path, start: int, stop: int) -> bytes:
             file.seek(start)
             data = file.read(stop - start)
     else:
-        with reporting(path):
-            fs, key = filesystem(path)
-            data = fs.cat_file(key, start=start, end=stop)
-    if len(data) > stop - start:
-        raise StorageError(f"{path} is on a server that cannot send part of a file; download it")
+        data = read_range(path, start, stop)
     if len(data) < stop - start:
-        raise _cut_short(path)
+        raise cut_short(path)
     return data
-
-
-def _cut_short(path: Path) -> InputError:
-    return InputError(f"{path} was cut short while it was being read")
 
 
 def _stamp_now(path: Path) -> Stamp | None:
@@ -184,5 +183,4 @@ def _stamp_now(path: Path) -> Stamp | None:
 def _local_stamp(path: Path) -> Stamp:
     if not stat.S_ISDIR((found := path.stat()).st_mode):
         return Stamp(found.st_size, str(found.st_mtime_ns))
-    files = (file for file in path.rglob("*") if file.is_file())
-    return listings.stamp_of_all({str(f.relative_to(path)): _local_stamp(f) for f in files})
+    return listings.stamp_of_all(listing(path))

@@ -1,21 +1,26 @@
-"""Folders that keep a list of their own files: table formats, and datasets from `save_to_disk`.
+"""Folders that keep a list of their own files: table formats, Spark's, and `save_to_disk`'s.
 
 Such a folder also holds files that are no longer, or never were, among its rows.
 """
 
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.store.delta import LOG, delta_files
 from eigenstream.store.locations import in_parallel, is_local, read_whole
+from eigenstream.store.spark import Stray, strays
 from eigenstream.store.tree import Entry, Tree
 from eigenstream.store.urls import DeniedError, is_web
+
+log = logging.getLogger("eigenstream")
 
 Partitions = Mapping[str, str | None]
 _IN_TABLES = (".parquet", ".avro", ".orc")
@@ -40,6 +45,7 @@ class Manifests:
         self._deltas: dict[Path, Mapping[str, Partitions]] = {}
         self._tables: dict[Path, _Table | None] = {}
         self._shards: dict[Path, set[str] | None] = {}
+        self._strays: dict[Path, Stray | None] = {}
         self.partitions: dict[Path, Partitions] = {}  # where a log gives them
 
     def current(self, base: Path, entries: Sequence[Entry], *, alone: bool) -> list[Entry]:
@@ -53,7 +59,34 @@ class Manifests:
         kept = [entry for entry in entries if self._is_in_its_table(entry, folders)]
         if folders and not any(entry.named for entry in entries):
             self._refuse_lost(base, folders)
-        return kept
+        return kept if alone and entries and entries[0].named else self._committed(kept)
+
+    def _committed(self, entries: list[Entry]) -> list[Entry]:
+        """Without the parts that Spark's own readers pass over."""
+        parts = [
+            e for e in entries if e.path.name.startswith("part-") and e.path not in self.partitions
+        ]
+        above = {folder: _up_partitions(folder) for folder in {e.path.parent for e in parts}}
+        new = list({each for folders in above.values() for each in folders} - self._strays.keys())
+        self._strays.update(zip(new, in_parallel(self._strays_in, new, above), strict=True))
+        left = []
+        for entry in parts:
+            tests = filter(None, map(self._strays.get, above[entry.path.parent]))
+            if any(test(entry.path.name) for test in tests):
+                left.append(entry)
+        cause = "not committed by Spark, or since replaced"
+        if named := next((entry.path for entry in left if entry.named), None):
+            raise InputError(f"{named} was {cause}; give its folder")
+        if left:
+            log.warning("not reading %s: %s", listed([str(entry.path) for entry in left]), cause)
+        return list(filterfalse(set(left).__contains__, entries))
+
+    def _strays_in(self, folder: Path) -> Stray | None:
+        try:
+            self._tree.entries(folder)
+        except (PermissionError, DeniedError):  # a reader of its files may have no right to list it
+            return None
+        return strays(self._tree, folder)
 
     def _is_saved_data(self, entry: Entry, alone: bool) -> bool:
         """Beside a saved dataset's shards lie its state, and the caches of any later `map`."""
@@ -163,6 +196,11 @@ class Manifests:
 
     def _holds(self, folder: Path, name: str) -> bool:
         return self._tree.kind(folder / name) is not None
+
+
+def _up_partitions(folder: Path) -> list[Path]:
+    """A folder and, if it is a partition, those above it as far as its table's."""
+    return [folder, *(_up_partitions(folder.parent) if "=" in folder.name else ())]
 
 
 def _ancestors(folder: Path) -> dict[Path, str]:

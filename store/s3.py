@@ -6,6 +6,7 @@ from typing import Any
 from eigenstream.store.read_ahead import THREADS
 
 S3 = ("s3", "s3a")
+LARGEST_PART = 5 << 30  # bytes
 NO_KEYS = (
     "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, "
     "or FSSPEC_S3_ANON=true for a public bucket, or AWS_EC2_METADATA_DISABLED=false for the "

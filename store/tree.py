@@ -78,6 +78,16 @@ class Tree:
                 if kind != "folder" and _is_shown(name):
                     yield Entry(folder / name, kind, aside=aside or name.startswith("_"))
 
+    def every_file(self, top: Path) -> Iterator[Path]:
+        """To any depth, under any name. Links to folders are not followed."""
+        if not is_local(top):
+            self._list_whole(top)
+        for name, kind in self.entries(top).items():
+            if kind != "folder":
+                yield top / name
+            elif not (is_local(top) and (top / name).is_symlink()):
+                yield from self.every_file(top / name)
+
     def glob(self, base: Path, parts: Sequence[str]) -> dict[Path, Kind]:
         level: dict[Path, Kind] = {base: "folder"}
         for number, part in enumerate(parts, 1):
@@ -139,8 +149,7 @@ class Tree:
             for each in names:
                 folders.setdefault(folder, {})[each] = "folder"
                 folder = f"{folder}/{each}"
-            # Some writers mark a folder with an empty file of its name.
-            folders.setdefault(folder, {}).setdefault(own, "file")
+            folders.setdefault(folder, {})[own] = "file"
         self._entries |= folders
         self._whole |= dict.fromkeys(folders, "folder")
         return self._whole.setdefault(key, "file" if files else None)

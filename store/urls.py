@@ -7,7 +7,8 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
@@ -36,6 +37,7 @@ class Url:
 
     anchor: str  # the scheme, with the host or bucket
     names: tuple[str, ...]
+    slashed: bool = field(default=False, compare=False)  # at its end, so that it is no object
 
     def __str__(self) -> str:
         return "/".join(self.parts)
@@ -96,11 +98,15 @@ def path_of(url: str, scheme: str) -> Path:
     except ValueError as error:
         raise StorageError(f"{url} is not a URL that fsspec knows: {first_line(error)}") from error
     host, *names = rest.rstrip("/").split("/")
-    return cast(Path, Url(f"{scheme}://{host}", tuple(names)))
+    return cast(Path, Url(f"{scheme}://{host}", tuple(names), rest.endswith("/")))
 
 
 def scheme_of(url: Path) -> str:
     return url.anchor.partition(":")[0]
+
+
+def names_folder(url: Path) -> bool:
+    return cast(Url, url).slashed or not url.name
 
 
 def is_web(path: Path) -> bool:
@@ -117,6 +123,19 @@ def filesystem(url: Path) -> tuple[Any, str]:
             options = s3_options() if scheme_of(url) in S3 else {}
             fs = _systems[url.anchor] = url_to_fs(url.anchor, **options)[0]
     return fs, fs._strip_protocol(str(url))
+
+
+def read_range(url: Path, start: int, stop: int) -> bytes:
+    async def refuse_whole(response: Any) -> None:
+        """By its headers, or else each range would cost a download of the whole file."""
+        if response.status == HTTPStatus.OK and response.content_length != stop - start:
+            response.close()
+            raise StorageError(f"{url} is on a server that cannot send part of a file; download it")
+
+    with reporting(url):
+        fs, key = filesystem(url)
+        checks = {"raise_for_status": refuse_whole} if is_web(url) else {}
+        return cast(bytes, fs.cat_file(key, start=start, end=stop, **checks))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import eigenstream as es
 from eigenstream.core.errors import InputError
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.files import find_sources
+from eigenstream.store.formats.base import Selection
 from tests import truth
 from tests.processes import call
 
@@ -89,6 +91,64 @@ def test_labels_among_the_rows_are_not_rows():
     assert_rows(read("emb/x*", without=[Path("emb/x.npy")]))
 
 
+def test_a_part_of_the_rows_is_not_taken_for_the_other_parts_labels():
+    Path("d").mkdir()
+    label = (ROWS[:, 0] > np.median(ROWS[:, 0])).astype(int)
+    for number, rows in enumerate([slice(50), slice(50, None)]):
+        pq.write_table(table(rows, label=label), f"d/part-{number}.parquet")
+    flags = "--target-column", "label", "--out", "h"
+    call("fit-head", "d", "--targets", "d/part-0.parquet", *flags).refused(
+        "d/part-0.parquet is given for its targets .* holds rows like"
+    )
+    pq.write_table(pa.table({"label": label}), "d/y.parquet")
+    assert_rows(read("d", without=[Path("d/y.parquet")]))
+    assert_rows(read("d/part-1*", without=[Path("d/part-0.parquet")]), slice(50, None))
+
+
+def test_a_column_that_no_file_can_give_is_refused():
+    save("d/a.npy", slice(50))
+    call("fit", "d", "--column", "0:2", "--rank", 2, "--out", "r").refused(
+        "d/a.npy is one array with no named columns, so --column 0:2 chooses nothing"
+    )
+    save("d/b.parquet", slice(50, None))
+    np.testing.assert_array_equal(read("d", selection=Selection("e")), ROWS)
+
+
+@pytest.mark.parametrize("twin", ["a.csv", "a.npy", "a.CSV.BZ2"])
+def test_a_compressed_copy_is_a_copy(twin):
+    save("d/a.npy")
+    for name in "a.csv.gz", "a.csv", "a.CSV.bz2":
+        np.savetxt(f"d/{name}", ROWS, delimiter=",")
+    Path("d/a.CSV.bz2").rename("d/a.CSV.BZ2")
+    refused("look like copies", f"d/{twin}", "d/a.csv.gz")
+    Path("d/a.npy").rename("d/a.1.npy")
+    assert len(read("d/a.1.npy", f"d/{twin.replace('npy', 'csv')}")) == 200
+
+
+@pytest.mark.parametrize(
+    ("names", "ordered"),
+    [
+        (["{0}", "{1}"], False),
+        (["{0.hex}-0", "{1.hex}-0"], False),
+        (["part-00000-{0}-c000", "part-00000-{1}-c000"], False),
+        (["part-00000-{1}-c000", "part-00001-{0}-c000"], True),
+        (["{0.hex}-0", "{0.hex}-1"], True),
+        (["day=1/{1}", "day=2/{0}"], True),
+    ],
+)
+def test_files_that_are_named_at_random_have_no_order(names, ordered):
+    uuids = [uuid.uuid5(uuid.NAMESPACE_OID, seed) for seed in "ab"]
+    halves = zip(names, [slice(50), slice(50, None)], strict=True)
+    paths = [save(f"d/{name.format(*uuids)}.parquet", rows) for name, rows in halves]
+    flags = "--rank", 2, "--half-life", 20, "--out", "r"
+    outcome = call("fit", "d", *flags)
+    if not ordered:
+        outcome.refused("named at random, so their rows have no order; name the files one by one")
+        outcome = call("fit", *paths, *flags)
+    outcome.succeeded()
+    np.testing.assert_array_equal(read(*(["d"] if ordered else paths)), ROWS)
+
+
 def test_links_are_followed_and_nothing_counts_twice():
     save("link/a.npy", slice(50)), save("elsewhere/b.npy", slice(50, None))
     Path("link/more").symlink_to("../elsewhere")
@@ -152,7 +212,7 @@ def test_a_file_that_may_hold_rows_is_refused_by_name(name):
 
 def test_bookkeeping_is_skipped_in_folders_and_globs():
     pq.write_to_dataset(table(_label=LABELS), "hive", ["_label"])
-    names = "README.md .a.crc _metadata _committed_1 _temporary/0/a.parquet .git/a.npy notes.txt"
+    names = "README.md .a.crc _metadata _started_1 _temporary/0/a.parquet .git/a.npy notes.txt"
     for name in names.split():
         write(f"hive/{name}")
     for name in "_SUCCESS", "DONE", "part-00007-ab.csv":
@@ -162,6 +222,45 @@ def test_bookkeeping_is_skipped_in_folders_and_globs():
         assert_rows(read(*patterns))
     write("hive/cut.parquet", "")
     refused("^hive/cut.parquet is empty", "hive")
+
+
+def test_parts_that_databricks_replaced_or_never_committed_are_passed_over(caplog):
+    old, new, failed = (f"t/day=1/part-00000-tid-{n}-c000.parquet" for n in (1, 2, 3))
+    for number, name in enumerate([old, new, failed], 1):
+        save(name), write(f"t/day=1/_started_{number}", "")
+    write("t/day=1/_committed_1", json.dumps({"added": [Path(old).name], "removed": []}))
+    commit = {"added": [Path(new).name], "removed": [Path(old).name]}
+    write("t/day=1/_committed_2", json.dumps(commit))
+    for pattern in "t", "t/*/*.parquet", old:
+        assert_rows(read(pattern))
+    assert old in caplog.text
+    assert failed in caplog.text
+    refused(f"^{old} was not committed by Spark, or since replaced", old, new)
+    write("t/day=1/_committed_2", "{")
+    refused("_committed_2, which lists Spark's parts, is damaged", "t")
+
+
+def test_a_spark_stream_is_the_parts_in_its_log():
+    def batch(name, *parts):
+        lines = (json.dumps({"path": f"s3a://elsewhere/day=1/part-{n}.parquet"}) for n in parts)
+        write(f"t/_spark_metadata/{name}", "\n".join(["v1", *lines]))
+
+    for name, rows in ("a", slice(50)), ("b", slice(50, None)), ("orphan", slice(50)):
+        save(f"t/day=1/part-{name}.parquet", rows)
+    batch("8", "orphan"), batch("9.compact", "a"), batch("10", "b"), batch(".11.tmp", "orphan")
+    for pattern in "t", "t/day=1", "t/*/*":
+        assert_rows(read(pattern))
+
+
+def test_a_write_that_spark_has_not_finished_is_refused():
+    save("t/day=1/part-00000.parquet")
+    Path("t/_temporary/0").mkdir(parents=True)
+    assert_rows(read("t"))
+    save("t/_temporary/0/task/day=2/part-00001.parquet")
+    for pattern in "t", "t/day=1":
+        refused("^t is not yet written in full", pattern)
+    write("t/_SUCCESS", "")  # of the write before an append
+    assert_rows(read("t"))
 
 
 def test_hive_folders_give_their_values_however_they_are_reached():
@@ -268,3 +367,7 @@ def test_a_zarr_store_is_one_source():
     for patterns in ["d"], ["d/*"], ["d/a.zarr", "d/b/"]:
         np.testing.assert_array_equal(read(*patterns), ROWS)
     call("fit", "d", "--rank", 2, "--out", "d/b/0.0").refused("both an input and the output")
+    for name in "d/b/more.npy", "d/a.zarr/old/more.parquet":
+        save(name)
+        refused(f"^{name} is inside the Zarr store", "d")
+        Path(name).unlink()

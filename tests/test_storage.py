@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -14,8 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import eigenstream as es
+from eigenstream.core.errors import InputError
 from eigenstream.store import mounts, read_ahead
-from eigenstream.store.atomic import replacing
+from eigenstream.store.atomic import Revision, replacing
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.formats.base import RowFile
 from eigenstream.store.read_ahead import FarFile, Reader
@@ -50,6 +52,27 @@ def test_a_rewritten_result_keeps_its_mode(mode):
     assert Path("out").stat().st_mode & 0o777 == mode
     with replacing(Path("out")) as file:  # nor is it more open meanwhile
         assert os.fstat(file.fileno()).st_mode & 0o777 == mode
+
+
+def test_of_two_writers_that_read_one_revision_only_one_replaces_it(monkeypatch):
+    check = Revision.check
+
+    def slowly(revision, path):
+        check(revision, path)
+        time.sleep(0.05)
+
+    def write(text):
+        with replacing(Path("total"), revision=held) as file:
+            file.write(text)
+
+    monkeypatch.setattr(Revision, "check", slowly)
+    for texts in [b"a", b"b"], [b"c", b"d"]:  # first with no file there
+        held = Revision.of(Path("total"))
+        with ThreadPoolExecutor(2) as pool:
+            errors = [each.exception() for each in [pool.submit(write, text) for text in texts]]
+        assert {type(error) for error in errors} == {InputError, type(None)}
+        assert Path("total").read_bytes() == texts[errors.index(None)]
+    assert not list(Path().glob(".*"))
 
 
 def test_a_link_is_written_through_unless_it_leads_into_a_cache():

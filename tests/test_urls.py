@@ -18,8 +18,9 @@ from werkzeug import Response
 from werkzeug.utils import send_file
 
 import eigenstream as es
+from eigenstream.core.errors import InputError
 from eigenstream.store import read_ahead
-from eigenstream.store.atomic import replacing
+from eigenstream.store.atomic import Revision, replacing
 from eigenstream.store.corpus import find_corpus
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.documents import documents
@@ -126,6 +127,61 @@ def test_a_web_server_must_send_ranges(tmp_path):
         call("fit", f"{site}/503.npy", *flags).refused("503.npy cannot be reached")
 
 
+@pytest.mark.parametrize("dated", [True, False])
+def test_a_page_with_no_etag_is_seen_to_change(tmp_path, monkeypatch, dated):
+    def app(request, respond):
+        response = send_file(tmp_path / "rows.npy", request, etag=False)
+        if not dated:
+            del response.headers["Last-Modified"]
+        return response(request, respond)
+
+    def place(shard, position):
+        slow.place(shard, position)
+        np.save(tmp_path / "rows.npy", 2 * ROWS)
+        os.utime(tmp_path / "rows.npy", (0, 1e9))
+
+    np.save(tmp_path / "rows.npy", ROWS)
+    with buckets.serving(app) as site, buckets.pointed_at(site):
+        fit = "fit", f"{site}/rows.npy", "--rank", 3, "--out", tmp_path / "out"
+        call(*fit).succeeded()
+        assert_fits(tmp_path / "out")
+        monkeypatch.setattr(Shard, "place", place)
+        call(*fit).refused("rows.npy changed")
+
+
+def test_an_object_and_a_folder_may_share_a_name_only_as_its_marker(s3):
+    put(s3, "u/a.npy", ROWS[:500]), put(s3, "u/v/b.npy", ROWS[500:])
+    s3.fs.pipe({"data/u": b"", "data/u/v": b""})
+    for pattern in "u", "u/", "*", "u/*":
+        np.testing.assert_array_equal(read(f"s3://data/{pattern}"), ROWS)
+    put(s3, "u/a.npy/c.npy", ROWS[:9])
+    for pattern in "u", "u/*":
+        with pytest.raises(InputError, match=r"u/a\.npy is both a file and a folder"):
+            read(f"s3://data/{pattern}")
+    np.testing.assert_array_equal(read("s3://data/u/a.npy"), ROWS[:500])
+    np.testing.assert_array_equal(read("s3://data/u/a.npy/"), ROWS[:9])
+    s3.fs.rm_file("data/u"), s3.fs.rm_file("data/u/v")
+
+
+@pytest.mark.parametrize("held", [None, b"old"])
+def test_a_writer_loses_to_one_that_comes_just_before_its_upload(s3, held):
+    def overtake(method, path):
+        if method == "PUT":
+            s3.before = lambda method, path: None
+            s3.fs.pipe_file("data/total", b"theirs")
+
+    if held:
+        s3.fs.pipe_file("data/total", held)
+    s3.before, url = overtake, locate("s3://data/total")
+    late = pytest.raises(InputError, match="was changed by another command")
+    with late, replacing(url, revision=Revision.of(url)) as file:
+        file.write(b"ours")
+    assert s3.fs.cat_file("data/total") == b"theirs"
+    with replacing(url, revision=Revision.of(url)) as file:
+        file.write(b"both")
+    assert s3.fs.cat_file("data/total") == b"both"
+
+
 def test_tables_stores_and_corpora_are_found_as_on_a_disk(s3):
     deltalake, zarr = pytest.importorskip("deltalake"), pytest.importorskip("zarr")
     for mode in "error", "overwrite":
@@ -225,6 +281,7 @@ def test_failures_are_one_line_and_come_before_the_work(s3, monkeypatch):
     fit("s3://data/*.csv").refused(r"s3://data/\*.csv: no such file")
     fit(url, "s3://other/out").refused("s3://other/out: no such bucket")
     fit(url, "s3://data").refused("is a folder")
+    fit(url, "s3://data/new/").refused("is a folder")
     fit("zz://data/rows.npy").refused("not a URL that fsspec knows")
     call("show", "s3://data/none").refused("s3://data/none: no such file")
     s3.before = lambda method, path: "403 Forbidden" if method in ("POST", "PUT") else None

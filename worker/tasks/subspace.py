@@ -39,6 +39,9 @@ class SubspaceTask:
         count, shuffled = (dataset.count, dataset.seekable) if alone else (sys.maxsize, False)
         width, dtype = dataset.width, dataset.dtype
         settings = self.options.resolve(width, dtype, count, shards, shuffled=shuffled)
+        # Among several folders, such as partitions by day, those give the order that matters.
+        if settings.half_life and len({path.parent for path in dataset.paths}) == 1:
+            dataset.check_order("drop --half-life")
         # Under a half-life there is no fixed set of rows to measure the variances on.
         measured = settings.rule == "plain" or not (settings.exact or settings.half_life)
         return [StreamSpec(ROWS_STREAM, subspace_method(settings))], measured
