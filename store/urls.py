@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import threading
@@ -21,6 +22,8 @@ _SECRET = re.compile(r"://[^/@]*:[^@]*@|\?[\w-]+=|^https?://([^/]*@|.*\?)", re.I
 _systems: dict[str, Any] = {}  # by the scheme and host, or bucket
 _connecting = threading.Lock()
 os.register_at_fork(after_in_child=_systems.clear)  # their threads do not come along
+# Its warning of each retry would be printed whole, with the request's headers and signed address.
+logging.getLogger("fsspec.http").addHandler(logging.NullHandler())
 
 
 class StorageError(EigenstreamError):

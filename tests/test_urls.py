@@ -1,6 +1,7 @@
 """Object storage, on an S3-compatible server on loopback."""
 
 import io
+import logging
 import os
 import pickle
 import re
@@ -15,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from werkzeug import Response
-from werkzeug.utils import send_file
+from werkzeug.utils import redirect, send_file
 
 import eigenstream as es
 from eigenstream.core.errors import InputError
@@ -124,6 +125,7 @@ def test_a_web_server_must_send_ranges(tmp_path):
         call("fit", f"{site}/whole.npy", *flags).refused("cannot send part of a file")
         call("fit", f"{site}/404.npy", *flags).refused("404.npy: no such file")
         call("fit", f"{site}/403.npy", *flags).refused("403.npy: access is denied")
+        filesystem(locate(site))[0].retry_wait = 0
         call("fit", f"{site}/503.npy", *flags).refused("503.npy cannot be reached")
 
 
@@ -147,6 +149,25 @@ def test_a_page_with_no_etag_is_seen_to_change(tmp_path, monkeypatch, dated):
         assert_fits(tmp_path / "out")
         monkeypatch.setattr(Shard, "place", place)
         call(*fit).refused("rows.npy changed")
+
+
+def test_a_retry_prints_nothing_of_a_signed_address(tmp_path, monkeypatch):
+    refusals = [503]
+
+    def app(request, respond):
+        if not request["QUERY_STRING"]:
+            return redirect("/rows.npy?signature=hunter2")(request, respond)
+        if "HTTP_RANGE" in request and refusals:
+            return Response(status=refusals.pop())(request, respond)
+        return send_file(tmp_path / "rows.npy", request)(request, respond)
+
+    np.save(tmp_path / "rows.npy", ROWS)
+    monkeypatch.setattr(logging.root, "handlers", [])  # as outside pytest
+    with buckets.serving(app) as site, buckets.pointed_at(site):
+        filesystem(locate(site))[0].retry_wait = 0
+        outcome = call("fit", f"{site}/rows.npy", "--rank", 3, "--out", tmp_path / "out")
+    assert not refusals
+    assert "hunter2" not in outcome.err
 
 
 def test_an_object_and_a_folder_may_share_a_name_only_as_its_marker(s3):
