@@ -2,8 +2,13 @@
 
     python -m benchmarks.storage [--small] [--only NAME]
 
-The download is s3fs's own `get`, which fetches many files, or many parts of one, at a time. Both
-run in this process, so neither pays for imports. No fit begins with any bytes already fetched.
+It needs requirements-dev.txt and 1 GB in TMPDIR, and starts its own server, benchmarks/bucket.py.
+
+The download is s3fs's `get` at its defaults, which fetches many files, or many parts of one, at a
+time. The fit has its default settings, and is timed whole, with its arithmetic. The goal is twice
+the download for each pass that it makes. Both run in this process, so neither pays for imports.
+No fit begins with any bytes already fetched. `--small` only shows that this runs, since so few
+rows stay in memory between passes.
 """
 
 import argparse
@@ -17,21 +22,22 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import s3fs
 
 import eigenstream as es
 from benchmarks.timing import duration, hardware, keep, table
 from eigenstream.store import read_ahead
 from eigenstream.store.dataset import Dataset
-from eigenstream.store.locations import filesystem, locate
 from tests.buckets import pointed_at
 from tests.processes import call
 
-DELAY, WIDTH, RANK, PASSES = 0.02, 768, 32, 2  # a sketch, and then the variances along it
+DELAY, WIDTH, RANK = 0.02, 768, 32
 FILE_ROWS = 160  # in each of many files, which makes half a megabyte
 CASES = ("one-npy", "many-npy", "one-parquet", "many-parquet")
 
@@ -57,6 +63,16 @@ def serving(folder: Path) -> Iterator[Callable[[], dict[str, float]]]:
             yield lambda: json.load(build_opener(ProxyHandler({})).open(f"{endpoint}/counts"))
 
 
+def timed(run: Callable[[], object], counts: Callable[[], dict[str, float]]) -> dict[str, float]:
+    read_ahead._cache.start()
+    with mock.patch.object(Dataset, "pieces", autospec=True, side_effect=Dataset.pieces) as passes:
+        before, began, cpu = counts(), time.perf_counter(), time.process_time()
+        run()
+        own = {"seconds": time.perf_counter() - began, "own": time.process_time() - cpu}
+    served = {key: count - before[key] for key, count in counts().items()}
+    return own | served | {"passes": passes.call_count}
+
+
 def measure(case: str, rows: np.ndarray, rounds: int) -> dict[str, dict[str, float]]:
     with tempfile.TemporaryDirectory() as name:
         (served := Path(name, "served")).mkdir()
@@ -64,35 +80,33 @@ def measure(case: str, rows: np.ndarray, rounds: int) -> dict[str, dict[str, flo
         url, copy, out = f"s3://bucket/{case}", Path(name, "copy"), Path(name, "out")
 
         def fit(source: object) -> None:
-            read_ahead._cache.start()
             call("fit", source, "--rank", RANK, "--out", out).succeeded()
 
-        def read() -> None:
-            read_ahead._cache.start()
-            assert sum(len(p.rows) for p in Dataset.open([url]).pieces(4096)) == len(rows)
-
         contenders = {
-            "download": lambda: filesystem(locate(url))[0].get(url, str(copy), recursive=True),
-            "read": read,
+            "download": lambda: plain.get(url, str(copy), recursive=True),
             "url": lambda: fit(url),
             "disk": lambda: fit(served / case),
         }
         runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
         with serving(served) as counts:
-            for _ in range(rounds + 1):
+            plain = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+            for _ in range(rounds):
                 for contender, run in contenders.items():
-                    before, began, cpu = counts(), time.perf_counter(), time.process_time()
-                    run()
-                    own = {"seconds": time.perf_counter() - began, "own": time.process_time() - cpu}
-                    runs[contender].append(own | {k: n - before[k] for k, n in counts().items()})
+                    runs[contender].append(timed(run, counts))
                     shutil.rmtree(copy, ignore_errors=True)
-                    assert contender in ("download", "read") or es.load(out)["data"].count == len(
-                        rows
-                    )
+                    if out.exists():
+                        assert es.load(out)["data"].count == len(rows)
+                        out.unlink()
     return {
-        contender: {key: statistics.median(run[key] for run in own[1:]) for key in own[0]}
+        contender: {key: statistics.median(run[key] for run in own) for key in own[0]}
         for contender, own in runs.items()
     }
+
+
+def against_download(found: dict[str, dict[str, float]]) -> list[str]:
+    """For each pass: the whole fit, which is the goal's measure, and what the URL adds to it."""
+    whole, allowed = found["url"]["seconds"], found["url"]["passes"] * found["download"]["seconds"]
+    return [f"{seconds / allowed:.2f}×" for seconds in (whole, whole - found["disk"]["seconds"])]
 
 
 def main() -> None:
@@ -100,15 +114,16 @@ def main() -> None:
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--only", choices=CASES)
     flags = parser.parse_args()
-    count, rounds = FILE_ROWS * (100 if flags.small else 1000), 1 if flags.small else 3
+    count, rounds = FILE_ROWS * (20 if flags.small else 500), 1 if flags.small else 3
     rows = np.random.default_rng(0).standard_normal((count, WIDTH), np.float32)
     rows /= np.arange(1, WIDTH + 1, dtype=np.float32) ** 0.5
     results = {case: measure(case, rows, rounds) for case in CASES if flags.only in (None, case)}
     lines = [
         [
             case,
-            *(duration(found[name]["seconds"]) for name in ("download", "read", "url", "disk")),
-            f"{found['url']['seconds'] / PASSES / found['download']['seconds']:.2f}×",
+            *(duration(found[name]["seconds"]) for name in ("download", "url", "disk")),
+            f"{found['url']['passes']:.0f}",
+            *against_download(found),
             *(
                 f"{found[name]['requests']:,.0f}, {found[name]['bytes'] / 1e6:,.0f} MB, "
                 f"{duration(found[name]['cpu'])}"
@@ -120,10 +135,11 @@ def main() -> None:
     headings = [
         "Files",
         "Download",
-        "Open and read",
         "Fit from the URL",
         "Fit from disk",
+        "Passes",
         "A pass ÷ the download",
+        "The same, beyond the fit from disk",
     ]
     headings += [f"Requests, bytes and server's CPU: {name}" for name in ("download", "fit")]
     table(f"{count:,} × {WIDTH} float32 at rank {RANK}. {hardware()}", headings, lines)
