@@ -46,6 +46,8 @@ def write_mapped(
     if (suffix := out.suffix.lower()) not in (".npy", ".parquet"):
         raise InputError(f"{out} must end in .npy or .parquet")
     writer = _Npy(dataset, mapper) if suffix == ".npy" else _Parquet(dataset, mapper, column)
+    if isinstance(writer, _Npy) or not writer.schema:
+        dataset.check_order("write Parquet from tables that have ids")
     blocks, skipped = writer.blocks(), 0
     first = next(blocks)
 

@@ -23,6 +23,7 @@ from eigenstream.store.atomic import replacing
 from eigenstream.store.locations import locate, read_whole
 
 FORMAT = 4
+SUMMARY_KEY = "eigenstream-summary"  # in the metadata of a summary, which is no result
 _THIN = 2  # rows for each component, below which a subspace is little more than its rows
 ROWS_STREAM = "data"  # the name of the one stream in a fit over files
 
@@ -62,8 +63,8 @@ class Result(Mapping[str, Subspace | Head]):
 
     `layers` says where in a model each was taken. `lacking` names the sites or shards that an
     unfinished fit was still waiting for. `idle` names the watched layers that got no rows, such as
-    experts that no token reached. `columns` and `targets` name the features, and a regressor's
-    outputs, where they came from a table's named columns.
+    experts that no token reached. Where a table gave the names, `columns` are the features', and
+    `targets` are a regressor's outputs', or those that a classifier's integers stand for.
     """
 
     def __init__(
@@ -162,7 +163,7 @@ class Result(Mapping[str, Subspace | Head]):
         try:
             tensors = safetensors.torch.load(data)
             metadata = safetensors_header(data)["__metadata__"]
-            summary = "eigenstream-summary" in metadata
+            summary = SUMMARY_KEY in metadata
             contents, expected = metadata["eigenstream"], metadata["sha256"]
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             if summary:

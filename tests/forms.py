@@ -1,7 +1,5 @@
 """The same rows, in every form that people save them in."""
 
-import csv
-
 import h5py
 import numpy as np
 import pandas as pd
@@ -147,18 +145,17 @@ FORMS = {
     "plain.csv": lambda path: WIDE.assign(label=LABELS).to_csv(path),
     "plain.csv.gz": lambda path: LISTS.to_csv(path, index=False),
     "lists.tsv": lambda path: LISTS.to_csv(path, sep="\t", header=False),
-    "lists.csv": lambda path: LISTS.to_csv(path, sep=";"),
     "printed.tsv.bz2": lambda path: FRAME.to_csv(path, sep="\t"),
     "numbered.csv.xz": lambda path: pd.DataFrame(ROWS).to_csv(path, index=False),
     "numbered-index.csv": lambda path: pd.DataFrame(ROWS).to_csv(path),
     "savetxt.csv": lambda path: np.savetxt(path, ROWS, delimiter=",", fmt="%g"),
-    "spaces.csv": lambda path: np.savetxt(path, ROWS),
     "remark.csv": lambda path: np.savetxt(path, ROWS, delimiter=",", header=",".join(WIDE)),
     "words.tsv": lambda path: WIDE.set_axis(LABELS).to_csv(path, sep="\t", header=False),
     "r.csv": lambda path: WIDE.set_axis(LABELS).to_csv(path, index_label=False),
-    "european.csv": written(b"\xef\xbb\xbf", sep=";", decimal=",", lineterminator="\r\n"),
-    "european-bare.tsv": written(sep="\t", decimal=",", header=False),
-    "quoted-commas.csv": written(decimal=",", quoting=csv.QUOTE_ALL),
+    "semicolons.csv": written(b"\xef\xbb\xbf", sep=";", lineterminator="\r\n"),
+    "scalars.csv": lambda path: FRAME.assign(v=[[*row] for row in ROWS]).to_csv(path),
+    "saved-twice.csv": lambda path: WIDE.assign(**{"Unnamed: 0": 1}).to_csv(path),
+    "year.csv": written(b"Survey, 2024\n"),
     "mac.csv": written(lineterminator="\r"),
     "blank-lines.csv": written(b"\n", lineterminator="\n\n  \n"),
     "title.csv": written(b"Embeddings of 2024\n\n"),

@@ -21,7 +21,7 @@ import eigenstream as es
 from eigenstream.core.errors import InputError, LimitError
 from eigenstream.store.formats import open_rows
 from eigenstream.store.formats.base import Selection, Source
-from tests.forms import FORMS, ROWS, TENSOR, WIDE, pt
+from tests.forms import FORMS, ROWS, TENSOR, WIDE, parquet, pt
 
 BINARY = [n for n in FORMS if n.startswith("plain") and not n.endswith((".csv", ".zarr"))]
 
@@ -89,6 +89,11 @@ def virtual(path):
         file.create_virtual_dataset("rows", layout)
 
 
+def linked(path):
+    with h5py.File(path, "w") as file:
+        file["rows"], file["umap"] = h5py.ExternalLink("other.h5", "rows"), ROWS[:, :2]
+
+
 def pandas_store(path):
     with h5py.File(path, "w") as file:
         file["frame/block0_values"] = ROWS
@@ -109,6 +114,7 @@ def shortened(path):
 
 
 LONG = WIDE.to_csv(index=False).encode() + b"1.5,2,3,4,5,6\n" * 2000
+BLOCKS = pa.FixedShapeTensorArray.from_numpy_ndarray(ROWS.reshape(-1, 2, 3))
 BAD = {
     "appended.npy": (appended, "bytes after its array"),
     "appended.arrow": (twice("plain.arrow"), "more follows the end of its stream"),
@@ -125,11 +131,18 @@ BAD = {
     "rows.npy.gz": (text(gzip.compress(b"")), "unpack it"),
     "utf16.csv": (text(WIDE.to_csv().encode("utf-16")), "save it as UTF-8"),
     "latin.csv": (text("é,e0,e1\na,1.5,2.5\n".encode("latin-1")), "save it as UTF-8"),
-    "short.csv": (text(b"e0,e1,e2\n1.5,2,3\n4,5\n7,8,9\n1,2,3\n"), "row 1 has 2 cells, not 3"),
+    "short.csv": (text(b"e0,e1,e2\n1.5,2,3\n4,5\n7,8,9\n1,2,3\n"), "'4,5' has 2 cells, not 3"),
     "short-first.csv": (text(b"1.5,2.5\n1.5,2,3.5\n4,5,6\n7,8,9\n"), "cells"),
     "short-last.csv": (text(LONG + b"1,2"), "row 2210 has 2 cells, not 6"),
     "word.csv": (text(LONG + b"1,2,?,4,5,6\n"), "row 2210 has '?' in column 'e2'"),
-    "joined.csv": (text(LONG * 2), "row 2210 has 'e0' in column 'e0'"),
+    "joined.csv": (text(LONG * 2), "has its header again"),
+    "numbers-again.csv": (text(b"0,1,2\n1.5,2,0\n" * 2), "has its header again"),
+    "total.csv": (text(b"name,e0,e1\na,1.5,2\nb,2.5,1\nTotal,4,3\n"), "named 'Total'"),
+    "points.csv": (text(b"e0;e1\n1.965;873\n850;2.004\n"), "no mark for thousands"),
+    "late-comma.csv": (text(LONG + b'1,2,"3,5",4,5,6\n'), "row 2210 has '3,5'; pass --decimal"),
+    "link.h5": (linked, "more than one dataset; pass --column with one of rows, umap"),
+    "batches.pt": (pt(list(TENSOR.split(70))), "torch.cat"),
+    "tensors.parquet": (parquet(BLOCKS), "tensors of shape (2, 3)"),
     "thousands.tsv": (text(b"e0\te1\n1,234\t5\n2,000\t6\n"), "no mark for thousands"),
     "shown.tsv": (text(b"e0\te1\te2\n1,234.5\t5\t1\n2,000.5\t6\t1\n"), "no mark for thousands"),
     "years.csv": (text(b"2019,2020,2021\n1.5,2.5,3.5\n4.5,5.5,6.5\n"), "a header or a row"),
@@ -145,6 +158,45 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name):
     save, cause = BAD[name]
     save(tmp_path / name)
     assert cause in refusal(tmp_path / name)
+
+
+def unfinished_hdf5(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("rows", ROWS.shape, "f4", chunks=(50, 6))[:100] = ROWS[:100]
+
+
+def unfinished_zarr(path, **options):
+    array = zarr.create_array(path, shape=ROWS.shape, dtype="f4", chunks=(50, 6), **options)
+    array[:100] = ROWS[:100]
+
+
+UNFINISHED = {
+    "rows.h5": unfinished_hdf5,
+    "rows.zarr": unfinished_zarr,
+    "two.zarr": lambda path: unfinished_zarr(path, zarr_format=2),
+    "shards.zarr": lambda path: unfinished_zarr(path, shards=(100, 6)),
+}
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_absent_chunks_are_filled_only_on_request(tmp_path, name):
+    UNFINISHED[name](path := tmp_path / name)
+    assert "interrupted write" in refusal(path)
+    np.testing.assert_array_equal(read(path, fill_absent=True), np.r_[ROWS[:100], 0 * ROWS[100:]])
+
+
+def test_absent_chunks_of_nan_are_missing_rows(tmp_path):
+    unfinished_zarr(path := tmp_path / "rows.zarr", fill_value=np.nan)
+    assert read(path).isnan().all(1).tolist() == [False] * 100 + [True] * 110
+
+
+def test_an_arrow_file_that_is_cut_while_it_is_read(tmp_path):
+    FORMS["plain.arrow"](path := tmp_path / "rows.arrow")
+    file, out = open_rows(Source(path), Selection()), torch.empty(210, 6)
+    file.read([(0, 10)], out[:10])
+    os.truncate(path, 0)
+    with pytest.raises(InputError, match=r"rows\.arrow was cut short"):
+        file.read([(10, 210)], out[10:])
 
 
 class Touch:
@@ -194,7 +246,9 @@ CONSTANT = {
     "zeros.parquet": lambda path: pq.write_table(LONG_VECTORS, path, compression="zstd"),
     "zeros.feather": zeros_arrow,
     "zeros.h5": zeros_hdf5,
-    "zeros.zarr": lambda path: zarr.create_array(path, data=ZEROS),
+    "zeros.zarr": lambda path: zarr.create_array(
+        path, data=ZEROS, config={"write_empty_chunks": True}
+    ),
 }
 
 

@@ -3,10 +3,12 @@
 import gzip
 import io
 import pickle
+import uuid
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
@@ -14,7 +16,7 @@ import torch
 import eigenstream as es
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats import open_rows, open_table
-from eigenstream.store.formats.base import Selection, Source
+from eigenstream.store.formats.base import Selection, Source, Spelling
 from eigenstream.store.locations import filesystem, locate
 from tests.buckets import Storage, pointed_at, serving
 from tests.forms import FORMS, FRAME, LABELS, ROWS, WHOLE, WIDE, parquet, read_all, tensors
@@ -69,7 +71,10 @@ def test_a_dataset_from_save_to_disk(tmp_path):
     import datasets
 
     columns = {"text": LABELS, "input_ids": WHOLE, "embedding": ROWS}
-    datasets.Dataset.from_dict(columns).save_to_disk(tmp_path, num_shards=3)
+    encoded = datasets.Dataset.from_dict(columns).class_encode_column("text")
+    encoded.save_to_disk(tmp_path, num_shards=3)
+    table = open_table(Source(next(tmp_path.glob("*.arrow"))))
+    assert (table.class_names("text"), table.class_names("embedding")) == (("cat", "dog"), ())
     np.testing.assert_array_equal(read_all(tmp_path, shards=2), ROWS)
 
 
@@ -96,10 +101,10 @@ def test_every_format_from_object_storage(saved, tmp_path, monkeypatch):
 
 def test_folders_and_globs_go_in_natural_order_and_skip_bookkeeping(tmp_path):
     folder = tmp_path / "rows [1]"
-    (folder / "_temporary").mkdir(parents=True)
+    folder.mkdir()
     for number, part in zip((2, 3, 10, 11), np.split(ROWS, [7, 7, 100]), strict=True):
         np.save(folder / f"part-{number}.npy", part.astype("f8" if number == 10 else "f4"))
-    for junk in ("._part-2.npy", "_temporary/part-1.npy", "README.md"):
+    for junk in ("._part-2.npy", "_SUCCESS", "README.md"):
         (folder / junk).write_text("junk")
     for pattern in (folder, tmp_path / "*" / "part-*.npy"):
         np.testing.assert_array_equal(read_all(pattern, shards=3, shuffled=True), ROWS)
@@ -161,6 +166,7 @@ TABLES = ["t.parquet", "t.feather", "t.csv"]
         (WIDE.assign(epoch=3), "e0:e5"),
         (NAMED.assign(id=range(210), name="x"), "*"),
         (NAMED.assign(price=0.5), "age:speed"),
+        (NAMED.rename(columns={"mass": "body_mass_index"}).assign(row_index=1, uuid=2), "*"),
         (NAMED[NAMED.columns[::-1]], tuple(NAMED.columns)),
         (UNNAMED, "0:5"),
         (WIDE.add_prefix("layer:"), None),
@@ -179,6 +185,9 @@ def test_the_rows_among_other_columns(tmp_path, name, frame, column):
         (WIDE.assign(year=2020), "in doubt.* e0:e5"),
         (WIDE.assign(pieces=TOKENS), "in doubt.* pieces, e0:e5"),
         (NAMED.assign(pieces=TOKENS), "in doubt"),
+        (NAMED.assign(box=list(ROWS[:, :4])), "in doubt.* box, age:speed"),
+        (NAMED.assign(doc_id=1, dose=0.5), r"in doubt.* '\*'"),
+        (UNNAMED.assign(**{"6": np.nan}), "column 6 holds whole numbers or none"),
         (WIDE.assign(box=list(ROWS[:, :4])), "in doubt.* box, e0:e5"),
         (FRAME.assign(other=list(ROWS)), "in doubt.* other, v"),
         (pd.DataFrame({"input_ids": TOKENS, "id": 1}), "in doubt.* input_ids"),
@@ -207,8 +216,7 @@ def test_files_are_aligned_by_name_or_refused(tmp_path):
     with pytest.raises(InputError, match=r"b.csv and .*a.parquet .* only one has age, year"):
         read_all(first, second, column="*")
     save_table(FRAME, first), save_table(FRAME.rename(columns={"v": "title"}), second)
-    with pytest.raises(InputError, match="only one has title, v"):
-        read_all(first, second)
+    np.testing.assert_array_equal(read_all(first, second), np.tile(ROWS, (2, 1)))
 
 
 @pytest.mark.parametrize("name", TABLES)
@@ -285,14 +293,17 @@ def test_a_table_gives_nulls_categories_lists_and_its_index(tmp_path):
         (b"label\nNA\n\n007\n\n", None, {"label": ["NA", None, "007"]}),
         (b"class 1\nclass 2\n", False, {"0": ["class 1", "class 2"]}),
         (b'5,"a\nb"\n6,#c\n', None, {"0": ["5", "6"], "1": ["a\nb", "#c"]}),
-        (b";y\n0;0,53\n1;0,2\n", None, {"Unnamed: 0": ["0", "1"], "y": ["0,53", "0,2"]}),
+        (b";y\n0;0,53\n1;0,2\n", None, {"Unnamed: 0": ["0", "1"], "y": ["0.53", "0.2"]}),
+        (b",0\n0,1\n1,0\n", None, {"Unnamed: 0": ["0", "1"], "0": ["1", "0"]}),
+        (b"0,1\n1,0.5\n", False, {"0": ["0", "1"], "1": ["1", "0.5"]}),
         (b"\xef\xbb\xbfy\r\na\r\nb\r\n\r\n", None, {"y": ["a", "b"]}),
-        (b"id;y\n1;0,5\n2;1,5\n", None, {"id": ["1", "2"], "y": ["0,5", "1,5"]}),
+        (b"id;y\n1;0,5\n2;1,5\n", None, {"id": ["1", "2"], "y": ["0.5", "1.5"]}),
     ],
 )
 def test_csv_cells_are_text(tmp_path, text, header, cells):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(text))
-    table = open_table(Source(tmp_path / "t.csv.gz"), header)
+    rows = Selection(spelling=Spelling(separator=";", decimal=","))  # which settle only doubts
+    table = open_table(Source(tmp_path / "t.csv.gz"), header, rows)
     assert {
         name: np.ma.concatenate(list(table.values(name))).tolist() for name in table.names
     } == cells
@@ -327,3 +338,23 @@ def test_a_partition_is_as_long_as_rows_of_several_axes(saved):
 def test_an_empty_part_has_an_empty_index(tmp_path):
     WIDE[:0].rename_axis("id").to_parquet(tmp_path / "t.parquet")
     assert not list(open_table(Source(tmp_path / "t.parquet")).values("id"))
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_flags_are_features_and_columns_left_out_are_named(tmp_path, name):
+    path = save_table(NAMED.assign(is_cat=LABELS == "cat", y=0.5, doc_id=1), tmp_path / name)
+    np.testing.assert_array_equal(read_all(path, column="*"), np.c_[ROWS, LABELS == "cat"])
+    described = open_rows(Source(path), Selection("*")).description
+    assert described == "7 columns, 'age' to 'is_cat', without 'y', 'doc_id'"
+
+
+def test_uuids_are_text(tmp_path):
+    own = uuid.UUID(int=7)
+    parquet(pa.array([own.bytes, None] * 105, pa.uuid()))(tmp_path / "t.parquet")
+    table = open_table(Source(tmp_path / "t.parquet"))
+    assert np.ma.concatenate(list(table.values("v"))).tolist() == [str(own), None] * 105
+
+
+def test_a_batch_too_large_to_hold_is_mapped(saved, monkeypatch):
+    monkeypatch.setattr("eigenstream.store.formats.arrow._HELD", 100)
+    np.testing.assert_array_equal(read_all(saved("plain.arrow"), shards=2), ROWS)

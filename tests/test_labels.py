@@ -196,7 +196,7 @@ def arrays(name):
         case ".parquet":
             wide.set_index("label").to_parquet(name)
         case ".csv":
-            wide.to_csv(name, index=False, sep=";", decimal=",")
+            wide.to_csv(name, index=False, sep=";")
     return name
 
 

@@ -1,6 +1,7 @@
 """`transform` keeps what stands beside the rows, and keeps it in line with them."""
 
 import shutil
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -78,10 +79,49 @@ def test_csv_columns_are_numbers_only_if_nothing_is_lost():
     beside = {
         "id": list(range(210)),
         "label": [*map(str, range(209)), "007"],
-        "y": [1] * 209 + [0.5],
+        "y": [1.0] * 208 + [0.5, 1e-7],
+        "a_id": ["250.0", "250.00"] * 105,
+        "b_id": ["250", "250.0"] * 105,
+        "c_id": ["12E4", "1"] * 105,
+        "d_id": ["123456789012345678"] * 209 + ["0.5"],
     }
     WIDE.assign(**beside).to_csv("rows.csv", index=False)
     assert transformed("rows.csv", column="vector") == beside
+
+
+def test_a_partition_is_an_integer_or_text():
+    versions = ["1.1"] * 100 + ["1.10"] * 110
+    FRAME[["v"]].assign(version=versions).to_parquet("in", partition_cols=["version"], index=False)
+    assert transformed("in") == {"version": versions}
+
+
+def test_a_results_columns_are_found_by_name():
+    names = ["age", "height", "mass", "pulse", "reach", "speed"]
+    PCA.result().named(names).save("basis")
+    turned = WIDE.set_axis(names, axis=1)[names[::-1]]
+    turned.assign(price=0.5).to_csv("more.csv", index=False)
+    assert transformed("more.csv", column="vector") == {"price": [0.5] * 210}
+    turned.to_parquet("turned.parquet")
+    transformed("turned.parquet", "--column", "speed:age", column="vector")
+    np.savetxt("bare.csv", ROWS, delimiter=",")
+    transformed("bare.csv", column="vector")
+    turned.rename(columns={"age": "years"}).to_parquet("other.parquet")
+    command = "transform", "basis", "other.parquet", "--out", "out.npy"
+    call(*command).refused("other.parquet has other columns than the result .* lack age;")
+    call(*command, "--column", "*").refused("lack age and add years")
+
+
+def test_numbered_columns_of_another_stem_go_by_number():
+    PCA.result().named([f"dim_{n}" for n in range(6)]).save("basis")
+    WIDE[WIDE.columns[::-1]].to_parquet("rows.parquet")
+    transformed("rows.parquet", column="vector")
+
+
+def test_files_in_no_order_need_an_output_with_ids():
+    for name, part in zip("ab", (FRAME[:99], FRAME[99:]), strict=True):
+        part.to_parquet(f"in/{uuid.UUID(name * 32, version=4)}.parquet", index=False)
+    call("transform", "basis", "in", "--out", "out.npy").refused("named at random")
+    assert transformed("in")["id"] == FRAME.id.tolist()
 
 
 @pytest.mark.parametrize("name", ["rows.parquet", "rows.csv"])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.base import DoubtError, RowFile, Selection, Source, Spelling, Table
-from eigenstream.store.formats.safetensors import written_by_eigenstream
+from eigenstream.store.formats.safetensors import is_own as is_own
 from eigenstream.store.locations import is_local, listing
 from eigenstream.store.text import format_of
 
@@ -51,11 +51,6 @@ def is_store(names: Collection[str]) -> bool:
     return any(mark in names for mark in _STORE_MARKS)
 
 
-def is_own(path: Path) -> bool:
-    """Whether a file is an eigenstream result or summary."""
-    return written_by_eigenstream(path)
-
-
 def open_table(
     source: Source, header: bool | None = None, selection: Selection | None = None
 ) -> Table:
@@ -67,7 +62,8 @@ def open_table(
     selection = selection or Selection()
     found = CSV if format_of(source.path) == ".txt" else _format(source.path)
     try:
-        return _opened(source, found, replace(selection, spelling=Spelling(header)))
+        unsaid = Spelling(header, quote=selection.spelling.quote)
+        return _opened(source, found, replace(selection, spelling=unsaid))
     except DoubtError:
         stated = replace(selection.spelling, header=header) if header is not None else None
         return _opened(source, found, replace(selection, spelling=stated or selection.spelling))
@@ -84,12 +80,12 @@ def _opened(source: Source, found: Format, selection: Selection) -> Table:
         remedy = f"install eigenstream with its [{found.extra}] extra"
         raise InputError(f"{path} needs {error.name}: {remedy}") from error
     try:
-        table: Table = opener(source, selection.spelling.header) if found is CSV else opener(source)
+        table: Table = opener(source, selection.spelling) if found is CSV else opener(source)
     except InputError:
-        if found is not ZARR and written_by_eigenstream(path):
+        if found is not ZARR and is_own(path):
             raise InputError(f"{path} is an eigenstream result or summary, not rows") from None
         raise
-    table.max_expansion = selection.max_expansion
+    table.selection = selection
     return table
 
 

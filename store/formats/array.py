@@ -37,6 +37,7 @@ class Array(ABC):
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    fill_absent = False  # as a `Selection` has it
 
     @abstractmethod
     def blocks(self, lead: int, start: int) -> Iterator[NDArray[Any]]:
@@ -85,7 +86,10 @@ class ArrayTable(Table):
         if array.dtype.kind not in "fiub":
             raise InputError(f"{self.path} holds {array.dtype} values, not real numbers")
         if len(array.shape) < 2 or array.shape[-1] == 0:
-            raise InputError(f"{self.path} has shape {array.shape}, but rows need (..., width)")
+            remedy = "; join single vectors with np.stack" * (len(array.shape) < 2)
+            raise InputError(
+                f"{self.path} has shape {array.shape}, but rows need (..., width){remedy}"
+            )
         check_width(self.path, array.shape[-1])
         array.check_expansion(selection.max_expansion)
         rows = array.rows()
@@ -103,7 +107,8 @@ class ArrayTable(Table):
         ]
         if not names:
             held = f"; it holds {some(self.stored)}" if self.stored else ""
-            raise InputError(f"{path} has no {noun} with two or more axes{held}")
+            remedy = "; join single vectors with torch.stack" * ("1" in self.stored)
+            raise InputError(f"{path} has no {noun} with two or more axes{held}{remedy}")
         if patterns:
             found = [name for name in names if name in patterns]
             found = found or [n for n in names if any(fnmatchcase(n, p) for p in patterns)]
@@ -115,7 +120,11 @@ class ArrayTable(Table):
         if len(found) == 1 >= len(patterns):
             return found[0]
         problem = f"more than one {noun}" if found else problem
-        raise InputError(f"{path} has {problem}; pass --column with one of {some(sorted(names))}")
+        batches = len(names) > 1 and all(name.rpartition("/")[2].isdigit() for name in names)
+        remedy = "join batches with torch.cat, or else pass" if batches else "pass"
+        raise InputError(
+            f"{path} has {problem}; {remedy} --column with one of {some(sorted(names))}"
+        )
 
     def _plain(self, name: str) -> Array:
         if self.arrays[name].dtype.hasobject:
@@ -123,6 +132,7 @@ class ArrayTable(Table):
                 f"{self.path} is not a {self.path.suffix} file of numbers or text: it holds Python "
                 "objects, which are never unpickled; save it after astype(str), or np.stack"
             )
+        self.arrays[name].fill_absent = self.selection.fill_absent
         return self.arrays[name]
 
     def _count(self, name: str | None) -> int:

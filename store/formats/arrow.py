@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
@@ -12,13 +11,14 @@ import pyarrow as pa
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.arrow_layout import BATCH, SCHEMA, Message, expanded_size, messages
-from eigenstream.store.formats.base import Source, cut_short, decoding
+from eigenstream.store.formats.base import Source, decoding
 from eigenstream.store.formats.limits import check_expansion, check_piece
 from eigenstream.store.formats.tabular import BatchTable
-from eigenstream.store.locations import is_far, read_ranges, reading, stamp
+from eigenstream.store.locations import cut_short, is_far, read_ranges, reading, stamp
 
 _REACH = 1 << 16  # bytes either side of where a header is expected
-_WINDOW = 1 << 25  # bytes of small batches that are read together
+_WINDOW = 1 << 25  # bytes of small, far batches that are read together
+_HELD = 1 << 28  # bytes past which a batch is mapped, though cutting its file then ends the process
 _KIND = "an Arrow file"
 
 
@@ -45,36 +45,37 @@ class ArrowTable(BatchTable):
         row = max((end for _, end in pairs if end <= start), default=0)
         fields = sorted(map(self.schema.get_field_index, names))
         options = pa.ipc.IpcReadOptions(included_fields=fields)
-        with self._opened() as file, decoding(self.path, _KIND):
+        with _opened(self.path) as file, decoding(self.path, _KIND):
             joined = _Joined(chain([self.schema.serialize()], self._checked(file, wanted)))
             for batch in pa.ipc.open_stream(joined, options=options):
                 batch.validate(full=True)  # Arrow trusts a file's offsets
                 yield row, batch
                 row += len(batch)
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        local = not is_far(self.path)
-        with pa.memory_map(str(self.path)) if local else reading(self.path) as file:
-            if file.seek(0, 2) != self._size:
-                raise cut_short(self.path)
-            yield file if local else pa.PythonFile(file, "r")
-
     def _checked(self, file: Any, wanted: Iterable[Message]) -> Iterator[Any]:
-        expanded, start, window = 0, 0, pa.py_buffer(b"")
+        if file.size() != self._size:
+            raise cut_short(self.path)
+        expanded, start, window, far = 0, 0, pa.py_buffer(b""), is_far(self.path)
         for message in wanted:
-            if is_far(self.path):  # or else it is mapped
+            if far:
                 check_piece(self.path, message.size, "record batch")
             if not start <= message.offset <= start + window.size - message.size:
-                file.seek(start := message.offset)
-                window = file.read_buffer(min(max(message.size, _WINDOW), self._size - start))
+                source = file if far or message.size <= _HELD else pa.memory_map(str(self.path))
+                source.seek(start := message.offset)
+                size = min(max(message.size, _WINDOW if far else 0), self._size - start)
+                if (window := source.read_buffer(size)).size < size:
+                    raise cut_short(self.path)
             data = window.slice(message.offset - start, message.size)
             if message.compressed:
                 size = expanded_size(message, memoryview(data).cast("B"))
                 expanded += size
                 check_piece(self.path, size, "record batch")
-                check_expansion(self.path, expanded, self.max_expansion)
+                check_expansion(self.path, expanded, self.selection.max_expansion)
             yield data
+
+
+def _opened(path: Path) -> Any:
+    return pa.PythonFile(reading(path), "r") if is_far(path) else pa.OSFile(str(path))
 
 
 def _fetch_around(path: Path, offsets: Sequence[int]) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from eigenstream.core.errors import EigenstreamError, InputError, first_line
 from eigenstream.store.arrays import tensor_of
+from eigenstream.store.locations import cut_short
 
 Run = tuple[int, int]  # rows from one index up to another
 Values = np.ma.MaskedArray[Any, Any]
@@ -28,6 +29,7 @@ class Source:
 
     path: Path
     partitions: Mapping[str, str | None] = field(default_factory=dict)
+    schema: Any = None  # pyarrow's, of the Delta table that it is a part of
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Spelling:
     header: bool | None = None
     separator: str | None = None
     decimal: str | None = None
+    quote: str | None = None  # empty, if nothing is quoted
 
 
 class DoubtError(InputError):
@@ -55,6 +58,7 @@ class Selection:
     beside: tuple[str, ...] = ()  # columns of labels, weights or ids, which are never in a row
     skip_missing: bool = False
     max_expansion: float | None = None  # in place of the usual limit
+    fill_absent: bool = False  # whether a chunk that was never written holds its fill value
     spelling: Spelling = field(default_factory=Spelling)
     fitted: tuple[str, ...] = ()  # a result's columns, which a table of named ones must have
 
@@ -136,17 +140,24 @@ class Table(ABC):
     """One file of any format, as named columns."""
 
     derived = False
-    max_expansion: float | None = None
+    selection = Selection()  # that it was opened under
     textual = False  # whether every cell is text, whatever it spells
     headed = True  # whether the file names its columns; if not, they are "0", "1" and so on
 
     def __init__(self, source: Source, stored: Sequence[str]) -> None:
         self.path, self.stored = source.path, list(stored)
-        self.partitions = {k: v for k, v in source.partitions.items() if k not in self.stored}
+        self.declared = source.schema
+        # A column that a table gained later is null in its older files.
+        given = dict.fromkeys(source.schema.names if source.schema else ()) | {**source.partitions}
+        self.partitions = {k: v for k, v in given.items() if k not in self.stored}
 
     @property
     def names(self) -> Sequence[str]:
         return [*self.stored, *self.partitions]
+
+    def class_names(self, name: str) -> tuple[str, ...]:
+        """What a column's integers stand for, where the file says."""
+        return ()
 
     def count(self, name: str) -> int:
         return self._count(None if name in self.partitions else self._known(name))
@@ -216,10 +227,6 @@ def some(names: Sequence[str]) -> str:
     """Names for a message of one line."""
     shown = [name[:60] if name and name.isprintable() else repr(name[:60]) for name in names]
     return ", ".join(shown if len(shown) <= 10 else [*shown[:6], "…", *shown[-3:]])
-
-
-def cut_short(path: Path) -> InputError:
-    return InputError(f"{path} was cut short or changed while it was being read")
 
 
 @contextmanager

@@ -15,8 +15,13 @@ from eigenstream.store.formats.limits import check_piece
 from eigenstream.store.formats.tabular import UNNAMED_INDEX, TableRows
 from eigenstream.store.formats.vectors import text_sizes
 
-_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
-_FRACTION = r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?$"
+# Each number has one spelling among these, but for 2 and 2.0.
+_SPELLINGS = {
+    "whole": r"0|-?[1-9]\d{0,14}",
+    "long": r"-?[1-9]\d{15,17}",
+    "pointed": r"-?(0|[1-9]\d{0,14})\.0",
+    "fraction": r"-?((0|[1-9]\d{0,14})\.\d{0,20}[1-9]|[1-9](\.\d{0,15}[1-9])?e[-+]\d\d)",
+}
 
 
 def carried_schema(files: Sequence[RowFile]) -> Any:
@@ -64,6 +69,8 @@ def rows_with_columns(
                 column = pa.array(np.arange(span.start, span.stop, span.step))
             try:
                 blank = column.null_count == len(column)
+                if field.name in table.partitions and pa.types.is_timestamp(field.type):
+                    column = pc.replace_substring_regex(column, "Z$", "").cast(pa.timestamp("us"))
                 columns.append(
                     pa.nulls(len(rows), field.type) if blank else column.cast(field.type)
                 )
@@ -84,35 +91,46 @@ def _names(file: RowFile, *, indexed: bool) -> list[str]:
 
 
 def _types(file: TableRows, names: Sequence[str]) -> dict[str, Any]:
+    """Each column's type or, where it is text that may be numbers, the spellings in it."""
     table = file.table
     types = dict.fromkeys(names, pa.int64())  # of an index that is stored as its bounds
     types |= {field.name: field.type for field in table.schema}
-    types |= {k: _spelled(pa.array([v], pa.string())) for k, v in table.partitions.items()}
+    for name, value in table.partitions.items():
+        spelled = _spellings(pa.array([value], pa.string()))
+        if table.declared and name in table.declared.names:
+            types[name] = table.declared.field(name).type
+        else:  # v=1.1 is as often a version as a number
+            types[name] = spelled if spelled <= {"whole", "long"} else pa.string()
     if table.textual:
         unsure = [name for name in names if table.kinds.get(name) in (Kind.NUMBERS, Kind.NULLS)]
-        types |= dict.fromkeys(unsure, pa.null())
+        types |= {name: set() for name in unsure}
         for _, batch in table.batches(unsure) if unsure else ():
-            types |= {n: _widest([types[n], _spelled(batch.column(n))]) for n in unsure}
+            for name in unsure:
+                types[name] |= _spellings(batch.column(name))
     return types
 
 
-def _spelled(cells: Any) -> Any:
-    """The type that text spells, if none of it is lost that way: 007 stays text."""
-    if cells.null_count == len(cells):
-        return pa.null()
-    for pattern, kind in ((_INTEGER, pa.int64()), (_FRACTION, pa.float64())):
-        if pc.all(pc.match_substring_regex(cells, pattern)).as_py():
-            return kind
-    return pa.string()
+def _spellings(cells: Any) -> set[str]:
+    found, cells = set(), cells.drop_null()
+    for name, pattern in _SPELLINGS.items():
+        if (own := pc.match_substring_regex(cells, f"^({pattern})$")).true_count:
+            found.add(name)
+            cells = cells.filter(pc.invert(own))
+    return found | {"text"} if len(cells) else found
 
 
-def _widest(types: Iterable[Any]) -> Any:
-    return max(types, key=[pa.null(), pa.int64(), pa.float64(), pa.string()].index)
+def _type_of(spellings: set[str]) -> Any:
+    """Numbers, unless that would merge cells or lose digits: 007, 1.10 and 12E4 stay text."""
+    if spellings <= {"whole", "long"}:
+        return pa.int64() if spellings else pa.null()
+    exact = spellings <= {"whole", "fraction"} or spellings <= {"pointed", "fraction"}
+    return pa.float64() if exact else pa.string()
 
 
 def _common(name: str, files: Sequence[TableRows], types: Sequence[Any]) -> Any:
-    if all(file.table.textual or name in file.table.partitions for file in files):
-        return _widest(types)
+    if all(isinstance(own, set) or own == pa.string() for own in types):
+        return _type_of(set().union(*(own if isinstance(own, set) else {"text"} for own in types)))
+    types = [_type_of(own) if isinstance(own, set) else own for own in types]
     if (found := _unified(types)) is not None:
         return found
     # Writers give a column of nothing but nulls whatever type they like.

@@ -66,7 +66,9 @@ def as_fitted(path: Path, names: Sequence[str], fitted: Sequence[str]) -> list[s
     )
 
 
-def matching(path: Path, kinds: Mapping[str, Kind], patterns: Sequence[str]) -> list[str]:
+def matching(
+    path: Path, kinds: Mapping[str, Kind], patterns: Sequence[str], is_whole: Callable[[str], bool]
+) -> list[str]:
     """The columns that names, ranges and globs stand for: one of vectors, or any of numbers."""
     names, chosen = list(kinds), list[str]()
     for pattern in patterns:
@@ -76,11 +78,9 @@ def matching(path: Path, kinds: Mapping[str, Kind], patterns: Sequence[str]) -> 
         elif ends := next((pair for pair in halves if kinds.keys() >= set(pair)), None):
             found = _between(names, *ends)
         else:
-            found = [n for n in names if fnmatchcase(n, pattern) and not is_about_rows(n)]
-            stems = {_stem(name) for name in found if kinds[name] is Kind.NUMBERS} - {
-                None,
-                ("", ""),
-            }
+            found = [n for n in names if fnmatchcase(n, pattern) and _is_feature(n, is_whole)]
+            stems = {_stem(name) for name in found if kinds[name] is Kind.NUMBERS}
+            stems -= {None, ("", "")}
             # Text among numbered columns is damage to refuse, and no column to pass over.
             found = [n for n in found if kinds[n] is not Kind.OTHER or _stem(n) in stems]
             found = _by_number(found) if len(set(map(_stem, found))) == 1 else found
@@ -92,10 +92,26 @@ def matching(path: Path, kinds: Mapping[str, Kind], patterns: Sequence[str]) -> 
     chosen = list(dict.fromkeys(chosen))
     for name in chosen:
         if kinds[name] is Kind.OTHER:
-            raise InputError(f"{path}: column {name!r} holds neither numbers nor vectors of them")
+            raise InputError(
+                f"{path}: column {name!r} holds neither numbers nor flat lists of them; save it so"
+            )
         if kinds[name] in LISTS and len(chosen) > 1:
             raise InputError(f"{path}: column {name!r} holds vectors, so must be the only --column")
     return chosen
+
+
+def left_out(kinds: Mapping[str, Kind], read: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """The columns of numbers that only their names kept from being read."""
+    spared = kinds.keys() - read
+    named = [n for n in kinds if n in spared and kinds[n] is Kind.NUMBERS and is_about_rows(n)]
+    return [
+        n for n in named if not is_unnamed(n) and any(fnmatchcase(n, p) for p in patterns or "*")
+    ]
+
+
+def _is_feature(name: str, is_whole: Callable[[str], bool]) -> bool:
+    """Fractions, as under body_mass_index, identify nothing."""
+    return not is_about_rows(name) or (name[-6:].lower() == "_index" and not is_whole(name))
 
 
 def evident(
@@ -107,25 +123,27 @@ def evident(
     """The columns that must be the rows, where the file leaves no doubt."""
     lists = [name for name, kind in kinds.items() if kind in LISTS]
     vectors = [name for name in lists if kinds[name] is Kind.VECTORS or not is_about_rows(name)]
-    numbers = [n for n, kind in kinds.items() if kind is Kind.NUMBERS and not is_about_rows(n)]
+    numbers = [n for n, kind in kinds.items() if kind is Kind.NUMBERS and _is_feature(n, is_whole)]
     family = _largest_family(kinds)
     if len(vectors) == 1:
         # Integers may be tokens beside the real features, and a short list may be a box or a point.
         if kinds[vectors[0]] is Kind.INTEGER_LISTS:
             if sum(not is_whole(name) for name in numbers[:8]) < 2 and not family:
                 return vectors
-        elif not family or len(family) < width_of(vectors[0]):
+        elif (rival := max(len(family), len(numbers))) < 2 or rival < width_of(vectors[0]):
             return vectors
     elif not vectors and family and set(numbers) <= set(family):
         if _stem(family[0]) == ("", ""):
             _check_ends(path, family, is_whole)
-        return matching(path, kinds, [f"{family[0]}:{family[-1]}"])
+        return matching(path, kinds, [f"{family[0]}:{family[-1]}"], is_whole)
     elif not lists and not numbers:
         if len(nulls := [name for name, kind in kinds.items() if kind is Kind.NULLS]) == 1:
             return nulls  # a part in which every vector is missing
         raise InputError(f"{path} has no column of numeric vectors among {some(list(kinds))}")
     wide = family if 2 * len(family) > len(numbers) else numbers
-    offers = sorted(lists) + ([_range(wide)] if len(wide) > 1 or not lists else [])
+    # A range would take in any id or text between its ends.
+    offer = _range(wide) if wide and _between(list(kinds), wide[0], wide[-1]) == wide else "'*'"
+    offers = sorted(lists) + ([offer] if len(wide) > 1 or not lists else [])
     raise InputError(
         f"{path} leaves in doubt which columns are the rows; pass --column with one of "
         f"{some(offers)}" + ("" if vectors else f" (its columns are {some(list(kinds))})")
@@ -139,7 +157,7 @@ def _check_ends(path: Path, family: Sequence[str], is_whole: Callable[[str], boo
         rest = family[first : len(family) - last]
         raise InputError(
             f"{path} names no columns, and column {family[0 if first else -1]} holds whole "
-            f"numbers, as ids and labels do; pass --column {_range(family)} for all"
+            f"numbers or none, as ids and labels may; pass --column {_range(family)} for all"
             + (f", or {_range(rest)} for the others" if rest else "")
         )
 
@@ -171,7 +189,7 @@ def _largest_family(kinds: Mapping[str, Kind]) -> list[str]:
     if stem is None or len(families[stem]) < 2:
         return []
     if stem == ("", ""):  # text at either end of a file with no header is its ids or labels
-        return _by_number(families[stem])
+        return _by_number([n for n in kinds if _stem(n) == stem and kinds[n] is not Kind.OTHER])
     return _by_number([name for name in kinds if _stem(name) == stem])
 
 

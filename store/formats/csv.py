@@ -14,43 +14,50 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from eigenstream.core.errors import InputError, LimitError, first_line
-from eigenstream.store.formats.base import Source, cut_short, decoding
+from eigenstream.store.formats.base import DoubtError, Source, Spelling, decoding
+from eigenstream.store.formats.cells import COMMA_NUMBER, NULLS, THOUSANDS, vectors_in
 from eigenstream.store.formats.columns import Kind
-from eigenstream.store.formats.heading import NULLS, read_heading
+from eigenstream.store.formats.dialect import sniff
+from eigenstream.store.formats.doubts import not_a_point
 from eigenstream.store.formats.limits import check_expansion
 from eigenstream.store.formats.tabular import BatchTable
-from eigenstream.store.locations import expect, reading
+from eigenstream.store.locations import cut_short, expect, reading
 from eigenstream.store.text import CODECS, MAX_RECORD
 
 _BLOCK = 1 << 23
 _SAMPLE, _SAMPLE_LINES = 1 << 14, 12  # bytes and lines at least, from which the dialect is told
+_TOTAL = re.compile(rb'"?((?:Grand )?Totals?|TOTALS?|Sum|SUM)"?[,;|\t]')
 _FAULT = re.compile(r"(?:In CSV column #(\d+): )?(?:CSV parse error: )?Row #(\d+): (.*)")
 
 
 class CsvTable(BatchTable):
-    """`header` says whether the first line names the columns, where that is known."""
-
     textual = True
 
-    def __init__(self, source: Source, header: bool | None = None) -> None:
+    def __init__(self, source: Source, stated: Spelling) -> None:
         with _opened(source.path) as (file, _):
-            self._sample = _sample(source.path, file)
-        self._heading = heading = read_heading(source.path, self._sample, header)
-        self.dialect, self.headed = heading.dialect, heading.headed
-        super().__init__(source, pa.schema([(name, pa.string()) for name in heading.names]))
+            sample = _sample(source.path, file, stated.quote)
+        self.dialect = dialect = sniff(source.path, sample, stated)
+        self.headed, self._stated = dialect.headed, stated
+        # One that the user had to point out may be spelled as a row is.
+        found = dialect.headed and stated.header is None
+        self._header = sample[: dialect.offset].splitlines()[-1] if found else b""
+        self._head = len(sample[dialect.offset :].rstrip(b"\r\n"))  # bytes of the sample's rows
+        super().__init__(source, pa.schema([(name, pa.string()) for name in dialect.names]))
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
-        return dict(zip(self._heading.names, self._heading.kinds, strict=True))
+        return dict(zip(self.dialect.names, self.dialect.kinds, strict=True))
 
     def number_type(self, name: str) -> np.dtype[Any]:
         return np.dtype(np.float64)
 
     def is_empty(self) -> bool:
-        return self._heading.empty
+        return not self._head
 
     def head(self, name: str) -> Any:
-        return self._parsed(self._sample[self._heading.offset :], 0, [name], [name]).column(0)
+        with _opened(self.path, self.dialect.offset) as (file, _):
+            self._rows_in(block := file.read(self._head), 0)
+        return self._parsed(block, 0, [name], [name]).column(0)
 
     @property
     def length(self) -> int:
@@ -61,13 +68,16 @@ class CsvTable(BatchTable):
         """Each block's bytes and rows. One pass finds them, and a shard then starts at its own."""
         blocks, rest, expanded, rows = list[tuple[int, int]](), b"", 0, 0
         expect(self.path, _BLOCK)
-        with _opened(self.path, self._heading.offset) as (file, stored):
+        with _opened(self.path, self.dialect.offset) as (file, stored):
             while True:
                 more = file.read(_BLOCK)
                 expanded += len(more)
-                check_expansion(self.path, expanded, self.max_expansion, stored.tell())
+                check_expansion(self.path, expanded, self.selection.max_expansion, stored.tell())
                 data = rest + more
-                end = _end_of_rows(self.path, data) if more else len(data.rstrip(b"\r\n"))
+                end = _end_of_rows(self.path, data, self.dialect.quote)
+                if not more:
+                    end = len(data.rstrip(b"\r\n"))
+                    self._check_last(data[:end])
                 if end:
                     blocks.append((end, self._rows_in(data[:end], rows)))
                     rows += blocks[-1][1]
@@ -75,23 +85,47 @@ class CsvTable(BatchTable):
                     return blocks
                 rest = data[end:]
 
+    def _check_last(self, line: bytes) -> None:
+        if self.headed and len(self.stored) > 1 and (found := _TOTAL.match(line)):
+            raise InputError(
+                f"{self.path} ends in a line named {found[1].decode()!r}; "
+                "remove it, or rename it if it is a row"
+            )
+
     def _rows_in(self, block: bytes, first: int) -> int:
         """Lines are counted with no parsing, if each is one row."""
         octets, dialect = np.frombuffer(block, np.uint8), self.dialect
-        ends, quotes = (np.flatnonzero(octets == ord(mark)) for mark in ("\n", dialect.quote))
-        starts = np.append(0, ends + 1)
-        starts = starts[starts < len(block)]
+        ends = np.flatnonzero(octets == ord("\n"))
+        starts = np.append(0, ends[ends < len(block) - 1] + 1)
+        if len(self.stored) > 1 and self._header:
+            for start in starts[octets[starts] == self._header[0]].tolist():
+                if block[start : start + len(self._header) + 1].rstrip(b"\r\n") == self._header:
+                    raise InputError(f"{self.path} has its header again among its rows; remove it")
+        if dialect.quote and dialect.quote.encode() in block:
+            quotes = np.flatnonzero(octets == ord(dialect.quote))
+            if (split := np.flatnonzero(np.searchsorted(quotes, ends) % 2)).size or dialect.escape:
+                return self._quoted_rows(block, first, int(split[0]) if split.size else 0)
         blank = np.isin(octets[starts], list(b"\r\n ")).any()  # as a line that begins so may be
-        split = len(quotes) and (dialect.escape or (np.searchsorted(quotes, ends) % 2).any())
-        returns = np.count_nonzero(octets == ord("\r")) - np.count_nonzero(
-            octets[ends - 1] == ord("\r")
-        )
-        if blank or split or returns:
+        if blank or (b"\r" in block and block.count(b"\r") != block.count(b"\r\n")):
             return len(self._parsed(block, first, self.stored[:1], ()))
         return len(starts)
 
+    def _quoted_rows(self, block: bytes, first: int, line: int) -> int:
+        """A stray quote at `line` would join the rows up to the next one into a cell."""
+        separator, lines = self.dialect.separator.encode(), list(filter(None, block.splitlines()))
+        apart = all(own.count(separator) == len(self.stored) - 1 > 0 for own in lines)
+        if self._stated.quote is not None or not apart:
+            return len(self._parsed(block, first, self.stored[:1], ()))
+        with suppress(InputError):
+            if len(self._parsed(block, first, self.stored[:1], ())) == len(lines):
+                return len(lines)
+        raise DoubtError(
+            f"{self.path}: row {first + line} has a quote that its line does not close; pass "
+            "--quote '' if quotes are plain text, or --quote '\"' if a cell has several lines"
+        )
+
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
-        row, offset, blocks = 0, self._heading.offset, self._blocks
+        row, offset, blocks = 0, self.dialect.offset, self._blocks
         while blocks and row + blocks[0][1] <= start:
             row, offset, blocks = row + blocks[0][1], offset + blocks[0][0], blocks[1:]
         with _opened(self.path, offset) as (file, _):
@@ -105,41 +139,55 @@ class CsvTable(BatchTable):
                 row += count
 
     def _parsed(self, block: bytes, first: int, names: Sequence[str], parsed: Sequence[str]) -> Any:
+        dialect = self.dialect
         numbers = {name for name in parsed if self.kinds[name] is Kind.NUMBERS or len(parsed) > 1}
-        types = {name: pa.float64() if name in numbers else pa.string() for name in names}
+        types = dict.fromkeys(names, pa.string()) | dict.fromkeys(numbers, pa.float64())
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(block if block.endswith((b"\n", b"\r")) else block + b"\n"),
                 pyarrow.csv.ReadOptions(
                     column_names=self.stored, use_threads=False, block_size=len(block) + 1
                 ),
-                self.dialect.parse_options(),
+                pyarrow.csv.ParseOptions(
+                    delimiter=dialect.separator,
+                    quote_char=dialect.quote or False,
+                    escape_char=dialect.escape or False,
+                    newlines_in_values=True,
+                    ignore_empty_lines=len(self.stored) > 1,  # in one column, they are nulls
+                    invalid_row_handler=lambda row: "error" if row.text.strip(" ") else "skip",
+                ),
                 pyarrow.csv.ConvertOptions(
-                    column_types=types,
+                    column_types=types | dict.fromkeys(numbers & dialect.flags, pa.bool_()),
                     include_columns=names,
                     null_values=NULLS,
-                    decimal_point=self.dialect.decimal,
+                    decimal_point=dialect.decimal,
                 ),
             )
         except pa.ArrowInvalid as error:
             raise self._fault(first_line(error), first) from error
         columns = [own.chunk(0) if own.num_chunks == 1 else own.combine_chunks() for own in table]
         for place, name in enumerate(names):
-            if name not in parsed:
-                columns[place] = pc.if_else(pc.equal(columns[place], ""), None, columns[place])
-            elif name not in numbers:
+            if name in numbers:
+                continue
+            columns[place] = pc.if_else(pc.equal(columns[place], ""), None, columns[place])
+            if name in parsed:
                 columns[place] = self._vectors(columns[place], name, first)
         return pa.record_batch(columns, names=list(names))
 
+    def pointed(self, name: str, cells: Any) -> Any:
+        if self.kinds[name] is Kind.OTHER or self._stated.decimal == ".":
+            return cells
+        wrong = THOUSANDS if self._stated.decimal else COMMA_NUMBER
+        if found := cells.filter(pc.match_substring_regex(cells, wrong))[:1].to_pylist():
+            raise self._not_a_number(str(self.path), found[0], name)
+        commas = pc.match_substring_regex(cells, COMMA_NUMBER)
+        return pc.if_else(commas, pc.replace_substring(cells, ",", "."), cells)
+
     def _vectors(self, cells: Any, name: str, first: int) -> Any:
-        """Cells such as [1, 2] from a list, [1. 2.] from NumPy and {1,2} from PostgreSQL."""
-        inner = pc.ascii_trim(cells, "[](){} \t\r\n")
-        absent = pc.is_in(pc.utf8_slice_codeunits(inner, 0, 8), pa.array(NULLS))
-        inner = pc.if_else(absent, None, inner) if absent.true_count else inner
         try:
-            return _lists(inner)
+            return vectors_in(cells)
         except pa.ArrowInvalid as error:
-            if (row := pc.index(pc.match_substring(inner, "..."), True).as_py()) >= 0:
+            if (row := pc.index(pc.match_substring(cells, "..."), True).as_py()) >= 0:
                 cause = f"row {first + row} was shortened with '...'; save vectors with tolist()"
             else:
                 cause = f"column {name!r} holds more than vectors: {first_line(error)[:100]}"
@@ -153,20 +201,17 @@ class CsvTable(BatchTable):
             return InputError(f"{place} has {uneven[2]} cells, not {uneven[1]}")
         if found[1] is None or "invalid value" not in cause:
             return InputError(f"{place} is not UTF-8 text; save the file as UTF-8")
-        value, name = cause.partition("invalid value ")[2][:60], self.stored[int(found[1])]
-        hint = "; write one decimal mark, and no mark for thousands" if "," in value else ""
-        return InputError(f"{place} has {value} in column {name!r}, which is not a number{hint}")
+        cell = cause.partition("invalid value ")[2][1:-1]
+        return self._not_a_number(place, cell, self.stored[int(found[1])])
 
-
-def _lists(cells: Any) -> Any:
-    """Most often a comma and a space part the numbers, and then none needs trimming."""
-    if pc.any(pc.match_substring(cells[:1], ", ")).as_py():
-        with suppress(pa.ArrowInvalid):
-            return pc.split_pattern(cells, ", ").cast(pa.list_(pa.float64()))
-    commas = pc.any(pc.match_substring(cells, ",")).as_py()
-    words = pc.split_pattern(cells, ",") if commas else pc.ascii_split_whitespace(cells)
-    values = pc.ascii_trim_whitespace(words.flatten()).cast(pa.float64())
-    return pa.ListArray.from_arrays(words.offsets, values, mask=words.is_null())
+    def _not_a_number(self, place: str, cell: str, name: str) -> InputError:
+        if not self._stated.decimal and re.match(COMMA_NUMBER, cell):
+            return not_a_point(place, cell)
+        marked = "," in cell or ("." in cell and self._stated.decimal == ",")
+        hint = "; write one decimal mark, and no mark for thousands" if marked else ""
+        return InputError(
+            f"{place} has {cell[:60]!r} in column {name!r}, which is not a number{hint}"
+        )
 
 
 @contextmanager
@@ -184,11 +229,11 @@ def _opened(path: Path, offset: int = 0) -> Iterator[tuple[Any, Any]]:
             yield file, stored
 
 
-def _sample(path: Path, file: BinaryIO) -> bytes:
+def _sample(path: Path, file: BinaryIO, quote: str | None) -> bytes:
     data = b""
     while more := file.read(max(_SAMPLE, len(data) // 2)):
         data += more
-        lines = data[: _end_of_rows(path, data)]
+        lines = data[: _end_of_rows(path, data, '"' if quote is None else quote)]
         if len(more) >= _SAMPLE and (
             len(lines.splitlines()) >= _SAMPLE_LINES or len(lines) > _BLOCK
         ):
@@ -196,15 +241,15 @@ def _sample(path: Path, file: BinaryIO) -> bytes:
     return data.rstrip(b"\r\n") + b"\n"
 
 
-def _end_of_rows(path: Path, data: bytes) -> int:
+def _end_of_rows(path: Path, data: bytes, quote: str) -> int:
     """Where the last line that is not blank begins, or the row that it is a part of."""
     newline = b"\n" if b"\n" in data else b"\r"
     last = end = data.rfind(newline, 0, len(data.rstrip(b"\r\n"))) + 1
-    if b'"' in data:
-        quotes = data.count(b'"', 0, end)
+    if quote and (mark := quote.encode()) in data:
+        quotes = data.count(mark, 0, end)
         while quotes % 2:
             earlier = data.rfind(newline, 0, end - 1) + 1
-            quotes, end = quotes - data.count(b'"', earlier, end), earlier
+            quotes, end = quotes - data.count(mark, earlier, end), earlier
     if len(data) - last > MAX_RECORD:
         raise LimitError(f"{path} has a line longer than the limit of {MAX_RECORD:,} bytes")
     return end if len(data) - end <= MAX_RECORD else last  # a quote that never closes is an inch

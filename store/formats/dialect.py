@@ -1,82 +1,121 @@
-"""How a CSV file is written. DuckDB works that out from its first lines.
+"""How a CSV file is written: as the flags say, and otherwise as DuckDB finds its first lines."""
 
-DuckDB's guess is not trusted with a row: it can take one for a title or a header, and it prefers
-commas between cells to commas in numbers. So its readings are compared, and checked.
-"""
-
+import codecs
+import csv
 import re
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import duckdb
-import pyarrow as pa
-import pyarrow.csv
 
-from eigenstream.store.formats.base import decoding
+from eigenstream.core.errors import InputError
+from eigenstream.store.formats import doubts
+from eigenstream.store.formats.base import Spelling
+from eigenstream.store.formats.cells import NULLS, is_flag, kind_of
+from eigenstream.store.formats.columns import Kind
+from eigenstream.store.text import MAX_RECORD, format_of
 
-_NUMBER = re.compile(r"\s*[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|infinity|nan)\s*", re.I)
-VECTOR = re.compile(r"\s*[\[({]\s*[-+.\d](?:[-+.,\de\s]+|nan|inf)*+[\])}]\s*", re.I)
-_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
-Cells = list[list[str]]
+_ROWS = 200  # of the sample, from which the columns' kinds are told
+_PADDED = re.compile(r'("[^"]*"|[^,;\t]*)[,;\t]+\s*')  # a spreadsheet's title, or its blank line
+_SNIFF = """
+    SELECT Delimiter, Quote || Escape = '"\\', SkipRows, HasHeader, len(Columns)
+    FROM sniff_csv($path, comment = '', auto_type_candidates = ['DOUBLE'], nullstr = $nulls,
+                   max_line_size = 16777216{})
+"""
 
 
 @dataclass(frozen=True)
 class Dialect:
-    delimiter: str
+    separator: str
     quote: str
     escape: str | None
-    skip: int  # lines of a title
-    width: int
-    decimal: str = "."
-
-    def is_blank(self, line: bytes) -> bool:
-        """In a file of one column, a blank line is a null."""
-        return self.width > 1 and not (line if self.delimiter == " " else line.strip(b" "))
-
-    def parse_options(self, uneven: str = "error") -> Any:
-        return pyarrow.csv.ParseOptions(
-            delimiter=self.delimiter,
-            quote_char=self.quote,
-            escape_char=self.escape or False,
-            newlines_in_values=True,
-            ignore_empty_lines=self.width > 1,
-            invalid_row_handler=lambda row: "skip" if self.is_blank(row.text.encode()) else uneven,
-        )
+    decimal: str
+    headed: bool
+    names: list[str]
+    kinds: list[Kind]
+    flags: frozenset[str]  # the columns of True and False
+    offset: int  # bytes before the first row
 
 
-def sniff(path: Path, sample: bytes) -> tuple[Dialect, Cells]:
-    """The dialect that leaves the least text unread as numbers, and the cells under any title."""
-    best: tuple[float, Dialect, Cells] | None = None
-    with tempfile.NamedTemporaryFile(suffix=".csv") as copy, decoding(path, "a CSV file"):
-        # DuckDB takes one kind of line end, and takes a line of spaces for a cell.
-        copy.writelines(b"\n" if line.isspace() else line + b"\n" for line in sample.splitlines())
-        copy.flush()
-        for delimiter in (None, ";", "\t", ",", " "):
-            if best and (best[0] == 1 or (delimiter in (",", " ") and best[1].width > 1)):
-                break
-            if delimiter and (delimiter.encode() not in sample):
-                continue
-            for dialect in _asked(copy.name, delimiter):
-                cells = _cells(sample, dialect)
-                last = [cell for row in cells[len(cells) // 2 :][-4:] for cell in row if cell]
-                numeric = [cell for cell in last if is_number(cell) or VECTOR.fullmatch(cell)]
-                share = sum(map(len, numeric)) / max(sum(map(len, last)), 1)
-                # Words have spaces and commas too, so those part a lone column only into numbers.
-                fits = delimiter not in (",", " ") or len(numeric) > 0.6 * len(last)
-                if not best or (fits and share > best[0]):
-                    best = share, dialect, cells
-        if best is None:
-            raise ValueError("no separator and quote fit its lines")
-    _, dialect, cells = best
-    return replace(dialect, decimal=_decimal(cells)), cells
+def sniff(path: Path, sample: bytes, stated: Spelling) -> Dialect:
+    """`sample` is the file's first lines."""
+    text = sample.removeprefix(codecs.BOM_UTF8)
+    lines, quote = _lines(path, text), '"' if stated.quote is None else stated.quote
+    separator, escaped, skip, headed, width = _asked(path, lines, stated)
+    if not stated.separator:
+        doubts.check_separator(path, lines[skip:], separator, width, stated)
+    escape = "\\" if escaped else None
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_RECORD))
+    reader = csv.reader(
+        lines[skip:], delimiter=separator, quotechar=quote or None, escapechar=escape
+    )
+    first = next((row for row in reader if len(row) == width), [""] * width)
+    after, rows = skip + reader.line_num, [r for r in islice(reader, _ROWS) if len(r) == width]
+    if not stated.decimal:
+        doubts.check_decimal(path, rows or [first], separator)
+
+    title = [line.strip().split(separator) for line in lines[:skip] if line.strip()]
+    if title and len(title[-1]) == width - 1 > 1 and kind_of(title[-1]) is Kind.OTHER:
+        # R leaves out the name of its row names, and DuckDB then takes the header for a title.
+        names, headed, rows, after = ["", *title.pop()], True, [first, *rows], skip
+        names = [name.strip(quote) for name in names]
+    elif (
+        headed := doubts.headed(path, first, rows, headed)
+        if stated.header is None
+        else stated.header
+    ):
+        names = first
+    else:
+        names, rows, after = list(map(str, range(width))), [first, *rows], skip
+    doubts.check_title(path, title, width, expected=headed or stated.header is False)
+
+    names, columns = _named(names), list(zip(*rows, strict=True)) or [()] * width
+    kinds = list(map(kind_of, columns))
+    numeric = {names[n]: cells for n, cells in enumerate(columns) if kinds[n] is Kind.NUMBERS}
+    flags = frozenset(name for name, cells in numeric.items() if any(map(is_flag, cells)))
+    offset = len(sample) - len(text) + len("".join(lines[:after]).encode())
+    return Dialect(
+        separator, quote, escape, stated.decimal or ".", headed, names, kinds, flags, offset
+    )
 
 
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
+def _lines(path: Path, text: bytes) -> list[str]:
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    try:
+        if b"\0" in text:
+            raise UnicodeError
+        return [line.decode() for line in text.splitlines(keepends=True)]
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def _asked(path: Path, lines: Sequence[str], stated: Spelling) -> tuple[str, bool, int, bool, int]:
+    """The separator, whether backslashes escape, a title's lines, any header, and the width."""
+    tab = "\t" if format_of(path) == ".tsv" and "\t" in lines[-1] else None
+    given = {"delim": stated.separator or tab, "decimal_separator": stated.decimal}
+    given = {
+        name: value for name, value in {**given, "quote": stated.quote}.items() if value is not None
+    }
+    # DuckDB wants one kind of line end. It takes spaces for a row, and a padded title for a header.
+    plain = ["" if line.isspace() else line.rstrip("\r\n") for line in lines]
+    titled = (n for n, line in enumerate(plain) if line and not _PADDED.fullmatch(line))
+    padded = 0 if stated.header is False else next(titled, 0)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".csv") as copy:
+        print(*plain[padded:], sep="\n", file=copy, flush=True)
+        query = _SNIFF.format("".join(f", {name} = ${name}" for name in given))
+        try:
+            with _database().cursor() as cursor:
+                found = cursor.execute(query, {"path": copy.name, "nulls": NULLS, **given})
+                separator, escaped, skip, headed, width = found.fetchone()
+        except duckdb.Error as error:
+            raise doubts.uneven(path, lines, given.get("delim") or ",") from error
+    return separator, escaped, padded + skip, headed, width
 
 
 @cache
@@ -85,39 +124,11 @@ def _database() -> Any:
     return duckdb.connect(config={**offline, "threads": 1})
 
 
-def _asked(name: str, delimiter: str | None) -> Iterator[Dialect]:
-    """Nothing, if DuckDB finds no dialect. Under a given delimiter, lines may be uneven."""
-    given = ", delim = $delimiter, ignore_errors = true" if delimiter else ""
-    query = f"""
-        SELECT Delimiter, Quote, Escape, SkipRows, len(Columns)
-        FROM sniff_csv($name, all_varchar = true, comment = '', max_line_size = 16777216{given})
-    """
-    values = {"name": name} | ({"delimiter": delimiter} if delimiter else {})
-    try:
-        with _database().cursor() as cursor:
-            found, quote, escape, skip, width = cursor.execute(query, values).fetchone()
-    except duckdb.InvalidInputException:
-        return
-    # Quotes that the first lines lack may come later.
-    yield Dialect(
-        found, quote if quote == "'" else '"', "\\" * (escape == "\\") or None, skip, width
-    )
-
-
-def _cells(sample: bytes, dialect: Dialect) -> Cells:
-    names = list(map(str, range(dialect.width)))
-    table = pyarrow.csv.read_csv(
-        pa.py_buffer(b"".join(sample.splitlines(keepends=True)[dialect.skip :]) or b"\n"),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(sample) + 1),
-        dialect.parse_options(uneven="skip"),  # such a line is refused when it is read
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
-    return [list(row) for row in zip(*(column.to_pylist() for column in table), strict=True)]
-
-
-def _decimal(cells: Cells) -> str:
-    commas = [cell for row in cells for cell in row if "," in cell and is_number(cell)]
-    if not commas or any("." in cell and is_number(cell) for row in cells for cell in row):
-        return "."
-    # Under a point, 1,234 is refused as it is read: it may be a thousand or a fraction.
-    return "." if all(map(_THOUSANDS.fullmatch, commas)) else ","
+def _named(header: Sequence[str]) -> list[str]:
+    """A blank name is filled in as pandas does it."""
+    names = [name.strip() for name in (header[0].removeprefix("# "), *header[1:])]  # np.savetxt's
+    taken = set(names)
+    blanks = (f"Unnamed: {place}" for place in range(len(names)))
+    return [
+        own or blank + ".1" * (blank in taken) for own, blank in zip(names, blanks, strict=True)
+    ]

@@ -1,5 +1,6 @@
 """HDF5 files, through h5py."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -28,8 +29,13 @@ def open_hdf5(source: Source) -> ArrayTable:
         if isinstance(item, h5py.Dataset) and item.shape:
             arrays[name] = _array(path, name, item)
 
+    def note_link(name: str, link: Any) -> None:
+        if isinstance(link, h5py.ExternalLink):  # which may be the rows, so is among the choices
+            arrays[name] = _Dataset(path, (1, 1), np.dtype("f4"), name, (1, 1))
+
     with _opened(path) as file:
         file.visititems(note)
+        file.visititems_links(note_link)
     return ArrayTable(source, arrays, "dataset")
 
 
@@ -59,17 +65,26 @@ class _Dataset(ChunkedArray):
 
     def blocks(self, lead: int, start: int) -> Iterator[NDArray[Any]]:
         with _opened(self.path) as file:
-            dataset = file[self.name]
-            self._check_whole(dataset)
+            dataset = self._whole(file)
             for block in self.bands(dataset, lead, start, 1):
                 yield block.astype("S") if block.dtype.hasobject else block
 
-    def _check_whole(self, dataset: Any) -> None:
+    def _whole(self, file: Any) -> Any:
         """HDF5 gives a fill value, and no error, for what it cannot find."""
         place = f"{self.path}: dataset {self.name!r}"
-        if dataset.is_virtual or dataset.external:
+        linked = isinstance(file.get(self.name, getlink=True), h5py.ExternalLink)
+        if linked or (dataset := file[self.name]).is_virtual or dataset.external:
             raise InputError(f"{place} lies in other files; give those instead")
         plist = dataset.id.get_create_plist()
         for code, *_ in map(plist.get_filter, range(plist.get_nfilters())):
             if not h5py.h5z.filter_avail(code):
                 raise InputError(f"{place} needs filter {code}; set HDF5_PLUGIN_PATH to its plugin")
+        grid = math.prod(
+            -(-size // step) for size, step in zip(self.shape, self.chunks, strict=True)
+        )
+        whole = (
+            dataset.id.get_num_chunks() >= grid if dataset.chunks else dataset.id.get_storage_size()
+        )
+        if not whole and self.refuses_absent(dataset.fillvalue):
+            raise self.incomplete()
+        return dataset

@@ -18,10 +18,10 @@ from torch import Tensor
 from eigenstream.core.errors import InputError
 from eigenstream.store.arrays import tensor_of
 from eigenstream.store.formats.array import Array, sliced
-from eigenstream.store.formats.base import BLOCK_VALUES, RowFile, Run, cut_short, decoding
+from eigenstream.store.formats.base import BLOCK_VALUES, RowFile, Run, decoding
 from eigenstream.store.formats.limits import check_expansion
 from eigenstream.store.formats.raw import RawFile
-from eigenstream.store.locations import local_copy, reading
+from eigenstream.store.locations import cut_short, local_copy, reading
 
 
 @dataclass

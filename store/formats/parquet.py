@@ -50,7 +50,7 @@ class ParquetTable(BatchTable):
                         self._coded.remove(name)
 
     def check_expansion(self, names: Sequence[str]) -> None:
-        check_expansion(self.path, self.expanded_size(names), self.max_expansion)
+        check_expansion(self.path, self.expanded_size(names), self.selection.max_expansion)
 
     def expanded_size(self, names: Sequence[str]) -> int:
         return sum(self._expanded[name] for name in names)

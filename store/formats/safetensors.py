@@ -25,7 +25,8 @@ _TYPES = {
 }
 
 
-def written_by_eigenstream(path: Path) -> bool:
+def is_own(path: Path) -> bool:
+    """Whether a file is an eigenstream result or summary."""
     try:
         return _is_own(_header(path)[0])
     except InputError:

@@ -1,17 +1,21 @@
 """What Parquet, Arrow and CSV files share: Arrow's record batches, as columns and as rows."""
 
+import json
+import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.core.linalg.precision import working_type
 from eigenstream.store.arrays import tensor_of
@@ -27,7 +31,7 @@ from eigenstream.store.formats.base import (
     Values,
     some,
 )
-from eigenstream.store.formats.columns import LISTS, Kind, as_fitted, evident, matching
+from eigenstream.store.formats.columns import LISTS, Kind, as_fitted, evident, left_out, matching
 from eigenstream.store.formats.limits import check_width
 
 UNNAMED_INDEX = "__index_level_0__"  # as pandas stores one
@@ -90,6 +94,11 @@ class BatchTable(Table):
         apart = {*selection.beside, *(name for name in self.index if name not in patterns)}
         kinds = {name: kind for name, kind in self.kinds.items() if name not in apart}
         names = self._chosen(kinds, selection)
+        if math.prod(shape := getattr(self.schema.field(names[0]).type, "shape", [1])) > shape[-1]:
+            raise InputError(
+                f"{self.path}: column {names[0]!r} holds tensors of shape {tuple(shape)}, each of "
+                "which may be one row or several; save each row as a flat vector"
+            )
         self.check_expansion(names)
         wide = len(names) > 1 or kinds[names[0]] is Kind.NUMBERS
         width = len(names) if wide else self._width_of(names[0])
@@ -98,6 +107,8 @@ class BatchTable(Table):
         rows = TableRows(self.path, self.length, width, dtype, self, wide, part=tuple(names))
         many = f"{width:,} columns, {names[0]!r} to {names[-1]!r}"
         rows.description = many if len(names) > 1 else f"column {names[0]!r}"
+        if wide and (out := left_out(kinds, names, selection.patterns)):
+            rows.description += f", without {listed(out)}"
         if not width and not selection.skip_missing:
             next(rows.blocks(0))  # which names the first row with no vector
         return rows
@@ -105,7 +116,7 @@ class BatchTable(Table):
     def _chosen(self, kinds: Mapping[str, Kind], selection: Selection) -> list[str]:
         fitted = selection.fitted
         if selection.patterns or (fitted and kinds.keys() >= set(fitted)):
-            names = matching(self.path, kinds, selection.patterns or fitted)
+            names = matching(self.path, kinds, selection.patterns or fitted, self._is_whole)
         else:
             try:
                 names = evident(self.path, kinds, self._width_of, self._is_whole)
@@ -120,6 +131,14 @@ class BatchTable(Table):
     def are_names(self, names: Sequence[str]) -> bool:
         """Whether they say more than where their columns stand."""
         return not set(names) <= set(map(str, range(len(self.stored))))
+
+    def class_names(self, name: str) -> tuple[str, ...]:
+        """Those of a Hugging Face ClassLabel."""
+        try:
+            feature = json.loads(self.schema.metadata[b"huggingface"])["info"]["features"][name]
+            return tuple(map(str, feature["names"])) if feature["_type"] == "ClassLabel" else ()
+        except (KeyError, TypeError, ValueError):
+            return ()
 
     def is_empty(self) -> bool:
         return not self.length
@@ -139,6 +158,8 @@ class BatchTable(Table):
         return width
 
     def _is_whole(self, name: str) -> bool:
+        if self.kinds[name] is not Kind.NUMBERS:
+            return True
         values = vectors.numbers(self.head(name))
         return bool(((values == np.floor(values)) | np.isnan(values)).all())
 
@@ -177,8 +198,15 @@ class BatchTable(Table):
             for low in range(0, len(batch), step):
                 yield list(map(self._cells, names, batch.slice(low, step).columns))
 
+    def pointed(self, name: str, cells: Any) -> Any:
+        """Where cells are text, with a point for the decimal mark."""
+        return cells
+
     def _cells(self, name: str, column: Any) -> Values:
-        column = getattr(column, "storage", column)
+        if isinstance(column.type, pa.UuidType):
+            ids = column.storage.to_pylist()
+            column = pa.array([own and str(UUID(bytes=own)) for own in ids], pa.string())
+        column = self.pointed(name, getattr(column, "storage", column))
         column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
         null = np.asarray(column.is_null())
         try:
@@ -233,8 +261,8 @@ class TableRows(SequentialFile):
 
 
 def align(files: Sequence[RowFile]) -> None:
-    """Have every table give the first one's columns, in its order."""
-    firsts: dict[bool, TableRows] = {}
+    """Have every table with a column a dimension give the first one's columns, in its order."""
+    first = None
     for file in files:
         if not isinstance(file, TableRows) or not file.count:
             continue
@@ -242,7 +270,9 @@ def align(files: Sequence[RowFile]) -> None:
             if not (width := max(other.width for other in files if other.count)):
                 raise InputError(f"{file.path} has no vector in {file.description}")
             file.width = width
-        first = firsts.setdefault(file.wide, file)
+        if not file.wide:
+            continue
+        first = first or file
         if differing := set(file.part) ^ set(first.part):
             raise InputError(
                 f"{file.path} and {first.path} hold their rows in different columns: "

@@ -12,12 +12,11 @@ import numpy as np
 import zarr
 from numpy.typing import NDArray
 
-from eigenstream.core.errors import InputError
 from eigenstream.store.formats.array import UNNAMED, ArrayTable
 from eigenstream.store.formats.base import Source, decoding
 from eigenstream.store.formats.chunked import ChunkedArray
 from eigenstream.store.formats.limits import check_expansion
-from eigenstream.store.locations import filesystem, is_local, reporting
+from eigenstream.store.locations import cut_short, filesystem, is_local, reporting
 
 
 def open_zarr(source: Source) -> ArrayTable:
@@ -69,7 +68,12 @@ class _Array(ChunkedArray):
         with _decoding(self.path):
             array = _opened(self.path, self.name)
             if _array(self.path, self.name, array) != self:
-                raise InputError(f"{self.path} changed while it was being read")
+                raise cut_short(self.path)
+            lenient = not self.refuses_absent(array.fill_value)
+            array = array.with_config({"read_missing_chunks": lenient})
             # Zarr fetches and decodes a band's chunks at once, so a band holds several.
-            for block in self.bands(array, lead, start, 8):
-                yield np.array(block.tolist(), str) if block.dtype.kind == "T" else block
+            try:
+                for block in self.bands(array, lead, start, 8):
+                    yield np.array(block.tolist(), str) if block.dtype.kind == "T" else block
+            except zarr.errors.ChunkNotFoundError as error:
+                raise self.incomplete() from error

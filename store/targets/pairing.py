@@ -148,7 +148,7 @@ def _table(source: Source, wanted: Sequence[str]) -> Table | None:
     lone = suffix in (".txt", *CSV.suffixes) and lines.may_hold(path, wanted)
     if lone and (suffix == ".txt" or not lines.has_separators(path)):
         return None
-    opener = partial(_as_csv if suffix == ".txt" else open_table, source)
+    opener = partial(open_table, source)
     if not (table := opener()).textual:
         return table
     if lone and (len(table.stored) == 1 or not set(wanted) <= set(table.names)):
@@ -160,12 +160,6 @@ def _table(source: Source, wanted: Sequence[str]) -> Table | None:
         other = opener(header=not table.headed)
         return other if set(wanted) <= set(other.names) else table
     return table
-
-
-def _as_csv(source: Source, header: bool | None = None) -> Table:
-    from eigenstream.store.formats.csv import CsvTable
-
-    return CsvTable(source, header)
 
 
 def _fitted(
