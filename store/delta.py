@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from eigenstream.core.errors import EigenstreamError, InputError, first_line
+from eigenstream.store.formats.base import Source
 from eigenstream.store.locations import in_parallel, read_whole
 from eigenstream.store.tree import Tree
 
@@ -18,8 +19,8 @@ _FEATURES = {
 }
 
 
-def delta_files(tree: Tree, table: Path) -> dict[str, dict[str, str | None]]:
-    """Each file's name within the table, with its partition values."""
+def delta_files(tree: Tree, table: Path) -> dict[str, Source]:
+    """By their names within the table, each with its partition values and the table's schema."""
     try:
         import pyarrow as pa
         from deltalake import DeltaTable
@@ -34,6 +35,7 @@ def delta_files(tree: Tree, table: Path) -> dict[str, dict[str, str | None]]:
             opened = DeltaTable(folder)
             _refuse_features(table, opened)
             added = pa.table(opened.get_add_actions(flatten=True))
+            schema = pa.schema(opened.schema().to_arrow())
             columns = opened.metadata().partition_columns
             values = {name: added[f"partition.{name}"].cast(pa.string()) for name in columns}
         except (EigenstreamError, MemoryError):
@@ -45,7 +47,7 @@ def delta_files(tree: Tree, table: Path) -> dict[str, dict[str, str | None]]:
     if any(name.startswith("/") or ":/" in name for name in names):
         raise InputError(f"{table} lists files elsewhere, as a shallow clone does; copy it in full")
     return {
-        name: {column: each[row].as_py() for column, each in values.items()}
+        name: Source(table / name, {key: each[row].as_py() for key, each in values.items()}, schema)
         for row, name in enumerate(names)
     }
 

@@ -83,8 +83,7 @@ def expand(
         for store in (entry.path for entry in chosen if entry.kind == "folder"):
             _refuse_data_in(tree, store)
         for file in (entry.path for entry in chosen):
-            logged = manifests.partitions.get(file)
-            sources.append(Source(file, _partitions(file, base) if logged is None else logged))
+            sources.append(manifests.logged.get(file) or Source(file, _partitions(file, base)))
     if paths and not sources:
         raise InputError(f"{paths[0]} is not a {kind} file")
     return sources

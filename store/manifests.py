@@ -8,13 +8,14 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import filterfalse
 from pathlib import Path
 
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.store.delta import LOG, delta_files
+from eigenstream.store.formats.base import Source
 from eigenstream.store.locations import in_parallel, is_local, read_whole
 from eigenstream.store.spark import Stray, strays
 from eigenstream.store.tree import Entry, Tree
@@ -22,7 +23,6 @@ from eigenstream.store.urls import DeniedError, is_web
 
 log = logging.getLogger("eigenstream")
 
-Partitions = Mapping[str, str | None]
 _IN_TABLES = (".parquet", ".avro", ".orc")
 _ABOUT_SAVED = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
@@ -32,7 +32,7 @@ class _Table:
     """A Delta table, as seen from one of its folders."""
 
     root: Path
-    files: Mapping[str, Partitions]
+    files: Mapping[str, Source]
     prefix: str  # of the names of that folder's files
 
 
@@ -42,11 +42,11 @@ class Manifests:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._roots: dict[Path, str | None] = {}  # the kind of table that each folder is
-        self._deltas: dict[Path, Mapping[str, Partitions]] = {}
+        self._deltas: dict[Path, Mapping[str, Source]] = {}
         self._tables: dict[Path, _Table | None] = {}
         self._shards: dict[Path, set[str] | None] = {}
         self._strays: dict[Path, Stray | None] = {}
-        self.partitions: dict[Path, Partitions] = {}  # where a log gives them
+        self.logged: dict[Path, Source] = {}  # what a Delta log says of each file
 
     def current(self, base: Path, entries: Sequence[Entry], *, alone: bool) -> list[Entry]:
         """Those of one input's files that count. It is `alone` if there is no other input."""
@@ -64,7 +64,7 @@ class Manifests:
     def _committed(self, entries: list[Entry]) -> list[Entry]:
         """Without the parts that Spark's own readers pass over."""
         parts = [
-            e for e in entries if e.path.name.startswith("part-") and e.path not in self.partitions
+            e for e in entries if e.path.name.startswith("part-") and e.path not in self.logged
         ]
         above = {folder: _up_partitions(folder) for folder in {e.path.parent for e in parts}}
         new = list({each for folders in above.values() for each in folders} - self._strays.keys())
@@ -175,11 +175,11 @@ class Manifests:
         table = self._tables[path.parent] if path.parent in folders else None
         if table is None or path.suffix not in (*_IN_TABLES, ".bin"):
             return True
-        if (partitions := table.files.get(table.prefix + path.name)) is not None:
-            self.partitions[path] = partitions
+        if source := table.files.get(table.prefix + path.name):
+            self.logged[path] = replace(source, path=path)
         elif entry.named:
             raise InputError(f"{path} is not now part of its Delta table; give {table.root}")
-        return partitions is not None
+        return source is not None
 
     def _refuse_lost(self, base: Path, folders: set[Path]) -> None:
         """Every file that a log lists under the input must be there."""

@@ -296,6 +296,20 @@ def test_a_delta_table_is_what_its_log_says():
     refused("lake/t has a Delta log that cannot be read", "lake/t")
 
 
+def test_a_delta_tables_schema_types_its_partitions_and_fills_older_files():
+    deltalake = pytest.importorskip("deltalake")
+    days = np.repeat(np.array(["2026-01-01", "2026-01-02"], "datetime64[D]"), 50)
+    columns = {"id": np.arange(100), "zip": np.array(["10115", "20095"] * 50), "day": days}
+    whole = table(**columns, w=np.ma.masked_less(np.arange(100.0), 50))
+    for part in whole[:50].drop_columns("w"), whole[50:]:
+        options = {"mode": "append", "schema_mode": "merge", "partition_by": ["day", "zip"]}
+        deltalake.write_deltalake("t", part, **options)
+    call("fit", "t", "--rank", 2, "--out", "r").succeeded()
+    call("transform", "r", "t", "--out", "codes.parquet").succeeded()
+    kept = pq.read_table("codes.parquet", columns=[*columns, "w"]).sort_by("id")
+    assert kept.to_pydict() == whole.drop_columns("e").to_pydict()
+
+
 @pytest.mark.parametrize("stored", ["i", "u"])
 def test_deletion_vectors_are_refused_once_there_are_some(stored):
     deltalake = pytest.importorskip("deltalake")
