@@ -14,7 +14,7 @@ from eigenstream.store.formats.base import Source
 from eigenstream.store.formats.parquet import ParquetTable
 from eigenstream.store.formats.tabular import BatchTable
 from eigenstream.store.locations import stamp
-from eigenstream.store.text import check_expansion
+from eigenstream.store.text import check_text_size
 
 _ROWS = 64  # turned into Python objects at a time
 
@@ -40,10 +40,10 @@ def _batches(table: BatchTable, names: Sequence[str]) -> Iterator[Any]:
     size = stamp(table.path).size
     batches = table.batches(names)
     if isinstance(table, ParquetTable):
-        check_expansion(table.path, size, table.expanded_size(names))
+        check_text_size(table.path, stored=size, expanded=table.expanded_size(names))
         batches = table.read(names, 0, _ROWS)
     for _, batch in batches:
-        check_expansion(table.path, size, batch.nbytes)
+        check_text_size(table.path, stored=size, expanded=batch.nbytes)
         yield from (batch.slice(first, _ROWS) for first in range(0, len(batch), _ROWS))
 
 

@@ -45,7 +45,7 @@ def format_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in CODECS else path).suffix.lower()
 
 
-def check_expansion(path: Path, stored: int, expanded: int) -> None:
+def check_text_size(path: Path, *, stored: int, expanded: int) -> None:
     if expanded >= MAX_RECORD and expanded > MAX_EXPANSION * stored:
         raise LimitError(
             f"{path} expands more than the limit of {MAX_EXPANSION} times; "
@@ -122,7 +122,8 @@ def _blocks(path: Path, size: int = MAX_RECORD) -> Iterator[str]:
         try:
             with io.TextIOWrapper(codec(stored) if codec else stored, "utf-8-sig") as file:
                 while block := file.read(size):
-                    check_expansion(path, stored.tell(), expanded := expanded + len(block))
+                    expanded += len(block)
+                    check_text_size(path, stored=stored.tell(), expanded=expanded)
                     yield block
         except UnicodeDecodeError as error:
             raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
