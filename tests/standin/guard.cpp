@@ -91,6 +91,8 @@ struct Generator : GeneratorImpl {
 struct Hooks : at::CUDAHooksInterface {
   void init() const override {}
   bool isBuilt() const override { return true; }
+  long versionCuDNN() const override { return 0; }
+  long versionRuntimeCuDNN() const override { return 0; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   bool isPinnedPtr(const void* data) const override {
     return PinnedAllocator::holds(static_cast<const char*>(data));

@@ -50,6 +50,8 @@ def into_torch():
     torch.tensor, torch.as_tensor = map(_by_way_of_the_host, (torch.tensor, torch.as_tensor))
     torch.__future__.set_swap_module_params_on_conversion(True)  # `.cuda()` changes their class
     torch.autograd.set_multithreading_enabled(False)
+    for fused in ("cudnn", "flash", "mem_efficient"):  # these ask a driver what it can do
+        getattr(torch.backends.cuda, f"enable_{fused}_sdp")(False)
 
 
 def _by_way_of_the_host(make):
