@@ -22,11 +22,13 @@ from eigenstream.core.subspace.settings import (
     sketch_height,
 )
 from eigenstream.core.subspace.sketch import Sketch
-from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.subspace.summary import Summary, energy
 from eigenstream.core.subspace.weighted import Tally, refuse_marked, unusable
 from eigenstream.core.transfers import to_device
 
 _LEAST_SAMPLE = 1 << 16  # rows, which a GPU scans in the time that it takes to ask
+_AFFORDABLE_WIDTH = 4096  # whose covariance takes 134 MB
+_BEARABLE_LOSS = 0.02  # of their variance. The worst is then about 1% below its eigenvalue.
 
 
 def golden_order(count: int, start: int, stop: int) -> list[int]:
@@ -75,10 +77,27 @@ def fit(
         rows = new_rows(rows, *rows.shape).copy_(rows)
     accumulator.restore(summary := _sketched(rows, weights, settings, short, seed))
     draft = method.draft({"": Contribution(summary)}, None)
+    if covariance := instead_of_sketch(settings, summary, draft):
+        return fit(rows, covariance, weights, seed)
     size = max(1 << 14, (1 << (21 if rows.is_cpu else 26)) // settings.rank)  # so many codes
     codes = method.measure(draft, rows.split(size), () if weights is None else weights.split(size))
     subspace = method.refine({"": Contribution(summary, measurement=codes)}, None, draft)
     return method, accumulator, subspace
+
+
+def instead_of_sketch(
+    settings: SubspaceSettings, summary: Summary, draft: Subspace
+) -> SubspaceSettings | None:
+    """The settings of a covariance, if `auto` can afford one and the sketch has done badly.
+
+    On a flat spectrum it loses much along its weaker components, and then misses the best ones.
+    """
+    if settings.method != "auto" or settings.width > _AFFORDABLE_WIDTH or summary.lost is None:
+        return None
+    weaker = slice(draft.rank // 2, draft.rank)
+    lost = energy(summary.lost.double() @ draft.components[weaker].to(summary.mean).T)
+    rough = float(lost) > _BEARABLE_LOSS * float(draft.explained_variance[weaker].sum())
+    return replace(settings, exact=True, height=0) if rough else None
 
 
 def _batches(rows: Tensor, weights: Tensor | None, size: int) -> Iterator[Batch]:
