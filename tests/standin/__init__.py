@@ -28,6 +28,7 @@ another stream uses it, or pinned memory that the host overwrites while a device
 | `tf32.py` | Rounding of float32 products |
 | `graphs.py` | Capture and replay |
 | `launches.py` | Triton's launches |
+| `twins.py` | torch code in place of the slowest kernels |
 | `compilations.py` | Which launches would compile |
 | `interpreter.py` | A repair to Triton's interpreter, which is of use without the stand-in too |
 | `counts.py` | Counts of waits, captures and launches, for tests |

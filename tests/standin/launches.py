@@ -1,7 +1,6 @@
 """Triton's launches. They are checked as on a card, and then run in Triton's interpreter.
 
-Those over whole batches run as torch code instead, since the interpreter is too slow for them.
-`tests/kernels/checks.py` tests the kernels themselves.
+Those in `twins.py` run as torch code instead.
 """
 
 import ctypes
@@ -16,6 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tests.standin import compilations, counts, devices, graphs, interpreter, races, streams
 from tests.standin.tensor import on_host
+from tests.standin.twins import IN_TORCH
 
 _interpret = InterpretedFunction.run
 _one_at_a_time = threading.Lock()  # the interpreter keeps its place in the grid in a global
@@ -33,7 +33,7 @@ def _launch(function, *args, grid, warmup, **kwargs):
     for argument in tree_leaves((args, kwargs)):
         if isinstance(argument, torch.Tensor) and argument.device != device:
             raise ValueError(f"{name} runs on {device}, but has a pointer to {argument.device}")
-    kernel = _IN_TORCH.get(name) or partial(_interpret, function, grid=grid, warmup=False)
+    kernel = IN_TORCH.get(name) or partial(_interpret, function, grid=grid, warmup=False)
     args, kwargs = tree_map(on_host, (args, kwargs))
     compilations.note(function, device, args, kwargs)
     if warmup:
@@ -55,19 +55,3 @@ def _launch(function, *args, grid, warmup, **kwargs):
 
     step()
     graphs.record(step)
-
-
-def _centre(rows, mask, shift, block, squares, totals, *_, **__):
-    """Everything goes into the first of the partial sums."""
-    shifted = rows.float().transpose(0, 1) - shift[..., None, :]
-    shifted = shifted if mask is None else shifted.where(mask[:, None], 0)
-    block.copy_(shifted.view_as(block))
-    squares.zero_()[..., 0, :] = shifted.square().sum(-1).view_as(squares[..., 0, :])
-    totals.zero_()[..., 0, :] = shifted.sum(1).view_as(shift)
-
-
-def _codes(rows, mean, basis, out, *_, **__):
-    out.copy_((rows.float() - mean) @ basis.T)
-
-
-_IN_TORCH = {"centre_kernel": _centre, "codes_kernel": _codes}
