@@ -16,7 +16,6 @@ from eigenstream.core.heads.targets import Classes
 from eigenstream.core.linalg.precision import refuse_non_finite
 from eigenstream.launch import head_words as words
 from eigenstream.launch.console import counted, say
-from eigenstream.launch.fitting import files_read
 from eigenstream.launch.hosting import tune_malloc
 from eigenstream.launch.progress import showing_progress
 from eigenstream.launch.row_flags import RowFlags
@@ -25,6 +24,7 @@ from eigenstream.launch.tables import table
 from eigenstream.launch.target_files import LabelledRows
 from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.store.dataset import Dataset
+from eigenstream.store.formats import describe
 from eigenstream.store.results import load
 from eigenstream.store.targets.survey import Reading, RowTargets
 from eigenstream.worker.tasks.shards import device_for
@@ -58,16 +58,21 @@ def evaluate_head(
     *,
     as_json: bool,
 ) -> None:
-    result, files = load(path), LabelledRows(patterns, reading, flags)
+    result = load(path)
     head = result.head(stream_name(result, stream))
+    files = LabelledRows(patterns, reading, flags, result.columns)
+    known, names = head.labels, result.targets
+    if head.multilabel:
+        known, names = (), tuple(label for label in head.labels if isinstance(label, str))
     with files.fingerprint().unchanged():
-        known, order = ((), head.labels) if head.multilabel else (head.labels, ())
-        targets, note = files.read(Reading(head.task, known=known), order)
+        targets, note = files.read(Reading(head.task, known=known, names=names))
         figures = _measured(head, files.dataset, targets)
+    for own, name in zip(figures.get("targets", ()), names, strict=False):
+        own["target"] = name
     vectorless = targets.counted - figures["rows"]
     skipped = f"; skipped {counted(vectorless, 'row')} with no vector" if vectorless else ""
     figures["skipped_rows"] = targets.missing + vectorless
-    say(f"read {files_read(files.dataset)}; {note}{skipped}")
+    say(f"read {describe(files.dataset.files)}; {note}{skipped}")
     if unseen := figures.get("unseen_labels"):
         rows = f"{figures['unseen_rows']:,} of {figures['rows']:,} rows"
         say(

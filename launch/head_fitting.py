@@ -9,7 +9,6 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.heads.class_weights import balanced
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import Label, refuse_one_class
-from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch import fitting, job_names
 from eigenstream.launch.class_weights import check_at_site, class_weight_from
 from eigenstream.launch.options import HeadFlags, LabelFlags, Launch, ModelFlags
@@ -20,8 +19,9 @@ from eigenstream.launch.target_files import LabelledRows
 from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus_labels import survey
-from eigenstream.store.documents import Labelling, documents
-from eigenstream.store.results import ROWS_STREAM, load
+from eigenstream.store.documents import Labelling, class_names, documents
+from eigenstream.store.labels import one_numbering
+from eigenstream.store.results import ROWS_STREAM, Result, load
 from eigenstream.store.summaries import completed
 from eigenstream.store.targets.survey import Reading
 from eigenstream.worker.tasks.head import HeadTask
@@ -39,7 +39,9 @@ def plan_head(
 ) -> Plan:
     if not patterns:
         raise InputError("give row files and their targets, or --model with --text and --layers")
-    rows, subspace = LabelledRows(patterns, reading, flags), _basis(head)
+    basis = _basis(head.basis, out)
+    subspace = None if basis is None else basis.subspace(stream_name(basis, head.stream))
+    rows = LabelledRows(patterns, reading, flags, () if basis is None else basis.columns)
     dataset, data = rows.dataset, rows.fingerprint(passes)
     check_not_among(out, rows.paths)
     with data.unchanged():
@@ -59,8 +61,9 @@ def plan_head(
     fit = HeadTask(dataset, targets, settings, subspace, passes, reading.skip_missing)
     plan = fitting.plan_over_rows(fit, name, data, out)
     bases = {ROWS_STREAM: subspace} if subspace else {}
-    finish = partial(completed, bases=bases, names=targets.names)
-    return replace(plan, rows=targets.counted, note=note, names=targets.names, finish=finish)
+    names, named = (targets.names, ()) if settings.multilabel else ((), targets.names)
+    finish = partial(completed, bases=bases, names=names)
+    return replace(plan, rows=targets.counted, note=note, names=names, targets=named, finish=finish)
 
 
 def plan_probes(
@@ -78,7 +81,9 @@ def plan_probes(
     text = replace(fitting.text_options(source), labelling=labelling)
     split = fitting.SplitOptions(source.parts, source.head_width)
     layers = [split.layer(pattern, source.on) for pattern in source.layers or ()]
-    subspaces = _bases(head.basis, out)
+    basis = _basis(head.basis, out)
+    subspaces = {} if basis is None else {name: basis.subspace(name) for name in basis}
+    named = one_numbering({path: class_names(path, flags.label_field) for path in paths})
     corpus = (each for path in paths for each in documents(path, text.field, None, labelling))
     labels = survey(corpus, head.task)
     if labels.by_word and flags.pool:
@@ -95,22 +100,14 @@ def plan_probes(
     plan = fitting.plan_over_corpus(task, name, None, out)
     note = f"labels from field {flags.label_field!r}"
     finish = partial(completed, bases=subspaces, names=labels.names)
-    return replace(plan, note=note, names=labels.names, finish=finish)
+    return replace(plan, note=note, names=labels.names, targets=named, finish=finish)
 
 
-def _bases(path: Path | None, out: Path) -> dict[str, Subspace]:
+def _basis(path: Path | None, out: Path) -> Result | None:
     if path is None:
-        return {}
-    check_not_among(out, [path])
-    result = load(path)
-    return {name: result.subspace(name) for name in result}
-
-
-def _basis(head: HeadFlags) -> Subspace | None:
-    if head.basis is None:
         return None
-    result = load(head.basis)
-    return result.subspace(stream_name(result, head.stream))
+    check_not_among(out, [path])
+    return load(path)
 
 
 def _solved_alone(launch: Launch, out: Path) -> bool:

@@ -28,7 +28,8 @@ class TargetFlags:
     id_column: Annotated[
         list[str] | None,
         option(
-            "Pair the files with the rows by this. Repeat it if they call it otherwise.", _PANEL
+            "Pair the files with the rows by NAME, or ROWS_NAME=NAME. Repeat it for several.",
+            _PANEL,
         ),
     ] = None
     keep_label: Annotated[

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from eigenstream.core.errors import InputError
+from eigenstream.store.formats import open_table
+from eigenstream.store.formats.base import Source
+from eigenstream.store.labels import NO_CLASS
 from eigenstream.store.text import MAX_RECORD, format_of, json_records, running_text, too_long
 
 TABLES = (".parquet", ".arrow", ".feather")
@@ -72,6 +75,7 @@ def documents(
         raise InputError(f"{path} is plain text, so it has no field {others[0]!r}")
     else:
         records = ((str(path), text) for text in running_text(path))
+    coded = bool(labelling and class_names(path, labelling.label_field))
     for where, value in records:
         record = value if isinstance(value, dict) else {field: value}
         if not any(name in record for name in fields):
@@ -82,10 +86,15 @@ def documents(
         content = _content(where, record, name, words=labelling is not None)
         target = _text(where, record, target_field) if target_field else None
         if content and (target or not target_field):
-            labelled = _labelled(where, record, labelling) if labelling else {}
+            labelled = _labelled(where, record, labelling, coded=coded) if labelling else {}
             yield Document(where, content, target, **labelled)
         elif blanks is not None:
             blanks.count, blanks.first = blanks.count + 1, blanks.first or where
+
+
+def class_names(path: Path, field: str) -> tuple[str, ...]:
+    """The name of each code in this field, where a table gives them."""
+    return open_table(Source(path)).class_names(field) if path.suffix.lower() in TABLES else ()
 
 
 def check_text(where: str, text: str) -> None:
@@ -109,7 +118,11 @@ def _content(
     return items
 
 
-def _labelled(where: str, record: dict[str, Any], labelling: Labelling) -> dict[str, Any]:
+def _labelled(
+    where: str, record: dict[str, Any], labelling: Labelling, *, coded: bool
+) -> dict[str, Any]:
+    if coded and record.get(labelling.label_field) == NO_CLASS:
+        raise InputError(f"{where} has no label, as its ClassLabel is -1; filter such records out")
     named = {"label": labelling.label_field, "weight": labelling.weight_field}
     for noun, name in named.items():
         if name is not None and record.get(name) is None:

@@ -40,6 +40,13 @@ def saved(name, values):
     return name
 
 
+def with_class_label(name, columns, names):
+    """As Hugging Face's `datasets` saves a ClassLabel, which is the column `label`."""
+    features = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
+    pq.write_table(pa.table(columns, metadata={"huggingface": json.dumps(features)}), name)
+    return name
+
+
 def made_head(targets, **fields):
     """A head that no command fitted, saved as `head`, and its scores."""
     weight, bias = truth.ridge(FEATURES, targets, 1)

@@ -19,6 +19,7 @@ from tests import truth
 from tests.head_commands import (
     assert_fitted,
     column,
+    with_class_label,
     write_files,
 )
 from tests.models import WORDS, gpt2, recorded, tokens
@@ -142,6 +143,13 @@ def test_a_words_label_goes_to_its_first_token(model, caplog):
     probe(model, records, *flags, "--pool", "mean").refused("--pool is for a label a document")
     records[4]["tags"].pop()
     probe(model, records, *flags).refused("text.jsonl: line 5 has 6 words but 5 labels")
+
+
+def test_a_class_label_must_mean_one_thing(model):
+    one = with_class_label("a.parquet", {"text": ["w3", "w4"], "label": [0, -1]}, ["x", "y"])
+    other = with_class_label("b.parquet", {"text": ["w5", "w6"], "label": [0, 1]}, ["y", "z"])
+    probe(model, one).refused("a.parquet: row 1 has no label")
+    probe(model, one, "--text", other).refused("b.parquet numbers its classes 'y', 'z'")
 
 
 def test_lists_of_names_are_flags(model):

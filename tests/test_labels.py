@@ -3,11 +3,15 @@
 import gzip
 import tempfile
 import tracemalloc
+import uuid
+from itertools import permutations
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 import torch
@@ -18,6 +22,7 @@ import eigenstream as es
 from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.target_files import LabelledRows
 from eigenstream.launch.target_flags import TargetFlags
+from eigenstream.store.formats.tabular import BatchTable
 from eigenstream.store.targets.survey import Reading
 from tests import truth
 from tests.head_commands import assert_fitted
@@ -87,13 +92,21 @@ def test_one_value_a_line(spelling, name, targets):
         ([f"{n:.18e}" for n in NUMBERS], NUMBERS),
         (np.array(["-1", "+1", "+2"])[NUMBERS], np.array([-1, 1, 2])[NUMBERS]),
         (np.where(GAPS, NUMBERS.astype(float).astype(str), NUMBERS.astype(str)), NUMBERS),
-        (padded := np.array(["007", "7", "070"])[NUMBERS], padded),
     ],
 )
-def test_whole_numbers_in_text_are_classes(values, labels):
-    said = fits(f"x.npy --targets {text('y.txt', values)}", labels)
-    assert "labels from y.txt" in said
-    assert "classify, 3 classes" in said
+def test_whole_floats_in_text_are_classes_only_if_there_are_two(values, labels):
+    flags = f"x.npy --targets {text('y.txt', values)}"
+    fit(flags).refused("y.txt holds floats, yet all are whole; pass --task regress or classify")
+    assert "labels from y.txt" in fits(f"{flags} --task classify", labels)
+    two = NUMBERS < 2
+    text("y.txt", np.where(two, values, "NA"))
+    fit(f"{flags} --skip-missing").succeeded()
+    assert es.load("head")["data"].labels == tuple(np.unique(labels[two]))
+
+
+def test_padded_numbers_are_names():
+    padded = np.array(["007", "7", "070"])[NUMBERS]
+    assert "classify, 3 classes" in fits(f"x.npy --targets {text('y.txt', padded)}", padded)
 
 
 def test_one_and_one_point_zero_are_one_class_among_words():
@@ -150,7 +163,28 @@ def test_the_remedies_for_text_work():
     cased = np.where(GAPS & (WORDS == "cat"), "Cat", WORDS)
     fits(f"x.npy --targets {text('y.txt', cased)} --task classify", cased)
     rare = np.array(["rare", *WORDS[1:]])
-    fits(f"x.npy --targets {text('y.txt', rare, 'label' + chr(10))}", rare)
+    fit(f"x.npy --targets {text('y.txt', rare)}").refused("'rare' .* pass it to --keep-label")
+    fits("x.npy --targets y.txt --keep-label rare", rare)
+
+
+def test_a_file_with_no_names_has_any_column():
+    np.save("y.npy", WORDS)
+    fits("x.npy --targets y.npy --target-column label")
+    fits(f"x.npy --targets {text('y.txt', WORDS)} --target-column label")
+    text("y.txt", WORDS, "kind\n")
+    fit("x.npy --targets y.txt --target-column label").refused("leave out --target-column")
+    np.save("y.npy", np.c_[VALUES, WEIGHTS])
+    fit("x.npy --targets y.npy --target-column 1").refused("leave out --target-column")
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_a_first_line_that_may_be_a_header_or_a_row(header):
+    labels = np.array([1, *NUMBERS[1:]])
+    pd.DataFrame(np.c_[:120, labels]).to_csv("y.csv", header=header, index=False)
+    fits("x.npy --targets y.csv --target-column 1", labels)
+    FRAME[["v"]].assign(id=range(120)).to_parquet("x.parquet")
+    flags = "x.parquet --targets y.csv --target-column 1 --id-column id=0"
+    fit(flags).refused("repeats the id 0") if header else fits(flags, labels)
 
 
 @pytest.mark.parametrize("gap", ["", '""', "NA", "None", "nan"])
@@ -245,6 +279,61 @@ def test_several_columns_are_several_targets():
     assert shown[0].succeeded().out == shown[1].succeeded().out
 
 
+def test_many_flags_come_from_one_reader(monkeypatch):
+    flags = pd.DataFrame(RANDOM.integers(2, size=(120, 50))).add_prefix("tag")
+    flags.to_parquet("y.parquet")
+    readers, batches = [], BatchTable.batches
+    monkeypatch.setattr(BatchTable, "batches", lambda *a: readers.append(a) or batches(*a))
+    rows = LabelledRows(["x.npy"], RowFlags(), TargetFlags(["y.parquet"]))
+    assert (rows.read(Reading("multi-label"))[0].values.read(0, 120) == flags).all(axis=None)
+    assert 0 < len(readers) < 10
+
+
+def test_lists_of_names_are_refused_with_a_conversion():
+    table = pd.DataFrame({"tags": [["a", "b"][:n] for n in NUMBERS]})
+    table.to_parquet("y.parquet"), table.to_csv("y.csv", index=False)
+    for name in ("y.parquet", "y.csv"):
+        fit(f"x.npy --targets {name} --task multi-label").refused("MultiLabelBinarizer")
+
+
+def test_a_target_is_never_a_feature():
+    pd.DataFrame(ROWS, columns=[*"abcde"]).assign(price=VALUES).to_parquet("x.parquet")
+    flags = f"x.parquet --column * --targets {text('y.csv', VALUES, 'price' + chr(10))}"
+    fit(flags).refused("'price' gives the targets in y.csv, and is a feature in x.parquet")
+    fits(f"{flags} --target-column price", VALUES)
+    fit("x.parquet --column * --target-column price --id-column ID").refused("no column 'ID'")
+
+
+def test_vectors_may_be_targets_under_the_rows_name():
+    FRAME[["id", "v"]].to_parquet("x.parquet")
+    FRAME[["id"]].assign(v=list(targets := np.c_[VALUES, WEIGHTS])).to_parquet("y.parquet")
+    fits("x.parquet --targets y.parquet --target-column v", targets)
+
+
+def test_booleans_are_the_same_in_every_format():
+    table = FRAME[["v"]].assign(label=NUMBERS == 1)
+    table.to_parquet("y.parquet"), table[["label"]].to_csv("y.csv", index=False)
+    accuracy = RidgeClassifier(3).fit(ROWS, table.label).score(ROWS, table.label)
+    for fitted, scored in permutations(["y.parquet", "y.csv"]):
+        fit(f"x.npy --targets {fitted} --target-column label").succeeded()
+        flags = f"x.npy --targets {scored} --target-column label --json"
+        assert f'"accuracy": {accuracy},' in call("evaluate", "head", *flags.split()).out
+    table[:60].to_parquet("a.parquet"), table[60:][["label"]].to_csv("b.csv", index=False)
+    fit("x.npy --targets a.parquet --targets b.csv --target-column label").succeeded()
+    assert es.load("head")["data"].labels == (0, 1)
+
+
+def test_targets_in_another_shape_than_the_rows_are_refused():
+    np.save("y.npy", NUMBERS.reshape(60, 2))
+    fit("x.npy --targets y.npy").refused(r"out as \(60, 2\), but the rows are \(120,\)")
+    np.save("x.npy", ROWS.reshape(20, 6, 5))
+    np.save("y.npy", NUMBERS.reshape(20, 6).T)
+    fit("x.npy --targets y.npy").refused(r"out as \(6, 20\), but the rows are \(20, 6\)")
+    np.save("y.npy", NUMBERS.reshape(2, 60))
+    parts("0 1", "0 1")
+    fits("F --targets y.npy", NUMBERS)
+
+
 def test_targets_lose_their_leading_axes():
     np.save("x.npy", ROWS.reshape(20, 6, 5))
     np.save("y.npy", NUMBERS.reshape(20, 6))
@@ -319,26 +408,59 @@ def parts(rows, labels, sizes=(60, 60)):
 def test_files_are_paired_by_name(rows, labels):
     parts(rows, labels)
     fits("F --targets L")
-    first, second = labels.split()
-    fits(f"F --targets L/{second}.txt --targets L/{first}.txt")
+    (one, other), (first, second) = rows.split(), labels.split()
+    fits(f"F/{one}.npy F/{other}.npy --targets L/{first}.txt --targets L/{second}.txt")
+    fits(f"F/{other}.npy F/{one}.npy --targets L")
+    crossed = f"F/{one}.npy F/{other}.npy --targets L/{second}.txt --targets L/{first}.txt"
+    fit(crossed).refused("in another order than their namesakes")
+    fits(f"{crossed} --id-column ''", np.roll(WORDS, 60))
 
 
 def test_files_with_other_names_are_paired_only_as_the_user_orders_them():
     parts("train val", "train dev")
     fit("F --targets L").refused("F/val.npy has no namesake")
-    fit("F --targets L/dev.txt --targets L/train.txt").refused("no namesake")
+    fit("F --targets L/dev.txt --targets L/train.txt").refused("in another order")
     fits("F --targets L/train.txt --targets L/dev.txt")
+
+
+def test_files_of_unlike_lengths_need_no_namesakes():
+    parts("0 1", "jan may", (50, 70))
+    fits("F --targets L")
 
 
 def test_each_pair_of_files_must_agree_in_length():
     parts("a b", "a b")
     text("L/a.txt", WORDS[:61]), text("L/b.txt", WORDS[61:])
-    fit("F --targets L").refused("60 rows in F/a.npy but 61 targets in L/a.txt")
+    fit("F --targets L").refused("60 rows in F/a.npy but 61 targets in L/a.txt.*--id-column ''")
+    fits("F --targets L --id-column ''")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "jan feb",
+        "1f0e3dad-9990-4345-b743-9f8ffabdffc4 09f13708-2101-44c4-b568-7be6106a3b84",
+        "part-00000-98f13708 part-00000-3c59dc04",
+    ],
+)
+def test_one_file_cannot_label_files_whose_names_have_no_order(names):
+    parts(names, "0 1")
+    given, labels = [f"F/{name}.npy" for name in names.split()], text("y.txt", WORDS)
+    for rows in ("F", " ".join(sorted(given))):
+        fit(f"{rows} --targets {labels}").refused("y.txt may not follow the order")
+    fits(f"{' '.join(given)} --targets y.txt")
+
+
+def test_a_shell_may_have_sorted_numbered_files_as_text():
+    parts("x_1 x_2 x_10", "0 1 2", (40, 40, 40))
+    flags = f"--targets {text('y.txt', WORDS)}"
+    fit(f"F/x_1.npy F/x_10.npy F/x_2.npy {flags}").refused("x_10.npy is read before F/x_2.npy")
+    fits(f"F/x_*.npy {flags}")
 
 
 def test_one_file_labels_a_folder_unless_its_order_is_in_doubt():
     parts("train test", "0 1")
-    fit(f"F --targets {text('y.txt', WORDS)}").refused("from F/test.npy on; name the files")
+    fit(f"F --targets {text('y.txt', WORDS)}").refused("F/test.npy is read before F/train.npy")
     fits("F/train.npy F/test.npy --targets y.txt")
     fits("x.npy --targets L")
     Path("F/train.npy").rename("F/part-9.npy"), Path("F/test.npy").rename("F/part-10.npy")
@@ -347,18 +469,20 @@ def test_one_file_labels_a_folder_unless_its_order_is_in_doubt():
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [("id", "id"), ("file name", "file name"), ("doc_id", "ID")]
+    ("ours", "theirs"),
+    [("id", "id"), ("file name", "file name"), ("doc_id", "ID"), ("filename", "path")],
 )
 def test_labels_in_another_order_are_never_scrambled(ours, theirs):
     FRAME[["id", "v"]].rename(columns={"id": ours}).to_parquet("x.parquet")
     labels = FRAME[["id", "label"]].rename(columns={"id": theirs})
     flags = "fit-head", "x.parquet", "--targets", "y.csv", "--target-column", "label"
     flags += "--ridge", 3, "--out", "head"
-    for order, given in [(ALL, ()), (ORDER, ("--id-column", ours, "--id-column", theirs))]:
+    key = ours if ours == theirs else f"{ours}={theirs}"
+    for order, given in [(ALL, ()), (ORDER, ("--id-column", key))]:
         labels.iloc[order].to_csv("y.csv", index=False)
         call(*flags, *given).succeeded()
         assert_fitted(RidgeClassifier(3).fit(ROWS, WORDS))
-    call(*flags).refused(f"y.csv is not in the order of x.parquet: .* --id-column '{ours}'")
+    call(*flags).refused(f"y.csv is not in the order of x.parquet: .* --id-column '?{key}'? to")
     call(*flags, "--id-column", "").succeeded()
     assert_fitted(RidgeClassifier(3).fit(ROWS, WORDS[ORDER]))
 
@@ -375,6 +499,55 @@ def test_any_shared_column_may_show_disorder():
     fit(f"x.npy {flags} --sample-weight w.parquet --weight-column w").refused(
         "w.parquet is not in the order of y.csv"
     )
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_labels_that_number_their_rows_in_another_order_are_refused(first):
+    FRAME[["v"]].to_parquet("x.parquet")
+    labels = FRAME[["label"]].set_axis(range(first, 120 + first))
+    labels.to_csv("sorted.csv"), labels.iloc[ORDER].to_parquet("y.parquet")
+    labels.iloc[ORDER].to_csv("y.csv", index_label="id")
+    fits("x.npy --targets sorted.csv")
+    for flags in ("x.parquet --targets y.parquet", "x.npy --targets y.csv"):
+        fit(flags).refused("numbers its rows in another order; sort them by it")
+    FRAME[["v", "id"]].to_parquet("x.parquet")
+    FRAME[["label", "id"]].set_axis(ORDER + first).to_parquet("y.parquet")
+    fits("x.parquet --targets y.parquet")  # their ids agree
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        pd.date_range("2024", periods=120),
+        pd.date_range("2024", periods=120, freq="100ns", tz="Europe/Paris"),
+        [uuid.UUID(int=int(n) * 99991) for n in IDS],
+    ],
+)
+def test_times_and_uuids_are_ids_by_their_values(ids):
+    pq.write_table(pa.table({"id": pa.array(ids), "v": list(ROWS)}), "x.parquet")
+    labels = pd.DataFrame({"id": ids, "label": WORDS})
+    labels.to_csv("y.csv", index=False)
+    fits("x.parquet --targets y.csv")
+    labels.iloc[ORDER].to_csv("y.csv", index=False)
+    fit("x.parquet --targets y.csv").refused("not in the order")
+    fits("x.parquet --targets y.csv --id-column id")
+
+
+def test_a_key_of_several_columns():
+    table = FRAME.assign(user_id=IDS // 10, item_id=IDS % 10)
+    table[["user_id", "item_id", "v"]].to_parquet("x.parquet")
+    table[["user_id", "item_id", "label"]].iloc[ORDER].to_csv("y.csv", index=False)
+    flags, key = "x.parquet --targets y.csv", "--id-column user_id --id-column item_id"
+    fit(flags).refused(f"pass {key} to")
+    fit(f"{flags} --id-column user_id").refused("repeats the id .* repeat --id-column")
+    assert "paired by 'user_id', 'item_id'" in fits(f"{flags} {key}")
+
+
+@pytest.mark.timeout(30)
+def test_ids_that_repeat_on_both_sides_are_refused_quickly():
+    table = pd.DataFrame({"id": np.arange(50_000) % 4, "label": 1, "e0": 0.5, "e1": 0.5})
+    table.to_parquet("x.parquet"), table[["id", "label"]].to_parquet("y.parquet")
+    fit("x.parquet --targets y.parquet --id-column id").refused("repeats the id 0")
 
 
 def test_a_pandas_index_shows_the_order_and_pairs_the_rows():

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import MAX_OUTPUTS
 from eigenstream.core.heads.targets import Label
-from eigenstream.store.labels import brief, lookalikes, number_in
+from eigenstream.store.labels import TRUTHS, brief, lookalikes, number_in
 from eigenstream.store.targets.columns import Series
 from eigenstream.store.targets.values import NotClassesError, Spelling, hint_for
 
@@ -20,8 +20,15 @@ def labels_of(spellings: Sequence[Spelling], series: Series) -> list[Label]:
     """Whole numbers in text are integers. Among words, 1 and 1.0 are still one label."""
     if not any(isinstance(value, str) for value in spellings):
         return [int(value) for value in spellings]
+    if series.classes:
+        raise InputError(
+            f"the labels from {series.path} on are a ClassLabel's codes in some files, and text "
+            "in others; save them all alike"
+        )
     words = [value if isinstance(value, str) else str(int(value)) for value in spellings]
     words = words if series.typed else [word.strip() for word in words]
+    if not all(isinstance(value, str) for value in spellings):  # some file has typed booleans
+        words = [str(TRUTHS.get(word, word)) for word in words]
     wholes = [whole for word in words if (whole := _whole(word)) is not None]
     if len(wholes) == len(words) and not series.typed:
         return [*wholes]
@@ -77,11 +84,11 @@ def _whole(word: str) -> int | None:
 
 
 def _check_whole_floats(values: Sequence[int], series: Series, *, many: bool) -> None:
-    """Text has no types, so its 0.0 and 1.0 are classes. Elsewhere, floats suggest regression."""
-    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
-    like_classes = (numbered or len(values) <= 2) and not many
-    if like_classes and not series.typed:
+    """Two values in text are classes, since `savetxt` writes any number as a float."""
+    if len(values) <= 2 and not series.typed:
         return
+    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    like_classes = numbered or len(values) <= 2
     asking = f"{series.path} holds floats, yet all are whole; pass --task regress or classify"
     surely_not = many or len(values) > MAX_OUTPUTS or (series.typed and not like_classes)
     raise (NotClassesError if surely_not else InputError)(asking)

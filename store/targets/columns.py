@@ -1,9 +1,8 @@
 """The values that a file holds for its rows, and the ways in which they can be read."""
 
 import math
-import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
@@ -14,12 +13,11 @@ import numpy as np
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.base import Source, Table, Values, some
+from eigenstream.store.formats.columns import is_id, is_unnamed
+from eigenstream.store.labels import NO_CLASS, one_numbering
 from eigenstream.store.targets.spool import BATCH
 
-_ID = re.compile(r"(?i:(.*[ _.-])?(ids?|[gu]?uid|key|idx|index))|.*[a-z]I[dD]|__index_level_\d+__")
-_UNNAMED = re.compile(r"Unnamed: \d+")
-_DECIMAL = re.compile(r"\s*[-+]?\d+,\d+(e[-+]?\d+)?\s*", re.IGNORECASE)
-_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
+AS_FLAGS = "save lists of names as 0/1 flags, as scikit-learn's MultiLabelBinarizer gives them"
 
 
 @dataclass(frozen=True)
@@ -28,24 +26,31 @@ class Request:
 
     noun: str  # "target" or "weight"
     sources: Sequence[Source] = ()  # none, if they are beside the rows
+    patterns: Sequence[str] = ()  # that found those
     names: tuple[str, ...] = ()
     others: tuple[str, ...] = ()  # the columns that other flags name
     several: bool = False  # whether all of a table's columns are wanted, if none is named
-    in_order: bool = False  # whether the files were named one by one
     kept: frozenset[str] = frozenset()  # words that are surely labels
+    fitted: tuple[str, ...] = ()  # the names of a head's flags or regression targets
 
 
 @dataclass(frozen=True)
 class Column:
-    """One reading of a file: `count` rows of values."""
+    """One reading of a file."""
 
     path: Path
     names: tuple[str, ...]  # none, if the file names nothing
-    count: int
+    leading: tuple[int, ...]  # the shape that its rows are laid out in
     batches: Callable[[], Iterator[Values]]  # each of two axes
     typed: bool  # a text file has no types, so "1" may be a number there
     first_line: int = 0  # where it is known, and each row is one line
     doubt: str = ""  # what may explain a count that does not fit
+    table: Table | None = None
+    classes: tuple[str, ...] = ()  # the name of each code, where the file gives them
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.leading)
 
 
 class Series:
@@ -55,6 +60,7 @@ class Series:
         self.columns, self.path = columns, columns[0].path
         self._starts = [0, *accumulate(column.count for column in columns)]
         self.typed = all(column.typed for column in columns)
+        self.classes = one_numbering({column.path: column.classes for column in columns})
         for column in columns:
             if column.names != (names := columns[0].names) and len(names + column.names) > 2:
                 raise InputError(
@@ -82,94 +88,78 @@ class Series:
         return f"{column.path}: row {row}{line}"
 
 
-def is_id(name: str) -> bool:
-    """Whether columns of this name usually identify their rows."""
-    return bool(_ID.fullmatch(name))
-
-
-def is_index(table: Table, name: str) -> bool:
-    """Whether a column has no name, and is where pandas and R write the rows' own."""
-    return bool(_UNNAMED.fullmatch(name)) or (not table.headed and name == table.names[0])
-
-
 def chosen(table: Table, request: Request) -> tuple[str, ...]:
-    """The columns that were named, or else the one that is no id, weight or partition."""
+    """The columns that were named or fitted, or else the one that is no id, weight or partition."""
     if not table.names:
         raise InputError(f"{table.path} holds no array or column of {request.noun}s")
     offer = f"pass --{request.noun}-column with one of {some(table.names)}"
     if lacking := [name for name in request.names if name not in table.names]:
         raise InputError(f"{table.path} has no column {lacking[0]!r}; {offer}")
+    fitted = request.fitted
+    if fitted and set(fitted) == set(request.names or fitted) <= set(table.names):
+        return fitted
     if request.names or len(table.stored) == 1:
         return request.names or (table.stored[0],)
-    left = [name for name in table.stored if name not in request.others and not is_id(name)]
-    left = [name for name in left if not _UNNAMED.fullmatch(name)]
-    if len(left) == 1 or (left and request.several):
+    left = [name for name in table.stored if name not in request.others]
+    left = [name for name in left if not (is_id(name) or is_unnamed(name))]
+    if len(left) == 1 or (left and (request.several or len(fitted) > 1)):
         return tuple(left)
     commas = "" if table.headed else "; if its commas are decimal marks, write points"
     raise InputError(f"{table.path}: {offer}{commas}")
 
 
-def readings(table: Table, names: Sequence[str]) -> list[Column]:
+def readings(table: Table, request: Request) -> list[Column]:
     """An array may have lost its leading axes as the rows did, all of them or all but the last."""
+    names = chosen(table, request)
     path, entries = table.path, table.count(names[0])
     if any(table.count(name) != entries for name in names):
         raise InputError(f"{path}: {listed(names)} differ in length")
-    peeked = names if entries and not table.textual else ()
-    firsts = [first.shape[1:] for name in peeked for first in islice(table.values(name), 1)]
-    axes = max(firsts, default=())
-    typed = not table.textual and names[0] not in table.partitions
+    axes = _axes(table, names, request) if entries and not table.textual else ()
+    classes = table.class_names(names[0]) if len(names) == 1 else ()
 
     def batches(width: int) -> Iterator[Values]:
-        if len(names) == 1:
-            return (batch.reshape(-1, width) for batch in cells(table, names[0]))
-        each = zip(*(_evenly(cells(table, name)) for name in names), strict=True)
-        return (np.ma.column_stack(parts) for parts in each)
+        for batch in cells(table, names):
+            own = np.ma.masked_equal(batch, NO_CLASS) if classes else batch
+            yield own.reshape(-1, width)
 
-    size, widths = entries * math.prod(axes), dict.fromkeys([*axes[-1:], 1])
-    if peeked and not (firsts and all(axes)):
-        raise InputError(f"{path} has no value in a row of {names[0]!r}")
-    if len(names) > 1 and axes:
-        raise InputError(f"{path}: each of {listed(names)} must have one value a row")
     taken = "a header" if table.headed else "a row"
-    doubt = (
-        f"its first line was taken for {taken}, and a line of empty cells counts"
-        if table.textual
-        else ""
-    )
-    shown = tuple(names) if table.headed or len(names) == 1 else ()
+    doubt = f"its first line was taken for {taken}, and a line of empty cells counts"
+    unnamed = not table.headed or names == tuple(map(str, range(len(names))))
+    shapes = {1: (entries, *axes)} if len(names) == 1 else {len(names): (entries,)}
+    shapes |= {axes[-1]: (entries, *axes[:-1])} if axes else {}
     return [
-        Column(path, shown, size // width, partial(batches, width), typed, doubt=doubt)
-        for width in widths
+        Column(
+            path,
+            () if unnamed else names,
+            leading,
+            partial(batches, width),
+            typed=not table.textual and names[0] not in table.partitions,
+            doubt=doubt if table.textual else "",
+            table=table,
+            classes=classes,
+        )
+        for width, leading in reversed(shapes.items())
     ]
 
 
-def cells(table: Table, name: str) -> Iterator[Values]:
-    """In small batches, and with points for the decimal commas of a CSV file that has those."""
-
-    def pointed(cell: str) -> str:
-        if _THOUSANDS.fullmatch(cell):
-            raise InputError(f"{table.path} has decimal commas, and {cell!r}; use one decimal mark")
-        return cell.replace(",", ".") if _DECIMAL.fullmatch(cell) else cell
-
-    commas = table.textual and vars(table)["dialect"].decimal == ","
-    for whole in table.values(name):
+def cells(table: Table, names: Sequence[str]) -> Iterator[Values]:
+    """One column, or several side by side, in small batches."""
+    for parts in table.columns(names):
+        whole = parts[0] if len(parts) == 1 else np.ma.column_stack(parts)
         step = max(1, BATCH // max(1, math.prod(whole.shape[1:])))
-        for batch in (whole[start : start + step] for start in range(0, len(whole), step)):
-            if commas:
-                yield np.ma.MaskedArray([*map(pointed, batch.data.tolist())], batch.mask)
-            else:
-                yield batch
+        yield from (whole[start : start + step] for start in range(0, len(whole), step))
 
 
-def _evenly(batches: Iterable[Values], size: int = BATCH // 16) -> Iterator[Values]:
-    """The same cells in batches of one size, so that two columns can be read side by side."""
-    held: list[Values] = []
-    for batch in batches:
-        held.append(batch)
-        if sum(map(len, held)) >= size:
-            whole = np.ma.hstack(held)
-            end = len(whole) // size * size
-            yield from (whole[start : start + size] for start in range(0, end, size))
-            held = [whole[end:]]
-    if sum(map(len, held)):
-        yield np.ma.hstack(held)
+def _axes(table: Table, names: Sequence[str], request: Request) -> tuple[int, ...]:
+    """The shape of a row's value."""
+    try:
+        firsts = [part.shape[1:] for parts in islice(table.columns(names), 1) for part in parts]
+    except InputError as error:
+        if request.several and len(names) == 1 and "list" in str(error):
+            raise InputError(f"{error}; {AS_FLAGS}") from error
+        raise
+    if not (firsts and all(axes := max(firsts))):
+        raise InputError(f"{table.path} has no value in a row of {names[0]!r}")
+    if len(names) > 1 and axes:
+        raise InputError(f"{table.path}: each of {listed(names)} must have one value a row")
+    return tuple(axes)

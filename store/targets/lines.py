@@ -33,14 +33,15 @@ class _Outline:
     uses: Counter[str]
 
 
-def may_hold(path: Path, names: Sequence[str]) -> bool:
+def is_headed_by(path: Path, names: Sequence[str]) -> bool:
     """Whether it may be one column of this name, or of any name if none is given."""
     return not names or any((word,) == tuple(names) for _, word in islice(_words(path), _TOP))
 
 
-def has_separators(path: Path) -> bool:
+def has_separators(path: Path, *, spaces: bool) -> bool:
     """Whether its first lines may have several cells."""
-    return any(set(word) & set(",;|\t") for _, word in islice(_words(path), _ENOUGH))
+    marks = set(",;|\t" + " " * spaces)
+    return any(marks & set(word) for _, word in islice(_words(path), _ENOUGH))
 
 
 def readings(path: Path, request: Request) -> list[Column]:
@@ -52,7 +53,7 @@ def readings(path: Path, request: Request) -> list[Column]:
     doubt, found = _doubt(outline, request, least), []
     for above in range(least, most + 1):
         end, name = outline.top[above - 1] if above else (0, "")
-        names, filled = (name,) if above else (), outline.filled - above
+        names, filled = (name,) if above and name != "0" else (), outline.filled - above
         begin = outline.top[above][0] if filled else end + 1
         # Blank lines are missing values; or only those after the first value are; or none is.
         for count, first in {
@@ -61,7 +62,7 @@ def readings(path: Path, request: Request) -> list[Column]:
             outline.last - end: end + 1,
         }.items():
             batches = partial(_batches, path, first or begin, blanks=bool(first))
-            found.append(Column(path, names, count, batches, False, first, doubt))
+            found.append(Column(path, names, (count,), batches, False, first, doubt))
     return found
 
 
@@ -96,7 +97,7 @@ def _header_lines(outline: _Outline, request: Request) -> tuple[int, int]:
 def _doubt(outline: _Outline, request: Request, header_lines: int) -> str:
     first, blank = outline.top[0][1], outline.last - outline.filled
     if header_lines and not request.names:
-        return f"{brief(first)} was taken for a header; if it is a value, put a header above it"
+        return f"{brief(first)} was taken for a header; if it is a label, pass it to --keep-label"
     if blank:
         return f"{blank:,} of its lines are blank; write NA for a missing value"
     if request.names:

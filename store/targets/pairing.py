@@ -1,21 +1,25 @@
 """Finding each row's values: beside it, at the same place in another file, or under its id."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-
-import numpy as np
+from functools import partial
 
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.formats import CSV, open_table
-from eigenstream.store.formats.base import Source, Table
+from eigenstream.store.formats.base import RowFile, Selection, Source, Table
+from eigenstream.store.labels import number_in
 from eigenstream.store.locations import in_parallel
 from eigenstream.store.targets import columns, ids, lines, names
 from eigenstream.store.targets.columns import Column, Request, Series
+from eigenstream.store.targets.order import refuse_other_order
 from eigenstream.store.targets.spool import Spool
 from eigenstream.store.text import format_of
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Paired:
 
     series: Series
     beside: bool = False
-    tables: Sequence[Table] = ()  # those of several columns, where rows are paired by place
-    row_ids: Series | None = None
+    tables: Sequence[Table] = ()  # those that may show their order, where it pairs the rows
+    key: ids.Key = ()  # the rows' ids, where those pair them
     order: Spool | None = None  # with ids: each row's place in the series, or −1
 
     @property
@@ -37,11 +41,11 @@ class Paired:
 
     def where(self, row: int) -> str:
         """The file and the row that hold this row's value, or should."""
-        if self.order is None or self.row_ids is None:
+        if self.order is None:
             return self.series.where(row)
         if (place := int(self.order.read(row, row + 1)[0, 0])) >= 0:
             return self.series.where(place)
-        return f"{self.row_ids.where(row)}, whose id is not in {self.series.path},"
+        return f"{self.key[0].where(row)}, whose id is not in {self.series.path},"
 
     def __str__(self) -> str:
         first, more = self.series.columns[0], len(self.series.columns) - 1
@@ -49,7 +53,8 @@ class Paired:
         if self.beside:
             return f"{named} beside the rows"
         files = f"{first.path} and {more:,} more" if more else str(first.path)
-        by = f", paired by {listed(self.row_ids.columns[0].names)}" if self.row_ids else ""
+        key = [name for series in self.key for name in series.columns[0].names]
+        by = f", paired by {listed(key) or 'id'}" if self.key else ""
         return f"{named} of {files}{by}" if first.names else f"{files}{by}"
 
 
@@ -58,125 +63,165 @@ class Rows:
     """A dataset, as far as pairing goes."""
 
     dataset: Dataset
-    in_order: bool  # whether its files were named one by one
-    id_columns: tuple[str, ...] = ()  # in the rows and then, if it differs, in the other files
+    patterns: Sequence[str]
+    selection: Selection
+    # Each id column's name in the rows, and in the other files.
+    id_columns: Sequence[tuple[str, str]] = ()
+    unchecked: bool = False  # whether the user says to pair them as they lie
 
     def paired(self, request: Request) -> Paired:
         if not request.sources:
             return Paired(self._beside(request), beside=True)
-        if any(self.id_columns):
-            return self._by_id(request)
-        return self._by_place(request)
+        return self._by_id(request) if self.id_columns else self._by_place(request)
 
     def has(self, name: str) -> bool:
-        return name in self._tables[0].names
-
-    @cached_property
-    def _tables(self) -> list[Table]:
-        return _opened(open_table, self.dataset.sources)
+        return any(name in file.table.names for file in self.dataset.files)
 
     def _beside(self, request: Request) -> Series:
-        def column(place: int) -> Column:
-            table, count = tables[place], self.dataset.files[place].count
-            readings = columns.readings(table, columns.chosen(table, request))
-            return _fitted([readings], count, "", request)[0]
+        def column(file: RowFile) -> Column:
+            return _fitted([columns.readings(file.table, request)], [file.leading], request)[0]
 
-        tables = self._tables
-        return Series(in_parallel(column, range(len(tables)), self.dataset.paths))
+        return Series(in_parallel(column, self.dataset.files, self.dataset.paths))
 
     def _by_id(self, request: Request) -> Paired:
-        def keyed(source: Source) -> tuple[Column, Column]:
-            table = _table(source, (*request.names, name := self.id_columns[-1]))
-            if table is None or name not in table.names:
-                raise InputError(f"{source.path} has no column {name!r} of ids")
-            key = columns.readings(table, [name])[-1]
-            readings = columns.readings(table, columns.chosen(table, request))
-            return key, _fitted([readings], key.count, " with ids", request)[0]
+        ours, theirs = zip(*self.id_columns, strict=True)
 
-        keys, values = zip(*_opened(keyed, request.sources), strict=True)
-        if not any(key.count for key in keys):
-            raise InputError(f"{keys[0].path} holds no {request.noun}s")
-        ours = self._beside(Request("id", names=self.id_columns[:1]))
-        return Paired(Series(values), row_ids=ours, order=ids.joined(ours, Series(keys)))
+        def keyed(source: Source) -> list[Column]:
+            tables = _tables(source, (*request.names, *theirs), self.selection)
+            if lacking := [name for name in theirs if not tables or name not in tables[0].names]:
+                raise InputError(f"{source.path} has no column {lacking[0]!r} of ids")
+            key = [columns.readings(tables[0], Request("id", names=(n,)))[-1] for n in theirs]
+            if any(column.count != key[0].count for column in key):
+                raise InputError(f"{source.path}: {listed(theirs)} differ in length")
+            readings = columns.readings(tables[0], request)
+            return [*_fitted([readings], [key[0].leading], request, " with ids"), *key]
+
+        values, *their_key = map(Series, zip(*_opened(keyed, request.sources), strict=True))
+        if not any(column.count for column in values.columns):
+            raise InputError(f"{values.path} holds no {request.noun}s")
+        key = [self._beside(Request("id", names=(name,))) for name in ours]
+        return Paired(values, key=key, order=ids.joined(key, their_key))
 
     def _by_place(self, request: Request) -> Paired:
-        files = _opened(partial(_File, request=request), request.sources)
-        files = [file for file in files if any(each.count for each in file.readings)]
-        if not files:
+        opened = _opened(partial(self._readings, request=request), request.sources)
+        filled = [place for place, own in enumerate(opened) if any(each.count for each in own)]
+        if not filled:
             raise InputError(f"{request.sources[0].path} holds no {request.noun}s")
-        paths, dataset, found = [file.source.path for file in files], self.dataset, list[Column]()
-        used = list[_File]()
-        for ours, theirs in names.groups(dataset.sources, paths, request, in_order=self.in_order):
-            own, first = [files[place] for place in theirs], dataset.files[ours[0]].path
-            used += own
-            if (tables := _tables_of(own)) and not self.id_columns and first != own[0].source.path:
-                spared = [*own[0].readings[0].names, *request.others]
-                ids.refuse_other_order([self._tables[place] for place in ours], tables, spared)
-            count = sum(dataset.files[place].count for place in ours)
-            where = f" in {first}" if len(ours) < len(dataset.files) else ""
-            found += _fitted([file.readings for file in own], count, where, request)
-        return Paired(Series(found), tables=() if self.id_columns else _tables_of(used))
+        files, rows, found = [opened[place] for place in filled], self.dataset.files, list[Column]()
+        ours = names.Files(self.dataset.sources, self.patterns)
+        theirs = names.Files([request.sources[place] for place in filled], request.patterns)
+        counts, lengths = [file.count for file in rows], [own[0].count for own in files]
+        if self.unchecked:
+            groups = names.end_to_end(ours, theirs)
+        else:
+            alike = counts == lengths and len(set(counts)) == len(counts)
+            groups = names.groups(ours, theirs, request.noun, alike=alike)
+        for some, others in groups:
+            own, readings = [rows[place] for place in some], [files[place] for place in others]
+            shapes = [file.leading for file in own]
+            way = next(iter(_fitting(readings, shapes)), [each[0] for each in readings])
+            if (tables := self._telling(way)) and own[0].path != way[0].path:
+                spared = [*columns.chosen(tables[0], request), *request.others]
+                refuse_other_order([file.table for file in own], tables, spared, own[0].part)
+            where = f" in {own[0].path}" if len(own) < len(rows) else ""
+            recut = f"; if the files are only cut at other rows, pass {names.AS_THEY_LIE}"
+            remedy = recut if where and sum(counts) == sum(lengths) else ""
+            found += _fitted(readings, shapes, request, where, remedy)
+        return Paired(Series(found), tables=self._telling(found))
 
+    def _telling(self, way: Sequence[Column]) -> list[Table]:
+        """Their tables, if each has a column that might show its order."""
+        tables = [column.table for column in way if column.table and len(column.table.names) > 1]
+        return tables if len(tables) == len(way) and not self.unchecked else []
 
-class _File:
-    """A file of targets or weights, and its readings."""
-
-    def __init__(self, source: Source, request: Request) -> None:
-        self.source, self.table = source, _table(source, request.names)
-        if self.table is None:
-            self.readings = lines.readings(source.path, request)
-            return
-        chosen = columns.chosen(self.table, request)
-        self.readings = columns.readings(self.table, chosen)
-        if format_of(source.path) == ".npy" and not request.names:
-            self.readings = [replace(reading, names=()) for reading in self.readings]
+    def _readings(self, source: Source, request: Request) -> list[Column]:
+        path, wanted, unnamed = source.path, request.names, replace(request, names=())
+        tables = _tables(source, wanted, self.selection)
+        if format_of(path) == ".npy":
+            ways = [replace(way, names=()) for way in columns.readings(tables[0], unnamed)]
+        elif tables:
+            return [way for table in tables for way in columns.readings(table, request)]
+        elif lines.is_headed_by(path, wanted):
+            return lines.readings(path, request)
+        else:
+            ways = [way for way in lines.readings(path, unnamed) if not way.names]
+        # A file of targets that names nothing has only one thing that a name can mean.
+        meant = ways and request.noun == "target" and len(wanted) == 1 and not wanted[0].isdecimal()
+        if wanted and not meant:
+            raise InputError(
+                f"{path} has no column {listed(wanted)}, as it holds just one thing; "
+                f"leave out --{request.noun}-column, or give a file that has it"
+            )
+        return ways
 
 
 def _opened[T](opener: Callable[[Source], T], sources: Sequence[Source]) -> list[T]:
     return in_parallel(opener, sources, (source.path for source in sources))
 
 
-def _tables_of(files: Sequence[_File]) -> list[Table]:
-    """None, unless each has a column that might show its order."""
-    tables = [file.table for file in files if file.table and len(file.table.names) > 1]
-    return tables if len(tables) == len(files) else []
+def _tables(source: Source, wanted: Sequence[str], selection: Selection) -> list[Table]:
+    """Each way to read a file as a table. Text with one value a line has none.
+
+    The `wanted` names say whether a CSV file has a header, unless they could be places as well.
+    With none, only a first line of numbers could be a row.
+    """
+    path, opener = source.path, partial(open_table, source, selection=selection)
+    if (suffix := format_of(path)) not in (".txt", *CSV.suffixes):
+        return [opener()]
+    lone = lines.is_headed_by(path, wanted)
+    if not lines.has_separators(path, spaces=not lone) or (lone and suffix == ".txt"):
+        return []
+    if not all(map(str.isdecimal, wanted)):
+        tables = [opener(header=True)]
+    else:
+        tables = [opener(header=False)]
+        with suppress(InputError):  # a row's cells may repeat, as names may not
+            tables.append(opener(header=True))
+        if not wanted and any(number_in(name) is None for name in tables[-1].stored):
+            del tables[:-1]
+    having = [table for table in tables if set(wanted) <= set(table.names)]
+    if len(tables[0].stored) == 1 or (lone and not having):
+        return []
+    return having or tables[-1:]
 
 
-def _table(source: Source, wanted: Sequence[str]) -> Table | None:
-    """None for text with one value a line, as a CSV file of one column is."""
-    path, suffix = source.path, format_of(source.path)
-    lone = suffix in (".txt", *CSV.suffixes) and lines.may_hold(path, wanted)
-    if lone and (suffix == ".txt" or not lines.has_separators(path)):
-        return None
-    opener = partial(open_table, source)
-    if not (table := opener()).textual:
-        return table
-    if lone and (len(table.stored) == 1 or not set(wanted) <= set(table.names)):
-        return None
-    # pandas heads a Series that has no name with ",0", which looks like a row.
-    if not table.headed and any(np.ma.getmaskarray(next(table.values("0")))[:1]):
-        return opener(header=True)
-    if not set(wanted) <= set(table.names):  # the names show whether there is a header
-        other = opener(header=not table.headed)
-        return other if set(wanted) <= set(other.names) else table
-    return table
+def _fitting(files: Sequence[Sequence[Column]], shapes: Sequence[Shape]) -> list[Sequence[Column]]:
+    """The ways to read these files, all alike, that give as many values as there are rows."""
+    count = sum(map(math.prod, shapes))
+    return [way for way in zip(*files, strict=False) if sum(own.count for own in way) == count]
 
 
 def _fitted(
-    files: Sequence[Sequence[Column]], count: int, where: str, request: Request
+    files: Sequence[Sequence[Column]],
+    shapes: Sequence[Shape],
+    request: Request,
+    where: str = "",
+    remedy: str = "",
 ) -> Sequence[Column]:
-    """The one way to read these files, all alike, that gives a value for each row."""
-    ways = list(zip(*files, strict=False))
-    fitting = [way for way in ways if sum(column.count for column in way) == count]
-    first = ways[0][0]
+    """The one way that gives a value to each row, where the rows are laid out in these shapes."""
+    fitting, first, count = _fitting(files, shapes), files[0][0], sum(map(math.prod, shapes))
     if len(fitting) > 1:
         raise InputError(
             f"{first.path} fits the rows with or without a header, as it has blank lines; "
             "remove those, and write NA for a missing value"
         )
     if not fitting:
-        found = f"{sum(column.count for column in ways[0]):,} {request.noun}s in {first.path}"
+        found = f"{sum(own[0].count for own in files):,} {request.noun}s in {first.path}"
         found += f" and {len(files) - 1:,} more" if len(files) > 1 else ""
         doubt = f" ({first.doubt})" if first.doubt else ""
-        raise InputError(f"there are {count:,} rows{where} but {found}{doubt}")
+        raise InputError(f"there are {count:,} rows{where} but {found}{doubt}{remedy}")
+    distinct = {column.leading: column for column in fitting[0]}
+    for shape in set(shapes):
+        for column in distinct.values():
+            if not _nests(column.leading, shape):
+                raise InputError(
+                    f"{column.path} lays its {request.noun}s out as {column.leading}, but the rows "
+                    f"are {shape}; give it the rows' shape, or flatten it in their order"
+                )
     return fitting[0]
+
+
+def _nests(values: Shape, rows: Shape) -> bool:
+    """Whether values that lose their axes keep to their rows. The first axis may span files."""
+    inner, own = [size for size in values if size > 1][1:], [size for size in rows if size > 1]
+    return not inner or own[-len(inner) :] == inner

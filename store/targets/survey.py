@@ -33,6 +33,7 @@ class Reading:
     task: str = "auto"
     may_regress: bool = True  # under "auto"
     known: tuple[Label, ...] = ()  # a fitted head's classes, which then come first
+    names: tuple[str, ...] = ()  # of its flags or regression targets, or of its classes' codes
     kept: frozenset[str] = frozenset()  # words that are labels, though they look like missing ones
     skip_missing: bool = False
 
@@ -43,7 +44,7 @@ class RowTargets:
 
     values: Spool  # codes, flags or regression targets
     weights: Spool | None
-    names: tuple[str, ...] = ()  # of the flags, where each has a column of its own
+    names: tuple[str, ...] = ()  # of the flags, the regression targets or the classes' codes
     counted: int = 0  # the rows that have a target and some weight
     missing: int = 0  # the rows that lack either, and are skipped
     varied: bool = False  # whether the counted rows' flags or regression targets differ
@@ -124,7 +125,7 @@ class _Survey:
             first = own[0] if first is None and len(own) else first
             counted, varied = counted + len(own), varied or bool((own != first).any())
         self._refuse_none(counted)
-        names = self._targets.names if flags and len(self._targets.names) == values.width else ()
+        names = self._targets.names if len(self._targets.names) == values.width else ()
         return RowTargets(values, self._weights, names, counted, self._missing, varied)
 
     def classes(self) -> RowTargets:
@@ -143,7 +144,8 @@ class _Survey:
                 sizes[label] += size
             check_inferred(sizes, series, floats=codes.floats, may_regress=reading.may_regress)
         if reading.known:
-            found = list(map(Spellings(reading.known).label_of, found))
+            known = Spellings(reading.known, reading.names)
+            found = [known.label_of(label, series.classes) for label in found]
         labels = (*reading.known, *sorted(set(found) - set(reading.known), key=_in_order))
         if not reading.known:
             at_most(f"the number of classes in {self._path}", len(labels), MAX_OUTPUTS)
@@ -154,6 +156,7 @@ class _Survey:
         return RowTargets(
             values,
             self._weights,
+            series.classes,
             counted=counted,
             missing=self._missing,
             labels=labels,

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.base import Values
-from eigenstream.store.labels import MISSING, brief, number_in
-from eigenstream.store.targets.columns import Series
+from eigenstream.store.labels import MISSING, TRUTHS, brief, number_in
+from eigenstream.store.targets.columns import AS_FLAGS, Series
 from eigenstream.store.targets.spool import Spool
 
 MOST_CODES = 1 << 16  # far more than there may be classes, since ids may pair only some of them
@@ -57,7 +57,8 @@ class Codes:
         if isinstance(value, str):
             spelled = self._may_regress and not series.typed and value.strip() not in MISSING
             number = (number_in(value) or 0) if spelled else 0
-            self.floats |= spelled and number_in(value) is not None and "." in value
+            plain = value.strip().removeprefix("-").isdigit()
+            self.floats |= spelled and number_in(value) is not None and not plain
         if isinstance(number, float) and not number.is_integer():
             raise NotClassesError(_needs_labels(series, "regress"))
         if len(self._codes) == MOST_CODES:
@@ -122,6 +123,8 @@ def _words(batch: Values) -> NDArray[Any]:
 def _split(lines: NDArray[Any], width: int, series: Series, place: int) -> NDArray[Any]:
     """Commas, semicolons or spaces part the flags."""
     rows = [[] if line in MISSING else _SEPARATOR.split(line) for line in lines[:, 0]]
+    if listed := next((line for line in lines[:, 0] if line.startswith(("['", '["'))), None):
+        raise InputError(f"{series.path} has {brief(listed)}; {AS_FLAGS}")
     width = width or next(filter(None, map(len, rows)), 0)
     if not width:
         raise InputError(f"{series.where(place)} has no flags, nor have the {len(rows):,} after it")
@@ -135,7 +138,7 @@ def _parsed(words: NDArray[Any], meant: str, series: Series, place: int) -> NDAr
     values = np.empty(words.size)
     for index, word in enumerate(words.flat):
         try:
-            values[index] = float(word)
+            values[index] = TRUTHS.get(word, word)
         except ValueError:
             if word.strip() not in MISSING:
                 where = series.where(place + index // words.shape[1])

@@ -26,6 +26,7 @@ from eigenstream.core.transfers import to_device
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.dataset import Dataset, Piece
 from eigenstream.store.results import ROWS_STREAM
+from eigenstream.store.targets.spool import needing_room
 from eigenstream.store.targets.survey import RowTargets
 from eigenstream.worker.client.scoring import publish_scores
 from eigenstream.worker.tasks.shards import Shard
@@ -134,13 +135,15 @@ class HeadTask:
 
 
 class _Copy:
-    """Pieces in a temporary file, for rows that are slow to read again."""
+    """Pieces that are slow to read again, in a file with no name, which no crash leaves behind."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self._file = tempfile.TemporaryFile(prefix="eigenstream-")  # noqa: SIM115
         self._pieces, self._buffer = list[Piece](), torch.empty(0)
         for piece in pieces:
-            self._file.write(piece.rows.numpy().data)
+            with needing_room("a copy of the rows"):
+                self._file.write(piece.rows.numpy().data)
+                self._file.flush()
             if len(piece.rows) > len(self._buffer):
                 self._buffer = torch.empty_like(piece.rows)
             self._pieces.append(replace(piece, rows=self._buffer[: len(piece.rows)]))

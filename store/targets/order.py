@@ -1,0 +1,152 @@
+"""Noticing that two tables, which are about to be paired row by row, are in different orders."""
+
+import re
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, takewhile, zip_longest
+from typing import NamedTuple
+
+from eigenstream.core.errors import InputError
+from eigenstream.store.formats.base import Table
+from eigenstream.store.formats.columns import is_id, is_unnamed
+from eigenstream.store.labels import brief
+from eigenstream.store.targets.columns import cells
+from eigenstream.store.targets.ids import Id, spelled
+from eigenstream.store.targets.names import AS_THEY_LIE
+
+_RUN = 4096
+_GLANCED, _COMPARED = 64, 4  # of the columns that are not named as ids are
+_STORED_INDEX = re.compile(r"__index_level_\d+__")
+
+
+class _Digest(NamedTuple):
+    values: int  # in any order
+    sequence: int
+
+
+class _Side:
+    """Tables, end to end, and the columns that all of them have."""
+
+    def __init__(self, tables: Sequence[Table], spared: Collection[str]) -> None:
+        self.tables, self.path = tables, tables[0].path
+        everywhere = set.intersection(*(set(table.names) for table in tables)) - set(spared)
+        self.names = [name for name in tables[0].names if name in everywhere]
+
+    def runs(self, name: str) -> Iterator[Sequence[Id]]:
+        """Of one length. They end early if the column holds anything that is no id."""
+        batches = (batch for table in self.tables for batch in cells(table, [name]))
+        single = takewhile(lambda batch: batch.size == len(batch), batches)
+        with suppress(InputError):  # a file that is damaged is refused when its values are read
+            yield from _runs(chain.from_iterable(map(spelled, single)))
+
+    def glance(self, name: str) -> Sequence[Id]:
+        return next(self.runs(name), ())
+
+    def is_distinct(self, name: str) -> bool:
+        return len(set(first := self.glance(name))) == len(first) > 0
+
+    def counts_up(self, name: str) -> bool:
+        return list(first := self.glance(name)) in ([*range(n, n + len(first))] for n in (0, 1))
+
+    def is_index(self, name: str) -> bool:
+        """Whether it is where pandas and R write the rows' own names."""
+        first = not self.tables[0].headed and name == self.tables[0].names[0]
+        return first or is_unnamed(name) or bool(_STORED_INDEX.fullmatch(name))
+
+    def keys(self, without: Collection[str] = ()) -> dict[str, _Digest]:
+        """The columns that may identify the rows, by their names or else by their values."""
+        names = [name for name in self.names if name not in without]
+        named = [name for name in names if is_id(name) or self.is_index(name)]
+        others = filter(self.is_distinct, [name for name in names if name not in named][:_GLANCED])
+        chosen = [*named[:_COMPARED], *islice(others, _COMPARED)]
+        return {name: _digest(self.runs(name)) for name in chosen}
+
+
+def refuse_other_order(
+    rows: Sequence[Table],
+    tables: Sequence[Table],
+    spared: Collection[str],
+    features: Collection[str] = (),
+) -> None:
+    """No `spared` column is looked at, and one of the `features` only if both sides have it."""
+    ours, theirs = _Side(rows, spared), _Side(tables, spared)
+    shared = [name for name in ours.names if name in theirs.names]
+    ids, others = list(filter(is_id, shared)), [n for n in shared if not is_id(n)][:_GLANCED]
+    if len(others) > _COMPARED:  # those with the most distinct values tell most
+        others.sort(key=lambda name: -len(set(theirs.glance(name))))
+    for name in (*ids, *others[:_COMPARED]):
+        difference, displaced = _compared(ours.runs(name), theirs.runs(name))
+        if difference and (displaced or name in ids):
+            key = ids if name in ids and not theirs.is_distinct(name) else [name]
+            raise _disorder(ours, theirs, f"{name!r} {difference}", key)
+    if their_keys := theirs.keys():
+        _compare_keys(ours, ours.keys(features), theirs, their_keys)
+
+
+def _compare_keys(
+    ours: _Side, our_keys: dict[str, _Digest], theirs: _Side, their_keys: dict[str, _Digest]
+) -> None:
+    """Whatever the two sides call a column, it shows disorder by holding the same values."""
+    unmatched = {name: own for name, own in their_keys.items() if own not in our_keys.values()}
+    agreed = (name for name in their_keys if name not in unmatched)
+    # Either side may have numbered its rows afresh, so a count of them proves nothing.
+    if any(theirs.is_distinct(name) and not theirs.counts_up(name) for name in agreed):
+        return
+    for name, digest in unmatched.items():
+        if own := next((own for own in our_keys if our_keys[own].values == digest.values), None):
+            difference, _ = _compared(ours.runs(own), theirs.runs(name))
+            raise _disorder(ours, theirs, f"{name!r} {difference}", [f"{own}={name}"])
+        if (is_id(name) or theirs.is_index(name)) and _is_shuffled(theirs, name, digest):
+            raise InputError(
+                f"{theirs.path} may not be in the order of {ours.path}: {name!r} numbers its rows "
+                f"in another order; sort them by it, or pass {AS_THEY_LIE}"
+            )
+
+
+def _disorder(ours: _Side, theirs: _Side, sign: str, key: Sequence[str]) -> InputError:
+    flags = " ".join(f"--id-column {shlex.quote(name)}" for name in key)
+    return InputError(
+        f"{theirs.path} is not in the order of {ours.path}: {sign}; "
+        f"pass {flags} to pair them by that, or {AS_THEY_LIE}"
+    )
+
+
+def _is_shuffled(side: _Side, name: str, digest: _Digest) -> bool:
+    """Whether a column holds its rows' numbers, from 0 or from 1, in another order."""
+    count = sum(table.count(name) for table in side.tables)
+    if not all(isinstance(cell, int) and 0 <= cell <= count for cell in side.glance(name)):
+        return False
+    numbers = (_digest(_runs(range(low, low + count))) for low in (0, 1))
+    return next((own != digest for own in numbers if own.values == digest.values), False)
+
+
+def _runs(values: Iterable[Id]) -> Iterator[Sequence[Id]]:
+    every = iter(values)
+    return iter(lambda: list(islice(every, _RUN)), [])
+
+
+def _digest(runs: Iterable[Sequence[Id]]) -> _Digest:
+    values = sequence = 0
+    for run in runs:
+        texts = tuple(map(repr, run))  # an integer's own hash is itself, and sums of those collide
+        values, sequence = values + sum(map(hash, texts)), hash((sequence, texts))
+    return _Digest(values, sequence)
+
+
+def _compared(ours: Iterator[Sequence[Id]], theirs: Iterator[Sequence[Id]]) -> tuple[str, bool]:
+    """The first difference, and whether all the values, or a unique one, have merely moved."""
+    difference, balance, displaced, row = "", 0, False, 0
+    for one, other in zip_longest(ours, theirs):
+        if one is None or other is None:
+            return difference, displaced
+        if one != other:
+            unlike = [n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b]
+            if unlike and not difference:
+                at = unlike[0]
+                difference = f"is {brief(other[at])} in row {row + at}, not {brief(one[at])}"
+            balance += _digest([one]).values - _digest([other]).values
+            if len(seen := set(other)) == len(other) and len(set(one)) == len(one):
+                displaced |= any(one[place] in seen for place in unlike)
+        row += len(one)
+    return difference, displaced or not balance
