@@ -15,7 +15,8 @@ test: .venv/.ready
 test-oldest: tree
 	python3 -m venv --clear build/oldest
 	sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | tr '>' = >build/oldest/pins
-	build/oldest/bin/pip install -q -r build/oldest/pins hypothesis pandas peft psutil pytest-timeout pytest-xdist
+	build/oldest/bin/pip install -q -r build/oldest/pins dask distributed flask flask-cors hypothesis \
+		'moto[s3]' pandas peft psutil pytest-timeout pytest-xdist
 	PYTHONPATH=$(CURDIR)/build/tree build/oldest/bin/python -m pytest -q -n 2 --dist worksteal
 
 # Needs promtool, prometheus, kubectl, kube-apiserver, etcd and docker-compose: see .ci/run.
@@ -47,7 +48,8 @@ MEASURE := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m
 
 bench: .venv/.ready
 	pip install -q -r benchmarks/requirements.txt
-	for part in pca accuracy interfaces models lora heads head_quality probes transport; do $(MEASURE) benchmarks.$$part || exit; done
+	for part in pca accuracy interfaces models lora heads head_quality probes transport \
+		formats storage sparse retrieval sklearn_suite; do $(MEASURE) benchmarks.$$part || exit; done
 
 experiments: .venv/.ready
 	for part in bottleneck bottleneck_time stragglers memory; do $(MEASURE) benchmarks.$$part || exit; done

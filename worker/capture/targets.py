@@ -12,10 +12,9 @@ from torch import Tensor
 
 from eigenstream.core.checks import one_of
 from eigenstream.core.errors import InputError
-from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, Targets
+from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, Targets, classes_of
 from eigenstream.core.transfers import to_host
 from eigenstream.core.weights import checked_weights
-from eigenstream.store.targets import classes_of
 
 TASKS = ("auto", "classify", "regress", "multi-label")
 LARGEST = 1e100  # of a target or a feature, so that no memory overflows after another has its rows
