@@ -1,5 +1,6 @@
 """What the cells of a CSV file spell."""
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from eigenstream.store.formats.columns import Kind
 from eigenstream.store.labels import MISSING, number_in
 
 NULLS = [*sorted(MISSING), " "]
+FLAGS = frozenset(["True", "False", "TRUE", "FALSE", "true", "false"])
 COMMA_NUMBER = r"^\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*$"
 THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?\s*$"
 _SCALAR = r"np\.\w+\(([^)]*)\)"  # as NumPy 2 prints the numbers of a list
@@ -23,18 +25,17 @@ _SHOWN = re.compile(
 )
 
 
-def is_flag(cell: str) -> bool:
-    return cell in ("True", "False", "TRUE", "FALSE", "true", "false")
-
-
 def kind_of(cells: Sequence[str]) -> Kind:
     """By most of a column's cells, so that a stray word is refused where it stands."""
+    with suppress(ValueError):  # as most columns are, and far faster
+        if not math.isnan(sum(map(float, cells or [""]))):
+            return Kind.NUMBERS
     if not (cells := [cell for cell in cells if cell.strip() not in MISSING]):
         return Kind.NULLS
     lists = [re.sub(_SCALAR, r"\1", cell) for cell in cells if cell.lstrip()[0] in "[({"]
     if 2 * len(lists := list(filter(_VECTOR.fullmatch, lists))) > len(cells):
         return Kind.VECTORS if any("." in cell for cell in lists) else Kind.INTEGER_LISTS
-    numbers = [c for c in cells if _SHOWN.fullmatch(c) or is_flag(c) or number_in(c) is not None]
+    numbers = [c for c in cells if _SHOWN.fullmatch(c) or c in FLAGS or number_in(c) is not None]
     return Kind.NUMBERS if 2 * len(numbers) >= len(cells) else Kind.OTHER
 
 

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import permutations
 from pathlib import Path
 
@@ -46,6 +47,7 @@ def is_id(name: str) -> bool:
     return bool(_ID.fullmatch(_WORD_END.sub("_", name)))
 
 
+@cache
 def is_about_rows(name: str) -> bool:
     """Whether a name is that of ids, an index, labels or tokens."""
     return is_unnamed(name) or is_id(name) or bool(_LABEL.fullmatch(_WORD_END.sub("_", name)))
@@ -162,6 +164,7 @@ def _check_ends(path: Path, family: Sequence[str], is_whole: Callable[[str], boo
         )
 
 
+@cache
 def _stem(name: str) -> tuple[str, str] | None:
     """What stands before and after the number in a name such as e12."""
     found = _NUMBERED.fullmatch(name)

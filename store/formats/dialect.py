@@ -16,7 +16,7 @@ import duckdb
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats import doubts
 from eigenstream.store.formats.base import Spelling
-from eigenstream.store.formats.cells import NULLS, is_flag, kind_of
+from eigenstream.store.formats.cells import FLAGS, NULLS, kind_of
 from eigenstream.store.formats.columns import Kind
 from eigenstream.store.text import MAX_RECORD, format_of
 
@@ -77,7 +77,7 @@ def sniff(path: Path, sample: bytes, stated: Spelling) -> Dialect:
     names, columns = _named(names), list(zip(*rows, strict=True)) or [()] * width
     kinds = list(map(kind_of, columns))
     numeric = {names[n]: cells for n, cells in enumerate(columns) if kinds[n] is Kind.NUMBERS}
-    flags = frozenset(name for name, cells in numeric.items() if any(map(is_flag, cells)))
+    flags = frozenset(name for name, cells in numeric.items() if FLAGS & set(cells))
     offset = len(sample) - len(text) + len("".join(lines[:after]).encode())
     return Dialect(
         separator, quote, escape, stated.decimal or ".", headed, names, kinds, flags, offset

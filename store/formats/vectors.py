@@ -1,6 +1,7 @@
 """Arrow's columns as matrices. Each `place` words a row's place in its file, for messages."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,9 @@ def of_vectors(vectors: Any, width: int, place: Place, *, lenient: bool) -> NDAr
 
 def of_columns(batch: Any, dtype: np.dtype[Any], place: Place, *, lenient: bool) -> NDArray[Any]:
     """A column for each dimension, as a matrix in Fortran order."""
+    with suppress(pa.ArrowTypeError, pa.ArrowNotImplementedError):  # nulls, flags or decimals
+        if (matrix := np.asarray(batch.to_tensor(row_major=False))).dtype != np.int64:
+            return matrix  # beside signed integers, uint64 would have wrapped
     columns = np.empty((batch.num_columns, len(batch)), dtype)
     for own, name, column in zip(columns, batch.schema.names, batch.columns, strict=True):
         if column.null_count and not lenient:
