@@ -358,3 +358,8 @@ def test_uuids_are_text(tmp_path):
 def test_a_batch_too_large_to_hold_is_mapped(saved, monkeypatch):
     monkeypatch.setattr("eigenstream.store.formats.arrow._HELD", 100)
     np.testing.assert_array_equal(read_all(saved("plain.arrow"), shards=2), ROWS)
+
+
+def test_columns_of_unlike_integers_keep_their_values(tmp_path):
+    frame = pd.DataFrame({"e0": np.array([2**63, 1], "u8"), "e1": np.array([-1, 1], "i1")})
+    assert read_all(save_table(frame, tmp_path / "t.parquet")).tolist() == [[2**63, -1], [1, 1]]

@@ -2,6 +2,7 @@
 
 import shutil
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -190,3 +191,14 @@ def test_a_full_disk_or_a_changed_input_leaves_the_old_output(tmp_path, monkeypa
     monkeypatch.setattr(es.Subspace, "transform", meddle)
     call("transform", "basis", "rows.parquet", "--out", out).refused("rows.parquet changed")
     assert (tmp_path / out).read_text() == "earlier"
+
+
+def test_a_stored_result_keeps_its_names():
+    """It holds price = age + 2 height and qty = 3 mass − pulse, in format 4."""
+    stored = Path(__file__).parent / "fixtures" / "format-7" / "result.safetensors"
+    assert es.load(stored).targets == ("price", "qty")
+    pd.DataFrame({"pulse": [1.0], "mass": 10.0, "height": 100.0, "age": 5.0}).to_parquet(
+        "t.parquet"
+    )
+    assert call("transform", stored, "t.parquet", "--out", "out.npy").code == 0
+    np.testing.assert_allclose(np.load("out.npy"), [[205, 29]], 1e-4)
