@@ -156,6 +156,7 @@ FORMS = {
     "scalars.csv": lambda path: FRAME.assign(v=[[*row] for row in ROWS]).to_csv(path),
     "saved-twice.csv": lambda path: WIDE.assign(**{"Unnamed: 0": 1}).to_csv(path),
     "year.csv": written(b"Survey, 2024\n"),
+    "padded-year.csv": written(b"Survey,2024,,,,\n"),
     "mac.csv": written(lineterminator="\r"),
     "blank-lines.csv": written(b"\n", lineterminator="\n\n  \n"),
     "title.csv": written(b"Embeddings of 2024\n\n"),

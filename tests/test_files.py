@@ -185,6 +185,7 @@ def test_the_rows_among_other_columns(tmp_path, name, frame, column):
         (WIDE.assign(year=2020), "in doubt.* e0:e5"),
         (WIDE.assign(pieces=TOKENS), "in doubt.* pieces, e0:e5"),
         (NAMED.assign(pieces=TOKENS), "in doubt"),
+        (pd.DataFrame({"v": ["[[1.5]]"] * 3, "score": 0.5}), "save vectors as flat lists"),
         (NAMED.assign(box=list(ROWS[:, :4])), "in doubt.* box, age:speed"),
         (NAMED.assign(doc_id=1, dose=0.5), r"in doubt.* '\*'"),
         (UNNAMED.assign(**{"6": np.nan}), "column 6 holds whole numbers or none"),

@@ -18,6 +18,7 @@ _LABEL = re.compile(
     r"level_\d+|y|row|fold|split|(.*[\W_])?(indices|labels?|targets?|class|tokens?|tags|mask)",
     re.IGNORECASE,
 )
+_FLAT = "save vectors as flat lists of numbers, not as text, structs or nested lists"
 _WORD_END = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.DOTALL)
 
@@ -141,14 +142,18 @@ def evident(
     elif not lists and not numbers:
         if len(nulls := [name for name, kind in kinds.items() if kind is Kind.NULLS]) == 1:
             return nulls  # a part in which every vector is missing
-        raise InputError(f"{path} has no column of numeric vectors among {some(list(kinds))}")
+        raise InputError(
+            f"{path} has no column of numeric vectors among {some(list(kinds))}; {_FLAT}"
+        )
     wide = family if 2 * len(family) > len(numbers) else numbers
     # A range would take in any id or text between its ends.
     offer = _range(wide) if wide and _between(list(kinds), wide[0], wide[-1]) == wide else "'*'"
     offers = sorted(lists) + ([offer] if len(wide) > 1 or not lists else [])
     raise InputError(
         f"{path} leaves in doubt which columns are the rows; pass --column with one of "
-        f"{some(offers)}" + ("" if vectors else f" (its columns are {some(list(kinds))})")
+        f"{some(offers)}"
+        + ("" if vectors else f" (its columns are {some(list(kinds))})")
+        + f"; {_FLAT}" * (len(numbers) == 1 and not lists)
     )
 
 

@@ -21,7 +21,8 @@ from eigenstream.store.formats.columns import Kind
 from eigenstream.store.text import MAX_RECORD, format_of
 
 _ROWS = 200  # of the sample, from which the columns' kinds are told
-_PADDED = re.compile(r'("[^"]*"|[^,;\t]*)[,;\t]+\s*')  # a spreadsheet's title, or its blank line
+# A title of one or two cells, or a blank line, as a spreadsheet pads it.
+_PADDED = re.compile(r'("[^"]*"|[^,;\t]*)([,;\t][^,;\t]+[,;\t])?[,;\t]+\s*')
 _SNIFF = """
     SELECT Delimiter, Quote || Escape = '"\\', SkipRows, HasHeader, len(Columns)
     FROM sniff_csv($path, comment = '', auto_type_candidates = ['DOUBLE'], nullstr = $nulls,
