@@ -90,7 +90,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         if not before:
             match_features(self, X, rows, reset=True)
         if len(rows) if weights is None else weights.any():
-            self._provenance = (self._provenance if before else Provenance()).after(rows)
+            self._provenance = (self._provenance if before else Provenance()).after(rows, weights)
             self._fitted = fitted
         return self
 
@@ -128,7 +128,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     def result(self) -> Result:
         """What `eigenstream fit` would have written. Save it with `.save(path)`."""
-        return Result({ROWS_STREAM: self.subspace_})
+        return Result({ROWS_STREAM: self.subspace_}, columns=getattr(self, "feature_names_in_", ()))
 
     def _fit(self, X: Any, sample_weight: Any) -> Rows:
         """Returns the rows as they were given, with their leading axes."""
@@ -136,7 +136,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         fitted = self._request(rows := _flat(given)).fit(rows, weights, blank(X))
         fitted.subspace  # noqa: B018  (what cannot be solved is refused here, and not later)
         match_features(self, X, rows, reset=True)
-        self._fitted, self._provenance = fitted, Provenance().after(rows)
+        self._fitted, self._provenance = fitted, Provenance().after(rows, weights)
         return given
 
     def _request(self, rows: Rows) -> Request:

@@ -8,22 +8,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from eigenstream.core.checks import listed
+from eigenstream.core.concealing import concealed
 from eigenstream.core.devices import CPU, moved
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings
-from eigenstream.core.heads.targets import united
+from eigenstream.core.heads.targets import Label, united
 from eigenstream.core.heads.validation.repeats import crowding_in
 from eigenstream.core.heads.validation.sample import SIZE, merged
-from eigenstream.core.linalg.draws import noise
 from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.method import Contribution, StreamState
 from eigenstream.core.subspace.methods import SummaryRule
 from eigenstream.core.subspace.settings import FEW_ROWS, MAX_EXACT_WIDTH, MAX_RANK, SubspaceSettings
 from eigenstream.core.subspace.summary import Summary, pool
-from eigenstream.core.subspace.truncation import leading_codes, truncated
+from eigenstream.core.subspace.truncation import truncated
 
 _ROOM = 4  # times a sketch's height, that the parts may fill before the last of them has come
 # What two parts must agree in, by the name that a refusal gives it.
@@ -31,7 +33,6 @@ _SHARED = {
     "width": "width",
     "center": "centring",
     "outputs": "their number of targets",
-    "multilabel": "having several labels a row",
     "intercept": "having an intercept",
     "source": "the basis in front of the head",
     "class_weight": "class weights",
@@ -49,6 +50,14 @@ def check_mergeable(settings: SubspaceSettings | HeadSettings) -> None:
         raise InputError("a cross-entropy head cannot be merged: it needs all its rows again")
     elif settings.memory != "condensed":
         raise InputError("a head with the selected memory cannot be merged: it keeps raw rows")
+
+
+def unlike_names(own: Sequence[Label], theirs: Sequence[Label]) -> str:
+    """Words for how two lists of names differ, if they do and neither is empty."""
+    if not (own and theirs) or tuple(own) == tuple(theirs):
+        return ""
+    odd = sorted(map(str, set(own) ^ set(theirs)))
+    return f"only one has {listed(odd)}" if odd else "they are in another order"
 
 
 def for_merging(settings: SubspaceSettings) -> SubspaceSettings:
@@ -76,6 +85,21 @@ class Part:
         return found
 
     @property
+    def pooled(self) -> Summary:
+        """`summary`, with any classes that are kept apart."""
+        if not self.is_head:
+            return self.summary
+        found: Summary = self.statistics.joined([1.0] * len(self.statistics.by_class))
+        return found
+
+    @property
+    def task(self) -> str:
+        """As `--task` spells it."""
+        if self.settings.multilabel:
+            return "multi-label"
+        return "regress" if self.settings.outputs else "classify"
+
+    @property
     def estimated(self) -> bool:
         """Whether a sketch has left something out, so that the variances are estimates."""
         return self.summary.lost is not None or self.summary.lower_bounds
@@ -84,13 +108,24 @@ class Part:
         """Words for what keeps the two from being merged, if anything does."""
         if self.is_head != other.is_head:
             return "kind: one is a subspace, and one a head"
+        if self.is_head and self.task != other.task:
+            return f"their task: {self.task} and {other.task}; fit both with the same --task"
         for key, words in _SHARED.items():
             own, theirs = (getattr(part.settings, key, None) for part in (self, other))
             if own != theirs:
                 return f"{words}: {own} and {theirs}" if isinstance(own, int) else words
         labels = (*self.statistics.labels, *other.statistics.labels) if self.is_head else ()
         mixed = len({isinstance(label, str) for label in labels}) > 1
-        return "their labels: one has text, and one numbers" if mixed else ""
+        return "their labels: one has text, and one numbers; spell them alike" if mixed else ""
+
+    def reordered(self, order: Sequence[int]) -> Part:
+        """With its first columns taken from these places. It must hold no sampled rows."""
+        index = torch.tensor([*order, *range(len(order), self.summary.width)], device="cpu")
+        if not self.is_head:
+            return Part(self.settings, _reordered(self.summary, index))
+        by_class = tuple(_reordered(each, index[: each.width]) for each in self.statistics.by_class)
+        summary = _reordered(self.summary, index)
+        return Part(self.settings, replace(self.statistics, summary=summary, by_class=by_class))
 
     @isolated()
     def joined(self, other: Part) -> Part:
@@ -121,21 +156,14 @@ class Part:
     @isolated()
     def without_rows(self) -> Part:
         """On the CPU, with nothing of any one row that their means and covariance do not tell."""
+        memory = concealed(moved(self.statistics, CPU))
         if not self.is_head:
-            summary = moved(self.statistics, CPU)
-            return Part(self.settings, _mixed(summary))
-        memory: Memory = moved(self.statistics, CPU)
+            return Part(self.settings, memory)
         sample, crowding = memory.validation, memory.crowding
         if sample.has_rows:
             classes = len(memory.labels)
             crowding = crowding_in(sample.known(), memory.count, self.settings.width, classes)
-        kept = Memory(
-            _mixed(memory.summary),
-            memory.labels,
-            validation=sample.withheld().filled(),
-            by_class=tuple(map(_mixed, memory.by_class)),
-            crowding=min(crowding, SIZE),
-        )
+        kept = replace(memory, validation=sample.withheld().filled(), crowding=min(crowding, SIZE))
         return Part(replace(self.settings, private=True), kept)
 
     def solver(self, name: str) -> Callable[[], Any]:
@@ -166,11 +194,18 @@ def _pooled_settings(own: SubspaceSettings, theirs: SubspaceSettings) -> Subspac
     return replace(
         own,
         rank=min(own.rank, theirs.rank),
+        share=own.share if (own.share, own.rank) == (theirs.share, theirs.rank) else None,
         method=own.method if own.method == theirs.method else "auto",
         float64=own.float64 or theirs.float64,
         exact=not heights,
         height=max(heights, default=0),
     )
+
+
+def _reordered(summary: Summary, index: Tensor) -> Summary:
+    matrix = summary.matrix[index[:, None], index] if summary.dense else summary.matrix[:, index]
+    lost = None if summary.lost is None else summary.lost[:, index]
+    return replace(summary, mean=summary.mean[index], matrix=matrix, lost=lost)
 
 
 def _pooled_memory(memories: Sequence[Memory]) -> Memory:
@@ -188,14 +223,3 @@ def _pooled_memory(memories: Sequence[Memory]) -> Memory:
     sample = merged([memory.validation for memory in given], len(labels))
     crowding = sum(memory.crowding * memory.count for memory in given) / count
     return Memory(summary, labels, validation=sample, by_class=by_class, crowding=crowding)
-
-
-def _mixed(summary: Summary) -> Summary:
-    """A factor of few rows is those very rows, and a lost row may be one. Turn both."""
-    matrix, lost = summary.matrix, summary.lost
-    if not summary.dense and len(matrix):
-        matrix = (leading_codes(matrix, len(matrix)) @ matrix.double()).to(matrix.dtype)
-    if lost is not None:  # and then spread again, since later merges add them with random signs
-        spread = torch.linalg.qr(noise((len(lost), len(lost)), seed=0).double()).Q
-        lost = (spread @ leading_codes(lost, len(lost)) @ lost.double()).to(lost.dtype)
-    return replace(summary, matrix=matrix, lost=lost)

@@ -19,7 +19,7 @@ RANK, BLOCK_ROWS, FAN_IN = 16, 10_000, 8
 
 
 def fit_block(rows: np.ndarray) -> es.PCA:
-    return es.PCA(RANK).partial_fit(rows)  # unlike `fit`, it solves nothing until it is asked
+    return es.PCA(RANK).partial_fit(rows)  # unlike `fit`, it reads the rows only once
 
 
 def fit(array: da.Array) -> es.PCA:

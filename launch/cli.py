@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -201,5 +202,6 @@ def _skip_last_collection() -> None:
 
 
 def run() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # saves, and cleans up
     with report_failures():
         app(prog_name="eigenstream")

@@ -1,30 +1,27 @@
 """Running a task to its result: in this process, on local workers, or as one rank of torchrun."""
 
-import signal
-import sys
 import time
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import torch
 
 from eigenstream.core.errors import IncompleteError, InputError, UnavailableError
 from eigenstream.launch import outcomes, summaries
 from eigenstream.launch.console import counted, say, size
+from eigenstream.launch.destinations import check_result_place, check_summary_place
 from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
 from eigenstream.launch.options import Launch
-from eigenstream.launch.plans import Plan as Plan
-from eigenstream.launch.plans import check_launch, former_job, job_config, resuming
+from eigenstream.launch.plans import Plan, check_launch, former_jobs, job_config, resuming
 from eigenstream.launch.progress import job_reading, job_status, showing_progress
 from eigenstream.launch.torchrun import Invitation, Rendezvous, under_torchrun
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, split_address
 from eigenstream.proto.link import PROTOCOL, Link
-from eigenstream.store.atomic import check_writable
+from eigenstream.store.atomic import Revision, check_not_among
 from eigenstream.store.results import Result
 from eigenstream.worker.client.uplink import retrying
 from eigenstream.worker.tasks.model import CorpusTask
-from eigenstream.worker.tasks.shards import JobConfig, device_for, work
+from eigenstream.worker.tasks.shards import FORMER_CAP, JobConfig, device_for, work
 
 
 def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = None) -> None:
@@ -32,7 +29,6 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
     began = time.monotonic()
     check_launch(launch)
     plan.data.check_since(planned_from or time.time_ns())
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # saves, and cleans up
     tune_malloc()
     if under_torchrun() and launch.workers:
         raise InputError("under torchrun each rank is a worker; leave --workers out")
@@ -40,17 +36,20 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
     if ranks and ranks.rank:
         _follow(ranks, plan, access)
         return
-    check_writable(plan.out)
-    config, former = job_config(plan, launch), former_job(plan, launch)
+    out = None if plan.out == launch.summary else plan.out
+    if out:
+        check_result_place(out)
+    config, former = job_config(plan, launch), former_jobs(plan, launch)
     if launch.summary:
-        summaries.check_destination(launch.summary, plan.data.paths, config.marks)
+        check_not_among(launch.summary, plan.data.paths)
+        check_summary_place(launch.summary, config.marks if config.sites == 1 else None)
     with ExitStack() as stack:
         processes = launch.workers or (plan.workers if plan.workers > 1 else 0)
         link: Link
         if launch.server:
             link, address, shared = _connect(stack, launch.server, access), launch.server, None
         else:
-            link = hub = stack.enter_context(embedded_hub(plan.out, {config.job, former}))
+            link = hub = stack.enter_context(embedded_hub(plan.out, {config.job, *former}))
             if ranks or processes:
                 from eigenstream.server.service import listening
 
@@ -74,7 +73,16 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
             else:
                 work(link, plan.task, config, 0, 1, device_for(0), data.check)
         exported = retrying(lambda: _exported(link, config), config.patience)
-        result, count = _save(exported, plan, launch.summary)
+        result = plan.finish(Result.from_bytes(exported.result)).named(plan.columns, plan.targets)
+        count = max((answer.count for answer in result.values()), default=0)
+        if launch.summary:
+            summary, before = summaries.of_plan(exported.summary, plan), Revision.of(launch.summary)
+            check_summary_place(launch.summary, summary.provenance.marks)
+            summary.save(launch.summary, before)
+            count = summary.count
+        if out:
+            _check_result(result, plan, launch)
+            result.save(out)
         sent = retrying(lambda: job_status(link, config.job), config.patience).pushed_bytes
     null = total - count if total and not isinstance(plan.task, CorpusTask) else 0
     outcomes.warn(result)
@@ -98,17 +106,13 @@ def fastest_workers(nbytes: int, *, seekable: bool) -> int:
     return max(1, min(cores, nbytes >> (31 if seekable else 29)))
 
 
-def _save(exported: pb.ExportReply, plan: Plan, summary_path: Path | None) -> tuple[Result, int]:
-    """Returns the result, which is empty if all the rows are of one class, and their number."""
-    result = plan.finish(Result.from_bytes(exported.result))
-    if plan.out != summary_path:
-        if not result:
-            raise InputError("every row is of one class, so there is a summary but no head")
-        result.save(plan.out)
-    if summary_path is None:
-        return result, max(answer.count for answer in result.values())
-    (summary := summaries.of_plan(exported.summary, plan)).save(summary_path)
-    return result, summary.count
+def _check_result(result: Result, plan: Plan, launch: Launch) -> None:
+    if not result:
+        raise InputError("every row is of one class, so there is a summary but no head")
+    again = "use another --job" if launch.job else "run the command again"
+    for found in map(result.subspace, result if plan.share else ()):
+        if plan.share and len(found.components) == FORMER_CAP:
+            found.require(plan.share, f"the job was begun with that cap, so {again} for a new one")
 
 
 def _exported(link: Link, config: JobConfig) -> pb.ExportReply:

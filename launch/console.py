@@ -13,7 +13,6 @@ _EXTRAS = {
     "h5py": "hdf5",
     "zarr": "zarr",
     "deltalake": "delta",
-    "upath": "s3",
     "fsspec": "s3",
     "s3fs": "s3",
     "faiss": "faiss",

@@ -115,13 +115,17 @@ def merge(
         option("Fewer components in the result; or, below 1, a share of the variance."),
     ] = None,
     ridge: Annotated[float | None, option("A head's penalty, in place of the fits' own.")] = None,
+    force: Annotated[
+        bool,
+        option(
+            "Merge rows that look repeated, or labels and text read otherwise.", None, "--force"
+        ),
+    ] = False,
 ) -> None:
     """Make one result of fits on different rows, without reading those again."""
     from eigenstream.launch.fitting import rank_and_share
-    from eigenstream.launch.summaries import merge_files
+    from eigenstream.launch.summaries import Choices, merge_files
 
     _first_output(out, summary)
-    if rank is not None and not out:
-        raise InputError("--rank is for the result, so it needs --out")
     wanted = None if rank is None else rank_and_share(rank, None)
-    merge_files(summaries, out, summary, wanted, ridge)
+    merge_files(summaries, out, summary, Choices(wanted, ridge, force))

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,16 +20,18 @@ from eigenstream.launch.row_flags import RowFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus import find_corpus
 from eigenstream.store.dataset import Dataset
-from eigenstream.store.formats import describe, is_own
-from eigenstream.store.identity import Fingerprint, fingerprint, marks
+from eigenstream.store.formats import describe, dimensions, is_own
+from eigenstream.store.identity import Fingerprint, fingerprint
 from eigenstream.store.locations import stamp
 from eigenstream.store.model_files import check_spares_model
+from eigenstream.store.provenance import file_marks
 from eigenstream.worker.capture.layers import Layer
-from eigenstream.worker.tasks.batches import TextOptions
+from eigenstream.worker.tasks.batches import USUAL_LENGTH, TextOptions
 from eigenstream.worker.tasks.head import HeadTask
 from eigenstream.worker.tasks.model import ModelTask
 from eigenstream.worker.tasks.probes import ProbeTask
 from eigenstream.worker.tasks.sentence_models import with_model_defaults
+from eigenstream.worker.tasks.shards import FORMER_CAP
 from eigenstream.worker.tasks.subspace import SubspaceTask
 
 
@@ -71,9 +73,20 @@ def plan_rows(
         raise InputError("give row files, or --model with --text and --layers")
     dataset = Dataset.open(patterns, reading.selection())
     check_not_among(out, dataset.paths)
-    asked = job_names.of_subspace(options, dataset.width, dataset.dtype)
-    data = fingerprint(dataset.paths, reading.column)
-    return plan_over_rows(SubspaceTask(dataset, options), asked, data, out)
+    named = partial(job_names.of_subspace, width=dataset.width, dtype=dataset.dtype)
+    data = fingerprint(dataset.paths, reading.column, *reading.details)
+    plan = plan_over_rows(SubspaceTask(dataset, options), named(options), data, out)
+    # Each worker's rows would fade towards the end of its own part, and not of the input.
+    return _with_share(replace(plan, workers=1) if options.half_life else plan, options, named)
+
+
+def _with_share(
+    plan: Plan, options: SubspaceOptions, named: Callable[[SubspaceOptions], str]
+) -> Plan:
+    if not options.share or options.rank < UNCAPPED:
+        return plan
+    capped = named(replace(options, rank=FORMER_CAP))
+    return replace(plan, share=options.share, capped_settings=capped)
 
 
 def text_options(flags: ModelFlags, target_field: str | None = None) -> TextOptions:
@@ -106,7 +119,8 @@ def plan_model(
     model, paths = model_and_corpus(rows, model, patterns, layers, out)
     watched = [(split or SplitOptions()).layer(pattern, side) for pattern in layers or ()]
     task = ModelTask(model, paths, watched, text, options)
-    return plan_over_corpus(task, job_names.of_layers(options, watched), text.max_tokens, out)
+    named = partial(job_names.of_layers, layers=watched)
+    return _with_share(plan_over_corpus(task, named(options), text.max_tokens, out), options, named)
 
 
 def model_and_corpus(
@@ -130,7 +144,6 @@ def plan_over_corpus(
     folder = Path(task.name, task.text_options.subfolder)
     weights = sorted(p for p in folder.glob("*") if p.suffix in (".safetensors", ".bin"))
     weights = [path for path in weights if not is_own(path)]
-    fields = [task.text_options.field] * len(task.paths)
     return Plan(
         task=task,
         out=out,
@@ -140,9 +153,20 @@ def plan_over_corpus(
         rows=rows,
         workers=max(torch.cuda.device_count(), 1),
         read=counted(len(task.paths), "file"),
-        marks=partial(marks, task.paths, fields),
-        model=lambda: repr(marks(weights, [""] * len(weights))) if weights else task.name,
+        marks=partial(file_marks, task.paths, [[task.text_options.field]] * len(task.paths)),
+        source=partial(_source, task.name, weights, task.text_options),
     )
+
+
+def _source(model: str, weights: Sequence[Path], text: TextOptions) -> dict[str, str]:
+    """Summaries store this, so its keys cannot change without a new format."""
+    known_by = repr(file_marks(weights, [()] * len(weights))) if weights else model
+    return {
+        "the model": known_by,
+        "--prompt": text.prompt or "",
+        "--seq-len": str(text.seq_len or USUAL_LENGTH),
+        "--label-field": text.labelling.label_field if text.labelling else "",
+    }
 
 
 def plan_over_rows(
@@ -152,10 +176,8 @@ def plan_over_rows(
     nbytes = dataset.count * dataset.width * dataset.dtype.itemsize
     shape = f"{dataset.count:,} rows of width {dataset.width}"
     workers = fastest_workers(nbytes, seekable=dataset.seekable)
-    own = partial(marks, dataset.paths, [file.description for file in dataset.files])
-    return Plan(task, out, settings, data, shape, dataset.count, workers, files_read(dataset), own)
-
-
-def files_read(dataset: Dataset) -> str:
-    """For a closing line: how many files, and which column."""
-    return describe(dataset.files)
+    marks = partial(file_marks, dataset.paths, [file.part for file in dataset.files])
+    read, columns = describe(dataset.files), dimensions(dataset.files)
+    return Plan(
+        task, out, settings, data, shape, dataset.count, workers, read, marks, columns=columns
+    )

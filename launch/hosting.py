@@ -1,7 +1,9 @@
 """Hosting a server: on its own with `serve`, or inside a fit."""
 
 import ctypes
+import hashlib
 import logging
+import os
 import platform
 import re
 import secrets
@@ -22,7 +24,7 @@ from eigenstream.proto.access import Access
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
-from eigenstream.store.atomic import state_folder
+from eigenstream.store.locations import is_local
 from eigenstream.worker.tasks.shards import device_for
 
 log = logging.getLogger("eigenstream.server")
@@ -85,6 +87,14 @@ def serve_until_stopped(
                 pass
         hub.save()
         log.info("saved and stopped")
+
+
+def state_folder(out: Path) -> Path:
+    """Where a fit keeps its checkpoints: beside its output or, for a URL, in the user's home."""
+    if is_local(out):
+        return out.with_name(f".{out.name}.state")
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return home / "eigenstream" / hashlib.sha256(str(out).encode()).hexdigest()[:32]
 
 
 @contextmanager

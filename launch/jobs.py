@@ -7,11 +7,12 @@ from pathlib import Path
 from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch.console import say
+from eigenstream.launch.destinations import check_result_place
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
 from eigenstream.proto.heads import read_labels
 from eigenstream.proto.link import PROTOCOL
-from eigenstream.store.atomic import check_not_among, check_writable
+from eigenstream.store.atomic import check_not_among
 from eigenstream.store.results import Result, load
 from eigenstream.store.summaries import completed
 from eigenstream.worker.client.remote import Remote
@@ -20,13 +21,14 @@ from eigenstream.worker.client.remote import Remote
 def export_job(
     address: str, access: Access, job: str, out: Path, partial: bool, basis: Path | None
 ) -> None:
-    check_writable(out)
     check_not_among(out, [basis] if basis else [])
+    check_result_place(out)
     with closing(Remote(address, access)) as link:
         reply = link.export(pb.ExportRequest(protocol=PROTOCOL, job=job, partial=partial))
     if not (result := Result.from_bytes(reply.result)):
         raise InputError(f"every row of job {job!r} is of one class, so it has no head")
-    completed(result, _bases(job, reply.bases, basis), read_labels(reply.names)).save(out)
+    result = completed(result, _bases(job, reply.bases, basis), read_labels(reply.names))
+    result.named(reply.columns, reply.targets).save(out)
     say(f"wrote {out}")
 
 

@@ -120,7 +120,10 @@ class HeadFlags:
     loss: Annotated[Loss, option("squared gives ridge regression.")] = "squared"
     task: Annotated[TaskKind, option("auto regresses on floats, and classifies the rest.")] = "auto"
     ridge: Annotated[float | None, option("The penalty. By default it is cross-validated.")] = None
-    memory: Annotated[MemoryKind, option("What a worker keeps.")] = "condensed"
+    memory: Annotated[
+        MemoryKind,
+        option("What a worker keeps. selected keeps rows, and sends them to any server."),
+    ] = "condensed"
     class_weight: Annotated[
         list[str] | None, option("'balanced', or LABEL=WEIGHT once for each class to weigh.")
     ] = None

@@ -1,7 +1,7 @@
 """A fit that is ready to run, and the job that it becomes."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,11 +33,13 @@ class Plan:
     read: str  # for the closing line: how many files, and which column
     marks: Callable[[], list[int]]  # of the files that the rows come from
     note: str = ""  # anything more for that line, such as where the labels came from
-    model: Callable[[], str] = str  # tells the model that makes the rows from any other
+    source: Callable[[], Mapping[str, str]] = dict  # what makes a model's rows, by name
     names: tuple[Label, ...] = ()  # of a multi-label head's flags
     finish: Callable[[Result], Result] = lambda result: result
     columns: tuple[str, ...] = ()  # of the features, where a table names them
     targets: tuple[str, ...] = ()  # of a regressor's outputs, likewise
+    share: float | None = None  # of the variance, if it has no cap and so must be reached
+    capped_settings: str = ""  # `settings`, as they were while such a share had a cap
 
 
 def check_launch(launch: Launch) -> None:
@@ -61,21 +63,28 @@ def job_config(plan: Plan, launch: Launch) -> JobConfig:
         marks=() if launch.alone else plan.marks(),
         summary=summary,
         names=plan.names,
+        columns=plan.columns,
+        targets=plan.targets,
+        own_server=not launch.server,
+        once_capped=bool(plan.share) and not summary,
     )
 
 
-def former_job(plan: Plan, launch: Launch) -> str:
-    """The name that this fit had before checkpoint format 5, if it could have had another."""
+def former_jobs(plan: Plan, launch: Launch) -> list[str]:
+    """The other names that this fit could have had before checkpoint format 5."""
     data = "" if launch.job or launch.summary else plan.data.former_digest
-    return data and _job_name(plan.settings, data)
+    return [
+        _job_name(each, data) for each in (plan.settings, plan.capped_settings) if each and data
+    ]
 
 
-def resuming(link: Link, config: JobConfig, former: str) -> JobConfig:
-    """Go on with that job, if it is unfinished. A finished one may have had other rows."""
-    with suppress(NotFoundError):
-        ask, patience = partial(job_status, link, former), min(FIRST_CONTACT, config.patience)
-        if former and retrying(ask, patience).phase != pb.PHASE_DONE:
-            return replace(config, job=former, data=config.former_data)
+def resuming(link: Link, config: JobConfig, former: Sequence[str]) -> JobConfig:
+    """Go on with such a job, if it is unfinished. A finished one may have had other rows."""
+    for job in former:
+        with suppress(NotFoundError):
+            status = retrying(partial(job_status, link, job), min(FIRST_CONTACT, config.patience))
+            if status.phase != pb.PHASE_DONE:
+                return replace(config, job=job, data=config.former_data)
     return config
 
 

@@ -6,21 +6,23 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from eigenstream.core.merging import Part
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch import head_words, plots
+from eigenstream.launch.console import counted
 from eigenstream.launch.head_tables import show_heads
 from eigenstream.launch.streams import heads_of, stream_name
-from eigenstream.launch.summaries import show_summary
+from eigenstream.launch.summaries import rank_words
 from eigenstream.launch.tables import line, table
 from eigenstream.store.results import load
-from eigenstream.store.summaries import is_summary
+from eigenstream.store.summaries import is_summary, load_summary
 
 _DOMINANT = 0.8  # a share in one direction that outlier rows explain more often than the data do
 
 
 def show_result(path: Path, stream: str | None, plot: Path | None) -> None:
     if is_summary(path):
-        show_summary(path)
+        _show_summary(path)
         return
     result, console = load(path), Console()
     names = [stream_name(result, stream)] if stream else list(result)
@@ -45,6 +47,27 @@ def show_result(path: Path, stream: str | None, plot: Path | None) -> None:
     else:
         values = {name: torch.linalg.svdvals(head.weight) for name, head in heads.items()}
         plots.spectra(values, "singular value of the weights", plot)
+
+
+def _show_summary(path: Path) -> None:
+    def facts(name: str, part: Part) -> list[object]:
+        settings = part.settings
+        if not part.is_head:
+            kind = "exact" if settings.exact and not part.estimated else "sketch"
+            holds = (
+                f"rank {rank_words(settings)}, {kind}{'' if settings.center else ', not centred'}"
+            )
+        elif settings.outputs:
+            holds = counted(settings.outputs, "label" if settings.multilabel else "target")
+        else:
+            holds = f"{(classes := len(part.statistics.labels)):,} class{'es' * (classes != 1)}"
+        return [name, f"{part.summary.count:,}", settings.width, holds]
+
+    summary, console = load_summary(path), Console()
+    made = f"{counted(summary.fits, 'fit')} of {counted(len(summary.provenance.marks), 'file')}"
+    console.print(line(f"A summary of {made}. eigenstream merge makes a result of it."))
+    rows = (facts(*item) for item in summary.parts.items())
+    console.print(table(["stream", "rows", "width", "for"], rows))
 
 
 def _show_subspaces(console: Console, subspaces: Mapping[str, Subspace]) -> None:

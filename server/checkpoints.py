@@ -173,7 +173,7 @@ def _file_name(name: str) -> str:
 
 def _outline(job: Job) -> tuple[object, object]:
     """Values that change with a job's record: one with its shape, and one with its models."""
-    sites = [site.summary for site in job.sites.values()] if isinstance(job, FitJob) else []
+    sites = [site.ByteSize() for site in job.sites.values()] if isinstance(job, FitJob) else []
     versions = [stream.live and stream.live.version for stream in job.streams.values()]
     return (job.phase, sites, len(job.streams)), versions
 
@@ -208,7 +208,7 @@ def _read_job(folder: Path, device: torch.device, now: float) -> Job:
         # A slot may be newer than the job's record. Its worker will then open the job again.
         known = push.slot in job.slots or not job.expected_sites
         if known and all(cache.stream in job.streams for cache in push.caches):
-            job.accept(push, job.decode(push, device), now, _admitted)
+            job.accept(push, job.decode(push, device, {}), now, _admitted)
     for stream in job.streams.values():
         held = job.state(stream).contributions.values()
         stream.clock = max([sum(part.count for part in held), *(part.clock for part in held)])

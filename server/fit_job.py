@@ -8,7 +8,8 @@ from typing import Any
 
 from eigenstream.core.checks import at_most
 from eigenstream.core.errors import ConflictError, IncompleteError, InputError, NotFoundError
-from eigenstream.core.merging import Part, check_mergeable
+from eigenstream.core.heads.targets import Label
+from eigenstream.core.merging import Part, check_mergeable, unlike_names
 from eigenstream.core.method import StreamState
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.encoding import write_fields
@@ -36,11 +37,12 @@ class FitJob(Job):
         self.sites: dict[str, pb.OpenRequest] = {}
         self.draft = self.result = self.summary = b""
         self.draft_id = self.failure = ""
-        self._absent = -1.0, ""
+        self._absent, self._site_bytes = (-1.0, ""), 0
 
     def nbytes(self, slot_growth: int = 0) -> int:
-        marks = 8 * sum(len(site.marks) for site in self.sites.values())
-        return marks + (len(self.result) + len(self.summary) or super().nbytes(slot_growth))
+        return self._site_bytes + (
+            len(self.result) + len(self.summary) or super().nbytes(slot_growth)
+        )
 
     def join(
         self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
@@ -51,12 +53,18 @@ class FitJob(Job):
         if request.site not in self.sites:
             site = self.sites[request.site] = pb.OpenRequest()
             write_fields(site, request, _SITE)
-            site.marks.extend(request.marks)
-            site.names.CopyFrom(request.names)
+            self._absent = -1.0, ""
             for name in (shard_name(site.site, shard) for shard in range(site.shards)):
                 self.slots[name] = Slot(name, seen_at=now)
         site = self.sites[request.site]
         site.summary |= request.summary
+        # A site's first request may have had no use for these, or come from an older release.
+        for key in ("marks", "columns", "targets"):
+            if not getattr(site, key):
+                getattr(site, key).extend(getattr(request, key))
+        if not site.names.ByteSize():
+            site.names.CopyFrom(request.names)
+        self._site_bytes = sum(each.ByteSize() for each in self.sites.values())
         write_fields(reply, site, ("shards", "summary", "in_order"))
         reply.second_pass = self.second_pass
         return reply
@@ -97,7 +105,10 @@ class FitJob(Job):
         if request.summary and not self.summary:
             raise NotFoundError(f"job {self.name!r} has no summary")
         reply.summary = self.summary if request.summary else b""
-        reply.names.CopyFrom(next(iter(self.sites.values())).names)
+        sites = self.sites.values()
+        reply.names.CopyFrom(max((site.names for site in sites), key=pb.Labels.ByteSize))
+        reply.columns.extend(max((site.columns for site in sites), key=len))
+        reply.targets.extend(max((site.targets for site in sites), key=len))
         for name, stream in self.streams.items():
             if source := getattr(stream.spec.method.settings, "source", ""):
                 reply.bases[name] = source
@@ -179,18 +190,18 @@ class FitJob(Job):
         if self.streams and self.streams.keys() != {spec.name for spec in specs}:
             raise self._conflict("other streams")
         if request.summary and self.result and not self.summary:
-            raise self._conflict("finished without a summary")
+            raise self._conflict("a result, but no summary")
         for spec in specs if request.summary else ():
             check_mergeable(spec.method.settings)
         shards = sum(site.shards for site in self.sites.values())
-        if site := self.sites.get(request.site):
-            if site.data != request.data:
-                raise self._conflict(f"other data at site {request.site!r}")
+        if (site := self.sites.get(request.site)) and site.data != request.data:
+            raise self._conflict(f"other data at site {request.site!r}")
+        self._check_beside_others(request)
+        if site:
             return shards
         check_name("site", request.site)
         if not request.shards:
             raise InputError("a site needs at least one shard")
-        self._check_beside_others(request)
         if len(self.sites) == self.expected_sites:
             raise self._conflict(f"its {self.expected_sites} sites, without {request.site!r}")
         at_most("the number of shards", max(shards + request.shards, request.sites), MAX_SLOTS)
@@ -199,16 +210,24 @@ class FitJob(Job):
     def _check_beside_others(self, request: pb.OpenRequest) -> None:
         at_most("the number of a site's files", len(request.marks), _MAX_FILES)
         marks = set(request.marks)
-        for site in self.sites.values():
-            if site.names != request.names:
-                raise self._conflict(
-                    f"other names, or another order, of labels at site {site.site!r}"
-                )
+        named = _named(request)
+        for site in (site for site in self.sites.values() if site.site != request.site):
+            for words, theirs in _named(site).items():
+                if how := unlike_names(named[words], theirs):
+                    raise ConflictError(
+                        f"sites {site.site!r} and {request.site!r} differ in their {words}: {how}; "
+                        "give every site the same ones, in the same order"
+                    )
             if not marks.isdisjoint(site.marks):
                 raise ConflictError(
                     f"site {request.site!r} has a file that site {site.site!r} has already given "
                     f"job {self.name!r}, so its rows would count twice"
                 )
+
+
+def _named(site: pb.OpenRequest) -> dict[str, Sequence[Label]]:
+    labels: list[Label] = [*site.names.numbers, *site.names.texts]
+    return {"columns": site.columns, "targets": site.targets, "labels' names": labels}
 
 
 def _whole(state: StreamState) -> Part:

@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -23,6 +23,7 @@ from eigenstream.core.errors import (
     NotFoundError,
     OneClassError,
 )
+from eigenstream.core.method import Contribution
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import MAX_JOBS, MAX_STREAMS, StreamSpec, check_name
@@ -99,6 +100,12 @@ class Hub:
 
     def push(self, request: pb.PushRequest, size: int = 0) -> pb.PushReply:
         """`size` is the request's length on the wire, for the metrics."""
+        return self.take(request, {}, size)
+
+    def take(
+        self, request: pb.PushRequest, handed: Mapping[str, Contribution], size: int = 0
+    ) -> pb.PushReply:
+        """A push that only names the contributions that a worker in this process hands over."""
         with self._lock:
             job = self._job(request.protocol, request.job)
             outcome = self._judge(job, request)
@@ -108,7 +115,7 @@ class Hub:
                 specs = [job.stream(cache.stream).spec for cache in request.caches]
                 growth = sum(spec.method.nbytes for spec in specs if spec.name not in held)
                 self._admit(job.nbytes(growth) - job.nbytes())
-        pushed = job.decode(request, self._device) if accepting else {}
+        pushed = job.decode(request, self._device, handed) if accepting else {}
         with self._lock:
             now = self._now()
             # Judged again, since a repeat or a successor may have come in meanwhile.

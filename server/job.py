@@ -53,7 +53,9 @@ class Job(ABC):
             self._check_same(every.setdefault(spec.name, spec), spec)
         methods = [spec.method for spec in every.values()]
         at_most("the number of streams in a job", len(methods), MAX_STREAMS)
-        at_most("one worker's push, in bytes,", sum(m.wire_bytes for m in methods), MAX_SLOT_BYTES)
+        shares = any(getattr(method.settings, "share", None) for method in methods)
+        push = "one worker's push, in bytes," + " which --max-rank or max_rank= would cut," * shares
+        at_most(push, sum(method.wire_bytes for method in methods), MAX_SLOT_BYTES)
         sizes = [method.nbytes for method in methods]
         model, reserved = sum(sizes) + _WORKSPACE * max(sizes), shards * sum(sizes)
         if not self.over:
@@ -68,12 +70,14 @@ class Job(ABC):
             raise NotFoundError(f"job {self.name!r} has no stream {name[:80]!r}")
         return self.streams[name]
 
-    def decode(self, request: pb.PushRequest, device: torch.device) -> dict[str, Contribution]:
+    def decode(
+        self, request: pb.PushRequest, device: torch.device, handed: Mapping[str, Contribution]
+    ) -> dict[str, Contribution]:
         """A push's contributions, by stream. This needs no lock."""
-        pushed = {
-            cache.stream: moved(self.stream(cache.stream).spec.read_contribution(cache), device)
-            for cache in request.caches
-        }
+        pushed = {}
+        for cache in request.caches:
+            spec = self.stream(name := cache.stream).spec
+            pushed[name] = moved(handed.get(name) or spec.read_contribution(cache), device)
         if len(pushed) < len(request.caches):
             raise InputError("a push names one stream twice")
         return pushed
@@ -170,6 +174,11 @@ class Job(ABC):
             *pairs,
             ("layer", held.layer_beside(given), given.layer_beside(held)),
         ]:
+            if key == "float64" and value != other:
+                raise ConflictError(
+                    f"job {self.name!r} has rows {'in' if value else 'narrower than'} float64, and "
+                    "these are not; convert them, or use another job name"
+                )
             if value != other:
                 raise self._conflict(f"{key} {value!r} for {held.name!r}, not {other!r}")
 

@@ -2,7 +2,6 @@
 
 import fcntl
 import functools
-import hashlib
 import os
 import secrets
 import shutil
@@ -62,14 +61,6 @@ def check_not_among(out: Path, inputs: Iterable[Path]) -> None:
         among = any(f"{out}/".startswith(f"{path}/") for path in alike)
     if among:
         raise InputError(f"{out} is both an input and the output; write the output elsewhere")
-
-
-def state_folder(out: Path) -> Path:
-    """Where a fit keeps its checkpoints: beside its output or, for a URL, in the user's home."""
-    if is_local(out):
-        return out.with_name(f".{out.name}.state")
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return home / "eigenstream" / hashlib.sha256(str(out).encode()).hexdigest()[:32]
 
 
 def replacing(

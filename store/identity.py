@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eigenstream.core.errors import InputError
+from eigenstream.store.listings import Stamp
 from eigenstream.store.locations import (
-    Stamp,
     fresh_stamps,
     in_parallel,
     is_far,
@@ -20,13 +20,10 @@ from eigenstream.store.locations import (
     read_ranges,
     stamp,
 )
-from eigenstream.store.provenance import mark_of
 
 _BLOCK = 4096  # bytes
 _BLOCKS, _MOST_BLOCKS = 4096, 256  # that are sampled of all the files, and of any one
 _FAR_FILES, _FAR_BLOCKS = 12, 3  # where each block costs a round trip
-# Summaries store the marks, so these cannot change without a new format.
-_MARK_BLOCKS, _BLANK_MARK_BLOCKS = 6, 1024
 
 
 class ChangedError(InputError):
@@ -49,13 +46,13 @@ class _Seen:
     @classmethod
     def now(cls, job: tuple[Path, int]) -> _Seen:
         path, blocks = job
-        return cls(path, stamp(path), _touched(path), blocks, _digest(_sample(path, blocks)))
+        return cls(path, stamp(path), _touched(path), blocks, _digest(sample(path, blocks)))
 
     def is_still(self, now: Stamp | None) -> bool:
         if now != self.stamp:
             return False
         untouched = _touched(self.path) == self.touched
-        return untouched or _digest(_sample(self.path, self.blocks)) == self.sample
+        return untouched or _digest(sample(self.path, self.blocks)) == self.sample
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,7 @@ class Fingerprint:
                 if _has_etag(file.path)
                 else (
                     file.stamp.size,
-                    file.sample if known else _digest(_sample(file.path, blocks)),
+                    file.sample if known else _digest(sample(file.path, blocks)),
                 )
             )
 
@@ -131,25 +128,16 @@ def fingerprint(paths: Sequence[Path], *details: object) -> Fingerprint:
     return Fingerprint(tuple(in_parallel(_Seen.now, jobs, far)), details)
 
 
-def marks(paths: Sequence[Path], readings: Sequence[str]) -> list[int]:
-    """For each file and the words for which part of it is read: a number that only copies share."""
+def sample(path: Path, count: int) -> list[bytes]:
+    """So many blocks, evenly spaced from the first to the last, or else all of it.
 
-    def mark(path: Path, reading: str) -> int:
-        sample = _sample(path, _MARK_BLOCKS)
-        if len(set(sample)) < len(sample):  # as in sparse rows, where other files may be as blank
-            sample = _sample(path, _BLANK_MARK_BLOCKS)
-        return mark_of(f"{stamp(path).size} {reading} ".encode(), *sample)
-
-    return in_parallel(lambda job: mark(*job), list(zip(paths, readings, strict=True)), paths)
-
-
-def _sample(path: Path, count: int) -> list[bytes]:
-    """So many blocks, evenly spaced from the first to the last, or else all of it."""
+    Stored marks are of these blocks, so the choice cannot change without a new format.
+    """
     if not count:
         return []
     if inner := _within(path):
         chosen = _spread(inner, count)
-        return [block for file in chosen for block in _sample(file, max(count // len(chosen), 2))]
+        return [block for file in chosen for block in sample(file, max(count // len(chosen), 2))]
     size = stamp(path).size
     if size <= count * _BLOCK:
         ranges = [(0, size)]
@@ -161,11 +149,7 @@ def _sample(path: Path, count: int) -> list[bytes]:
 
 def _within(path: Path) -> list[Path]:
     """The files of a folder."""
-    if not stamp(path).folder:
-        return []
-    if is_local(path):
-        return sorted(filter(Path.is_file, path.rglob("*")), key=str)
-    return [path / name for name in sorted(listing(path))]
+    return [path / name for name in sorted(listing(path))] if stamp(path).folder else []
 
 
 def _has_etag(path: Path) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from eigenstream.core.errors import InputError
-from eigenstream.core.subspace.pieces import PIECE_VALUES, Pieces, spans
+from eigenstream.core.subspace.pieces import PIECE_VALUES, Pieces, sampled_places, spans
 from eigenstream.store.arrays import tensor_of
 
 _LARGEST_CHUNKS = 16 * PIECE_VALUES  # that are read whole, so that none is decoded twice
@@ -33,6 +33,8 @@ class SlicedRows(Pieces):
             raise InputError("the array's shape is unknown: call its compute_chunk_sizes() first")
         self._array, self.shape = array, tuple(map(int, array.shape))
         self.dtype = tensor_of(np.empty(1, array.dtype)).dtype
+        # Kept as they go by, since reading one row again would compute or decode a whole chunk.
+        self._places, self._sampled = sampled_places(len(self)).tolist(), dict[int, bytes]()
 
     def __getitem__(self, span: slice) -> Tensor:
         """From the smallest box that holds them."""
@@ -43,7 +45,13 @@ class SlicedRows(Pieces):
         if np.ma.is_masked(box := np.asanyarray(box)):
             raise InputError(f"rows {start:,} to {stop - 1:,} hold masked values")
         rows = tensor_of(np.ascontiguousarray(box).reshape(-1, self.shape[-1]))
-        return rows[start % math.prod(self.shape[axis + 1 : -1]) :][: stop - start]
+        rows = rows[start % math.prod(self.shape[axis + 1 : -1]) :][: stop - start]
+        for place in (place for place in self._places if start <= place < stop):
+            self._sampled[place] = rows[place - start].float().numpy().tobytes()
+        return rows
+
+    def sample(self) -> list[bytes]:
+        return [self._sampled[place] for place in self._places]
 
     def spans(self) -> Iterator[slice]:
         """Runs along the first axis whose entries fit a piece, in whole chunks where those do."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,18 @@ from torch import Tensor
 
 from eigenstream.core.errors import DamagedError, InputError
 from eigenstream.core.heads.result import Head
-from eigenstream.core.heads.targets import Label
-from eigenstream.core.merging import Part
+from eigenstream.core.heads.targets import Label, united
+from eigenstream.core.merging import Part, unlike_names
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.store.arrays import safetensors_header
-from eigenstream.store.atomic import replacing
+from eigenstream.store.atomic import Revision, replacing
 from eigenstream.store.locations import read_whole, reading
 from eigenstream.store.provenance import Moments, Provenance
-from eigenstream.store.results import Result, checksum
+from eigenstream.store.results import ROWS_STREAM, SUMMARY_KEY, Result, checksum
 from eigenstream.store.states import read_state, write_state
 
 FORMAT = 1
-_KEY = "eigenstream-summary"
+_NAMED = {"columns": "their columns", "targets": "their targets", "names": "their labels' names"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,9 @@ class FitSummary:
     layers: Mapping[str, Any] = field(default_factory=dict)
     bases: Mapping[str, Subspace] = field(default_factory=dict)  # in front of heads
     names: tuple[Label, ...] = ()  # of a multi-label head's flags
-    model: str = ""  # tells the model whose layers these are
+    columns: tuple[str, ...] = ()  # of the features, where a table names them
+    targets: tuple[str, ...] = ()  # of a regressor's outputs or of class codes, likewise
+    source: Mapping[str, str] = field(default_factory=dict)  # what made a model's rows, by name
     fits: int = 1  # that were merged into it
 
     @property
@@ -49,30 +51,67 @@ class FitSummary:
     def count(self) -> int:
         return max(part.summary.count for part in self.parts.values())
 
+    def like(self, other: FitSummary) -> FitSummary:
+        """With its columns and targets in the other's order, and its labels of the other's type."""
+        found = self.with_parts(lambda part: _with_text_labels(part, other._labels))
+        part = found.parts.get(ROWS_STREAM)  # only rows from files have named columns
+        if part is None:
+            return found
+        width, outputs = part.settings.width, getattr(part.settings, "outputs", 0)
+        key = "names" if outputs and part.settings.multilabel else "targets"
+        own, theirs = getattr(self, key), getattr(other, key)
+        # Behind a basis, the columns are not the statistics'.
+        columns = [] if self.bases else _places(self.columns, other.columns)
+        targets = _places(own, theirs) if outputs else []
+        if not (columns or targets):
+            return found
+        order = [*(columns or range(width)), *(width + place for place in targets)]
+        names: dict[str, Any] = {key: theirs} if targets else {}
+        names |= {"columns": other.columns} if columns else {}
+        return replace(found, parts={ROWS_STREAM: part.reordered(order)}, **names)
+
     def difference(self, other: FitSummary) -> str:
         """Words for what keeps the two from being merged, if anything does."""
-        if self.model != other.model:
-            return "the model that made their rows"
         if self.parts.keys() != other.parts.keys() or self.layers != other.layers:
             return "their layers, or in which of those layers' rows count"
-        found = (part.difference(other.parts[name]) for name, part in self.parts.items())
-        return next(filter(None, found), "" if self.names == other.names else "their labels' names")
+        found = [part.difference(other.parts[name]) for name, part in self.parts.items()]
+        for key, words in _NAMED.items():
+            if how := unlike_names(getattr(self, key), getattr(other, key)):
+                found.append(f"{words}: {how}")
+        return next(filter(None, found), "")
+
+    def doubt(self, other: FitSummary) -> str:
+        """Words for a difference that is most likely a mistake, but may be meant."""
+        if odd := [key for key, value in self.source.items() if other.source.get(key) != value]:
+            return odd[0]
+        own, theirs = ({x for x in each._labels if isinstance(x, str)} for each in (self, other))
+        spelt = {label.casefold(): label for label in own - theirs}
+        twins = ((spelt[x.casefold()], x) for x in sorted(theirs - own) if x.casefold() in spelt)
+        return next((f"the case of their labels: {a!r} and {b!r}" for a, b in twins), "")
 
     def joined(self, other: FitSummary) -> FitSummary:
         parts = {name: part.joined(other.parts[name]) for name, part in self.parts.items()}
-        provenance = self.provenance + other.provenance
-        return replace(self, parts=parts, provenance=provenance, fits=self.fits + other.fits)
+        named = {key: getattr(self, key) or getattr(other, key) for key in _NAMED}
+        provenance, fits = self.provenance + other.provenance, self.fits + other.fits
+        return replace(self, parts=parts, provenance=provenance, fits=fits, **named)
+
+    @property
+    def _labels(self) -> set[Label]:
+        heads = (part for part in self.parts.values() if part.is_head)
+        return {label for part in heads for label in part.statistics.labels}
 
     def with_parts(self, change: Callable[[Part], Part]) -> FitSummary:
         return replace(self, parts={name: change(part) for name, part in self.parts.items()})
 
     def result(self) -> Result:
         solvers = {name: part.solver(name) for name, part in self.parts.items()}
-        return completed(Result.solved(solvers, self.layers), self.bases, self.names)
+        result = completed(Result.solved(solvers, self.layers), self.bases, self.names)
+        return result.named(self.columns, self.targets)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, before: Revision | None) -> None:
+        """`before` is what was there when it was judged safe to replace."""
         data = self.to_bytes()
-        with replacing(path) as file:
+        with replacing(path, revision=before) as file:
             file.write(data)
 
     def to_bytes(self) -> bytes:
@@ -80,21 +119,22 @@ class FitSummary:
         parts = {name: part.compact().without_rows() for name, part in self.parts.items()}
         streams = {n: (p.settings, self.layers.get(n), p.statistics) for n, p in parts.items()}
         bases = bytearray(Result(self.bases).to_bytes())
+        moments = [fit.numbers() for fit in self.provenance.fits]
         stored = {
             "format": FORMAT,
             "state": write_state(0, None, streams),
             "crowding": {n: part.statistics.crowding for n, part in parts.items() if part.is_head},
-            "marks": torch.tensor(self.provenance.marks, dtype=torch.long, device="cpu"),
-            "moments": [(fit.count, fit.variance, fit.probes) for fit in self.provenance.fits],
+            "marks": torch.tensor(sorted(self.provenance.marks), dtype=torch.long, device="cpu"),
+            "moments": torch.tensor(moments, dtype=torch.float64, device="cpu"),
             "fits": self.fits,
             "bases": torch.frombuffer(bases, dtype=torch.uint8),
-            "names": self.names,
-            "model": self.model,
+            "source": dict(self.source),
+            **{key: getattr(self, key) for key in _NAMED},
         }
         tensors: dict[str, Tensor] = {}
         contents = json.dumps(_packed(stored, "", tensors))
         return safetensors.torch.save(
-            tensors, {_KEY: contents, "sha256": checksum(contents, tensors)}
+            tensors, {SUMMARY_KEY: contents, "sha256": checksum(contents, tensors)}
         )
 
     @classmethod
@@ -102,7 +142,7 @@ class FitSummary:
         try:
             tensors = safetensors.torch.load(data)
             metadata = safetensors_header(data)["__metadata__"]
-            contents, expected = metadata.get(_KEY), metadata["sha256"]
+            contents, expected = metadata.get(SUMMARY_KEY), metadata["sha256"]
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DamagedError(f"{name} is damaged, or is not an eigenstream summary") from error
         if "eigenstream" in metadata:
@@ -117,16 +157,14 @@ class FitSummary:
                 kept = replace(kept, crowding=stored["crowding"][stream])
             parts[stream] = Part(settings, kept)
             layers |= {stream: layer} if layer else {}
-        fits = tuple(Moments(*fit) for fit in stored["moments"])
+        fits = tuple(map(Moments.of_numbers, stored["moments"].tolist()))
         bases = Result.from_bytes(stored["bases"].numpy().tobytes(), name)
         return cls(
             parts,
-            Provenance(tuple(stored["marks"].tolist()), fits),
+            Provenance(frozenset(stored["marks"].tolist()), fits),
             layers,
             {stream: bases.subspace(stream) for stream in bases},
-            stored["names"],
-            stored["model"],
-            stored["fits"],
+            **{key: stored[key] for key in (*_NAMED, "source", "fits")},
         )
 
 
@@ -134,19 +172,17 @@ def of_fit(
     parts: Mapping[str, Part], layers: Mapping[str, Any], marks: Iterable[int]
 ) -> FitSummary:
     """Of one fit, which read the files with these marks."""
-    last = [*parts.values()][-1]
-    provenance = Provenance(tuple(marks)).including(last.summary, last.settings.width)
+    provenance = Provenance(frozenset(marks)).including([*parts.values()][-1])
     return FitSummary(parts, provenance, layers)
 
 
 def completed(result: Result, bases: Mapping[str, Subspace], names: tuple[Label, ...]) -> Result:
     """With what no solver sees: the subspace in front of each head, and its flags' names."""
-    streams = {
-        stream: replace(found, subspace=bases.get(stream), labels=names or found.labels)
-        if isinstance(found, Head)
-        else found
-        for stream, found in result.items()
-    }
+    streams = dict(result)
+    for stream, head in result.items():
+        if isinstance(head, Head):
+            labels = names if head.multilabel and names else head.labels
+            streams[stream] = replace(head, subspace=bases.get(stream), labels=labels)
     return Result(streams, result.layers, result.lacking, result.idle)
 
 
@@ -160,7 +196,24 @@ def load_summary(path: Path) -> FitSummary:
 def is_summary(path: Path) -> bool:
     """By the start of its header, where the metadata are. So a damaged one may be too."""
     with reading(path) as file:
-        return f'"{_KEY}"'.encode() in file.read(256)
+        return f'"{SUMMARY_KEY}"'.encode() in file.read(256)
+
+
+def _places(own: Sequence[Label], wanted: Sequence[Label]) -> list[int]:
+    """Where each of the wanted names is, if they are the same names in another order."""
+    places = {name: place for place, name in enumerate(own)}
+    shuffled = own != wanted and len(places) == len(own) == len(wanted)
+    return [places[name] for name in wanted] if shuffled and places.keys() == set(wanted) else []
+
+
+def _with_text_labels(part: Part, others: Collection[Label]) -> Part:
+    """Labels that are all digits are read as numbers, and are text once a word joins them."""
+    spelt = tuple(map(str, part.statistics.labels)) if part.is_head else ()
+    if not any(label in others for label in spelt):
+        return part
+    return replace(
+        part, statistics=replace(part.statistics, labels=spelt).relabelled(united(spelt))
+    )
 
 
 def _packed(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:

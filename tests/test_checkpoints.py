@@ -147,7 +147,7 @@ def test_damaged_fixtures_are_named(tmp_path, spoil):
 
 
 def test_a_newer_format_asks_for_a_newer_release(tmp_path):
-    result = es.MemoryRegressor().fit(ROWS, ROWS[:, 0]).result()
+    result = es.MemoryRegressor().fit(ROWS, ROWS[:, 0]).result().named((), ["y"])
     with mock.patch.object(results, "FORMAT", 9), mock.patch.object(records, "FORMAT", 9):
         result.save(tmp_path / "result")
         records.write(tmp_path / "record", pb.JobRecord())

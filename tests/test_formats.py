@@ -6,7 +6,7 @@ of height 17 and a covariance, each at a width where no release's tuning would c
 `format-4` hold 8 of its channels, less the first row of each hundred. Those in `format-5` hold
 probes of its first 600 rows' first 4 channels, with balanced `CLASSES` and a ridge of 2. Those in
 `format-6` hold summaries of the rows of `format-3` and `format-5`, and two jobs over the latter:
-one that is done, and one that waits for its second site.
+one that is done, and one that waits for its second site. The folders are numbered in turn.
 """
 
 import json
@@ -161,6 +161,7 @@ def test_a_result_of_format_3_a_checkpoint_of_format_4_and_a_state_of_format_5(t
 def test_summaries_of_format_1(tmp_path, monkeypatch):
     def merged(name, rows, *command):
         np.save("rows.npy", rows)
+        Path("more").unlink(missing_ok=True)
         call(*command, "rows.npy", "--out", "out", "--summary", "more").succeeded()
         return call("merge", FIXTURES / "format-6" / f"{name}.summary", "more", "--out", "out")
 
@@ -178,6 +179,21 @@ def test_summaries_of_format_1(tmp_path, monkeypatch):
     np.testing.assert_allclose(2 * es.load("out")["data"].weight, peer.coef_, atol=1e-10)
     monkeypatch.setattr(summaries, "FORMAT", 0)
     call("show", "more").refused("format 1, which needs a newer")
+
+
+def write_table():
+    lines = [",".join(map(str, row)) for row in NOISY[:50, :3].tolist()]
+    Path("rows.csv").write_text("\n".join(["height,weight,age", *lines]))
+
+
+def test_a_stored_summary_knows_its_table_and_columns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_table()
+    stored = FIXTURES / "format-6" / "table.summary"
+    call("fit", "rows.csv", "--column", "*", "--rank", 2, "--summary", "again").succeeded()
+    call("merge", stored, "again", "--out", "out").refused("same rows")
+    call("merge", stored, "--out", "out").succeeded()
+    assert es.load("out").columns == ("height", "weight", "age")
 
 
 def test_a_checkpoint_of_format_5(tmp_path, monkeypatch):

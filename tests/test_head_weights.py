@@ -77,12 +77,12 @@ def test_a_rare_class_is_sampled_whole():
 
 
 @pytest.mark.parametrize("class_weight", [(), "balanced"])
-def test_a_private_push_holds_no_row_unless_its_summary_would(class_weight):
+def test_a_private_push_holds_no_row(class_weight):
     settings = HeadSettings(30, private=True, class_weight=class_weight)
     (many,), (few,) = pushes(settings, 1), pushes(settings, 1, slice(None, None, 300))
     assert not many.validation.HasField("rows")
     assert many.ByteSize() < FEATURES.nbytes / 8
-    assert few.validation.HasField("rows")
+    assert not few.validation.HasField("rows")
 
 
 def test_no_job_can_talk_a_worker_into_sending_rows():

@@ -3,8 +3,11 @@
 import errno
 import os
 import shutil
+import signal
+import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -13,13 +16,16 @@ import pytest
 
 import eigenstream as es
 from eigenstream.core.errors import UnavailableError
+from eigenstream.launch import hosting
 from eigenstream.server import records
 from eigenstream.server.checkpoints import Checkpoints
+from eigenstream.server.loops import running
 from eigenstream.store.dataset import Dataset
-from eigenstream.store.identity import fingerprint
+from eigenstream.store.identity import Fingerprint, fingerprint
+from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.tasks.shards import Shard
 from tests import truth
-from tests.processes import call, hosted, torchrun
+from tests.processes import call, hosted, run, torchrun
 from tests.test_stored_states import FIXTURES, MODIFIED, PUSHED, ROWS
 
 FIRST, SECOND = (truth.decaying_rows(40_000, 8, seed).numpy() + seed for seed in range(2))
@@ -150,6 +156,42 @@ def test_a_job_of_format_1_resumes_on_a_server(named, tmp_path):
     assert unread == pytest.approx(len(ROWS) - 2 * PUSHED, abs=1)
 
 
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("enough", [False, True])
+def test_a_share_that_was_begun_with_the_former_cap_resumes(named, enough, served):
+    rows = np.random.default_rng(0).standard_normal((1500, 300)).astype(np.float32)
+    np.save("wide.npy", rows)
+    share = 0.5 if enough else 0.99
+    fit = "fit", "wide.npy", "--rank", share, "--out", "out"
+    fit += ("--server", served[1], "--job", "job") * named
+    former = mock.patch.object(Fingerprint, "digest", Fingerprint.former_digest)
+    with former, after_the_first_piece(interrupt):
+        call(*fit, "--max-rank", 256).refused("interrupted")
+    with mock.patch.object(WorkerStream, "add", side_effect=AssertionError("it began again")):
+        resumed = call(*fit)
+    if not enough:
+        resumed.refused("256 components hold only .* not 99%; the job was begun with that cap")
+        resumed = call(*fit[:-1], "other") if named else call(*fit)
+    resumed.succeeded()
+    variances = truth.pca(rows, 300)[0]
+    needed = int((variances.cumsum() / variances.sum() < share).sum()) + 1
+    found = es.load("out")["data"].explained_variance
+    np.testing.assert_allclose(found, variances[:needed], rtol=1e-4)
+
+
+def test_sigterm_leaves_no_temporary_file():
+    """The command is stopped while it writes its output."""
+    call(*FIT).succeeded()
+    script = (
+        "import os, signal; from eigenstream.launch import cli; import eigenstream as es\n"
+        "es.Subspace.transform = lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)\n"
+        "cli.main()"
+    )
+    flags = "transform", "out", "rows.npy", "--out", "codes.npy"
+    assert run(*flags, command=[sys.executable, "-c", script]).code == 128 + signal.SIGTERM
+    assert sorted(path.name for path in Path().iterdir()) == ["out", "rows.npy"]
+
+
 def test_no_two_sites_may_give_one_file(served):
     where = "--rank", 2, "--out", "out", "--server", served[1], "--job", "job", "--expect", 2
     call("fit", "rows.npy", *where, "--site", "north", "--wait", 0).refused("waited 0 s")
@@ -186,7 +228,11 @@ def test_a_full_disk_fails_at_once(named, tmp_path):
     checkpoints, began = Checkpoints(tmp_path / "state"), time.monotonic()
     with hosted(checkpoints=checkpoints) as (_, address):
         flags = ("--server", address) if named else ()
-        with mock.patch.object(records, "write", side_effect=OSError(errno.ENOSPC, "No space")):
+        with (
+            mock.patch.object(records, "write", side_effect=OSError(errno.ENOSPC, "No space")),
+            mock.patch.object(hosting, "running", partial(running, checkpoint_seconds=0.01)),
+            after_the_first_piece(lambda: time.sleep(0.5)),
+        ):
             refusal = call(*FIT, *flags)
         assert time.monotonic() - began < 30
         assert refusal.code == 1

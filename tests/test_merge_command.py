@@ -3,6 +3,7 @@
 import shutil
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,13 +14,17 @@ import torch
 from sklearn.linear_model import RidgeClassifier
 
 import eigenstream as es
+from eigenstream.core.errors import InputError
+from eigenstream.launch import summaries
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.store.summaries import load_summary
+from eigenstream.worker.tasks.shards import Shard
 from tests import truth
 from tests.months import drifting, labelled, one_hot
 from tests.processes import call, finish, hosted, start
 
 MONTHS = drifting(24, 200)
+COLUMNS = tuple(f"c_{letter}" for letter in "abcdefghijklmnopqrstuvwx")
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +34,7 @@ def _folder(tmp_path, monkeypatch):
 
 def summarise(name, rows, *flags, targets=None, weights=None):
     np.save(f"{name}.npy", rows)
+    Path(f"{name}.sum").unlink(missing_ok=True)
     for flag, values in {"--targets": targets, "--sample-weight": weights}.items():
         if values is not None:
             np.save(path := f"{name}.{flag[2:]}.npy", values)
@@ -161,6 +167,130 @@ def test_a_lower_rank_or_a_share_leaves_the_total_whole():
     assert "rank 6, exact" in shown
 
 
+def test_a_share_is_never_missed_in_silence():
+    variances = truth.pca(np.vstack(MONTHS[:2]), 24)[0]
+    summarise(0, MONTHS[0], "--rank", 0.95).succeeded()
+    summarise(1, MONTHS[1], "--rank", 0.95, "--max-rank", 4).succeeded()
+    assert "rank 0.95 (at most 4)" in call("show", "1.sum").succeeded().out
+    call("merge", "*.sum", "--summary", "total").refused(r"rank: 0.95 and 0.95 \(at most 4\)")
+    call("merge", "*.sum", "--summary", "total", "--rank", 3).succeeded()
+    assert "rank 4, exact" in call("show", "total").succeeded().out
+    np.testing.assert_allclose(merged("total")[0].explained_variance, variances[:4], rtol=1e-5)
+
+
+def test_the_exact_method_gives_any_rank_later():
+    summarise(0, MONTHS[0], "--method", "exact").succeeded()
+    found, _ = merged("0.sum", "--rank", 20)
+    np.testing.assert_allclose(found.explained_variance, truth.pca(MONTHS[0], 20)[0], rtol=1e-6)
+
+
+def table(name, rows, order, **more):
+    pq.write_table(pa.table({COLUMNS[i]: rows[:, i] for i in order} | more), f"{name}.parquet")
+    return f"{name}.parquet", "--column", "c*", "--summary", f"{name}.sum"
+
+
+@pytest.mark.parametrize(("count", "method"), [(200, "exact"), (9, "exact"), (200, "sketch")])
+def test_columns_are_merged_by_name(count, method):
+    months, flags = [rows[:count] for rows in MONTHS[:2]], ("--rank", 3, "--method", method)
+    call("fit", *table(0, months[0], range(24)), *flags).succeeded()
+    call("fit", *table(1, months[1], np.roll(range(24), 5)), *flags).succeeded()
+    found, _ = merged("0.sum", "1.sum")
+    assert truth.excess(found.components, np.vstack(months)) < 1e-6
+    assert es.load("merged").columns == COLUMNS
+    call("fit", *table(2, MONTHS[2], range(23), cost=MONTHS[2][:, 23]), *flags).succeeded()
+    summarise(3, MONTHS[3], *flags).succeeded()
+    refusal = call("merge", "3.sum", "0.sum", "2.sum", "--out", "merged")
+    refusal.refused("their columns: only one has 'c_x', 'cost'")
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_a_heads_columns_are_merged_by_name(balanced):
+    labels = [labelled(month, rows) for month, rows in enumerate(MONTHS[:2])]
+    flags = "--target-column", "y", "--ridge", 3, *("--class-weight", "balanced") * balanced
+    for month, order in enumerate([range(24), np.roll(range(24), 5)]):
+        call("fit-head", *table(month, MONTHS[month], order, y=labels[month]), *flags).succeeded()
+    peer = RidgeClassifier(3, class_weight="balanced" if balanced else None)
+    peer.fit(truth.wide(np.vstack(MONTHS[:2])), np.concatenate(labels))
+    np.testing.assert_allclose(2 * merged("*.sum")[0].weight, peer.coef_, atol=1e-9)
+
+
+def test_targets_are_merged_by_name():
+    def fit(month, *names):
+        values = {"price": MONTHS[month][:, 0] ** 2, "age": np.sin(MONTHS[month][:, 1])}
+        flags = (flag for name in names for flag in ("--target-column", name))
+        call("fit-head", *table(month, MONTHS[month], range(24), **values), *flags).succeeded()
+        return np.stack([*values.values()], 1)
+
+    targets = np.vstack([fit(0, "price", "age"), fit(1, "age", "price")])
+    weight, _ = truth.ridge(np.vstack(MONTHS[:2]), targets, 2)
+    np.testing.assert_allclose(merged("*.sum", "--ridge", 2)[0].weight, weight, rtol=0, atol=1e-9)
+    assert es.load("merged").targets == ("price", "age")
+    fit(2, "price"), fit(3, "age")
+    call("merge", "2.sum", "3.sum", "--out", "merged").refused("their targets: only one has")
+
+
+def test_sites_must_name_their_columns_alike(served):
+    where = "--rank", 3, "--server", served[1], "--job", "job", "--expect", 2, "--wait", 0, "--site"
+    call("fit", *table(0, MONTHS[0], range(24)), *where, "north").refused("waited")
+    refusal = call("fit", *table(1, MONTHS[1], range(23, -1, -1)), *where, "south")
+    refusal.refused("'north' and 'south' differ in their columns: they are in another order")
+    south = table(1, MONTHS[1], range(24))
+    for _ in range(2):  # the second replaces a summary that holds the other site's file too
+        call("fit", *south, *where, "south").succeeded()
+    call("export", "--server", served[1], "--job", "job", "--out", "out").succeeded()
+    assert es.load("out").columns == COLUMNS
+
+
+def test_labels_are_merged_as_one_fit_would_read_them():
+    rows = [month[:120] for month in MONTHS[:2]]
+    labels = [np.tile([2, 10], 60), np.tile(["10", "2", "other"], 40)]
+    for month in range(2):
+        summarise(month, rows[month], "--task", "classify", targets=labels[month]).succeeded()
+    weight, _ = truth.ridge(np.vstack(rows), one_hot(np.r_[labels[0].astype(str), labels[1]]), 2)
+    for order in (("0.sum", "1.sum"), ("1.sum", "0.sum")):
+        head, _ = merged(*order, "--ridge", 2)
+        assert head.labels == ("10", "2", "other")
+        np.testing.assert_allclose(head.weight, weight, rtol=0, atol=1e-9)
+    summarise(0, rows[0], targets=np.tile(["Other", "spam"], 60)).succeeded()
+    call("merge", "*.sum", "--out", "merged").refused("'Other' and 'other'; .* --force")
+    assert len(merged("*.sum", "--force")[0].labels) == 5
+
+
+def test_a_total_that_another_merge_has_changed_is_not_replaced():
+    for month in range(3):
+        summarise(month, MONTHS[month]).succeeded()
+    shutil.copy("0.sum", "total")
+    check = summaries.check_summary_place
+
+    def overtaken(*arguments):
+        check(*arguments)
+        with mock.patch.object(summaries, "check_summary_place", check):
+            call("merge", "total", "2.sum", "--summary", "total").succeeded()
+
+    with mock.patch.object(summaries, "check_summary_place", overtaken):
+        call("merge", "total", "1.sum", "--summary", "total").refused("changed by another command")
+    assert merged("total", "1.sum")[0].count == sum(map(len, MONTHS[:3]))
+
+
+def test_a_summary_that_is_asked_for_late_knows_its_files(served):
+    np.save("0.npy", drifting(8)[0])
+    fit = "fit", "0.npy", "--rank", 3, "--server", served[1], "--job", "job"
+    with mock.patch.object(Shard, "finish", side_effect=InputError("cut")):
+        call(*fit, "--out", "out").refused("cut")
+    call(*fit, "--summary", "late").succeeded()
+    call("fit", "0.npy", "--rank", 3, "--summary", "again").succeeded()
+    call("merge", "late", "again", "--out", "merged").refused("same rows")
+
+
+@pytest.mark.parametrize("flags", [(), ("--class-weight", "balanced")])
+def test_a_month_with_corrected_labels_is_the_same_rows(flags):
+    labels = labelled(0, MONTHS[0])
+    summarise(0, MONTHS[0].astype(float), *flags, targets=labels).succeeded()
+    summarise(1, MONTHS[0], *flags, targets=np.r_[["b"] * 20, labels[20:]]).succeeded()
+    call("merge", "*.sum", "--out", "merged").refused("same rows.* --force")
+    assert merged("*.sum", "--force")[0].count == 2 * len(labels)
+
+
 def test_the_same_rows_are_never_merged_twice():
     for month in range(3):
         summarise(month, MONTHS[month]).succeeded()
@@ -201,7 +331,7 @@ def test_unlike_summaries_are_refused_by_name():
         ("pca", "centring", (rows, ("--no-center",), None)),
         ("pca", "kind", (rows, (), labels)),
         ("head", "ridge: auto and 2; choose", (rows, ("--ridge", 2), labels)),
-        ("head", "their number of targets", (rows, (), rows[:, 0])),
+        ("head", "their task: classify and regress; .*--task", (rows, (), rows[:, 0])),
         ("head", "their labels: one has text", (rows, (), np.arange(len(rows)) % 2)),
         ("head", "class weights", (rows, ("--class-weight", "b=2"), labels)),
     ]:
@@ -230,18 +360,24 @@ def test_no_file_is_lost_or_mistaken():
         summarise(month, MONTHS[month]).succeeded()
     call("merge", "0.sum", "1.sum", "--summary", "total").succeeded()
     before = Path("total").read_bytes()
-    call("merge", "2.sum", "--summary", "total").refused(
-        "total of 2 other fits, which would be lost"
-    )
-    fit = "fit", "2.npy", "--rank", 4, "--out", "out", "--summary"
-    call(*fit, "total").refused("would be lost")
+    call("merge", "2.sum", "--summary", "total").refused("2 other files, which would be lost")
+    call("merge", "1.sum", "2.sum", "--summary", "total").refused("1 other file, which would be")
+    call("merge", "2.sum", "--out", "total").refused("total is a summary")
+    call("fit", "2.npy", "--rank", 4, "--out", "total").refused("total is a summary")
+    call("merge", "2.sum", "--out", "2.npy").refused("2.npy holds data")
+    fit = "fit", "1.npy", "--rank", 4, "--out", "out", "--summary"
+    for other in ("total", "0.sum", "0.out", "0.npy"):
+        call(*fit, other).refused(f"{other} .* would be lost")
+    call(*fit, "1.sum").succeeded()
     call(*fit, "./out").refused("both name")
-    call(*fit, "2.npy").refused("both an input and the output")
+    call(*fit, "1.npy").refused("both an input and the output")
     call("merge", "total", "2.sum", "--out", "total").refused("both an input and the output")
     assert Path("total").read_bytes() == before
     call("merge", "0.out", "--out", "merged").refused("0.out is a result")
     call("merge", "0.npy", "--out", "merged").refused("0.npy .* not an eigenstream summary")
     call("transform", "0.sum", "0.npy", "--out", "codes.npy").refused("0.sum is a summary")
+    shutil.copy("0.out", "3.sum")
+    call("merge", "*.sum", "--out", "merged").refused("3.sum is a result")
     shutil.copy("0.sum", "sum.safetensors")
     call("fit", "sum.safetensors", "--rank", 1, "--out", "out").refused("sum.safetensors .*summary")
 
@@ -277,7 +413,7 @@ def test_workers_on_a_named_server_that_restarts():
     fit = "fit", "rows.npy", "--rank", 8, "--out", "out", "--server"
     with closing(Checkpoints(Path("state"))) as disk, hosted(checkpoints=disk) as (hub, address):
         call(*fit, address, "--job", "plain").succeeded()
-        call(*fit, address, "--job", "plain", "--summary", "first").refused("without a summary")
+        call(*fit, address, "--job", "plain", "--summary", "first").refused("but no summary")
         finish(start(*fit, address, "--workers", 2, "--summary", "first")).succeeded()
         hub.save()
     with closing(Checkpoints(Path("state"))) as disk, hosted(checkpoints=disk) as (_, address):

@@ -28,7 +28,7 @@ LABELS = [labelled(month, rows) for month, rows in enumerate(MONTHS)]
 def test_twelve_sketches_match_one_fit_of_the_year():
     year = np.vstack(months := drifting(600, power=0.5))
     fits = [es.PCA(8, whiten=True).fit(rows) for rows in months]
-    before = pickle.dumps(fits)
+    before = pickle.dumps(held := [vars(fit._fitted) for fit in fits])
     running = reduce(lambda total, month: es.merge([total, month]), fits)
     continued = es.merge(fits[:11]).partial_fit(months[11])
     for pca in (es.merge(fits), running, continued):
@@ -37,7 +37,7 @@ def test_twelve_sketches_match_one_fit_of_the_year():
         assert pca.n_samples_ == len(year)
         np.testing.assert_allclose(pca.transform(year).var(0), 1, rtol=0.04)
     assert len(pickle.dumps(es.merge(fits))) < len(pickle.dumps(es.merge(fits[:6]))) + 2000
-    assert pickle.dumps(fits) == before
+    assert pickle.dumps(held) == before
 
 
 def test_fits_of_any_method_type_and_weight_merge():
@@ -117,7 +117,9 @@ def test_the_same_rows_are_never_merged_twice(blank):
         es.merge([fitted(MONTHS[3]), first]),
         copy.deepcopy(first).partial_fit(MONTHS[3], MONTHS[3][:, 0]),
     ):
-        with pytest.raises(ValueError, match="estimators 1 and 2 hold some of the same rows"):
+        with pytest.raises(
+            ValueError, match="estimator 1 and estimator 2 hold some of the same rows"
+        ):
             es.merge([second, first, twin])
     with pytest.raises(ValueError, match="same rows"):
         es.merge([tiny, pickle.loads(pickle.dumps(tiny))])
@@ -129,6 +131,49 @@ def test_rows_that_only_have_much_in_common_merge():
     flags = [np.random.default_rng(seed).integers(0, 2, (200, 3)) for seed in range(2)]
     for parts in (common, standardised, flags, [MONTHS[0][:1]] * 2):
         assert es.merge([es.PCA(1).fit(x) for x in parts]).n_samples_ == sum(map(len, parts))
+
+
+def test_one_large_column_hides_no_difference():
+    days = [np.c_[1e4 * np.arange(200), rows[:200]] for rows in MONTHS[:2]]
+    assert es.merge([es.PCA(2).fit(rows) for rows in days]).n_samples_ == 400
+    fits = [es.PCA(2).fit(rows) for rows in (days[0], days[0][::-1])]
+    with pytest.raises(ValueError, match=r"same rows.* force=True"):
+        es.merge(fits)
+    assert es.merge(fits, force=True).n_samples_ == 400
+
+
+@pytest.mark.parametrize("blank", [es.PCA(3), es.MemoryRegressor()], ids=["PCA", "head"])
+def test_one_array_under_two_masks_merges(blank):
+    rows, even = MONTHS[0], np.arange(len(MONTHS[0])) % 2
+    fits = [clone(blank).fit(rows, rows[:, 0], sample_weight=mask) for mask in (even, 1 - even)]
+    assert es.merge(fits).result()["data"].count == len(rows)
+
+
+@pytest.mark.parametrize("wanted", [None, 0.95])
+def test_few_rows_too_wide_for_a_covariance_merge(wanted):
+    rows = np.random.default_rng(0).standard_normal((60, 16_400))
+    pca = es.merge([es.PCA(wanted).fit(part) for part in np.split(rows, 2)])
+    variances = np.linalg.svd(rows - rows.mean(0), compute_uv=False) ** 2 / 59
+    count = int((variances.cumsum() / variances.sum() < wanted).sum()) + 1 if wanted else 60
+    np.testing.assert_allclose(pca.explained_variance_, variances[:count], atol=1e-9)
+
+
+def test_a_sketched_share_grows_past_its_first_rows():
+    rows = np.random.default_rng(0).standard_normal((400, 60))
+    blank = es.PCA(0.9, method="sketch", max_components=256)
+    continued = clone(blank).fit(rows[:10]).partial_fit(rows[10:])
+    for pca in (continued, es.merge([clone(blank).fit(part) for part in np.split(rows, 40)])):
+        assert truth.variances_along(pca.components_, rows).sum() >= 0.9 * rows.var(0, ddof=1).sum()
+
+
+def test_targets_of_other_names_are_refused():
+    y = pd.DataFrame({"price": MONTHS[0][:, 0], "age": MONTHS[0][:, 1]})
+    head, rows = es.MemoryRegressor().fit(MONTHS[0], y), MONTHS[1][: len(y)]
+    assert head.result().targets == ("price", "age")
+    with pytest.raises(ValueError, match="targets' names: they are in another order"):
+        es.merge([head, es.MemoryRegressor().fit(rows, y[["age", "price"]])])
+    with pytest.raises(ValueError, match=r"columns of y .* another order"):
+        head.partial_fit(rows, y[["age", "price"]])
 
 
 def test_unlike_estimators_are_refused_by_name():

@@ -34,6 +34,7 @@ def write_text(name, documents):
 
 def from_model(command, name, *flags, model="model"):
     flags = "--model", model, "--text", f"{name}.jsonl", "--layers", "h.?.mlp", *flags
+    Path(f"{name}.sum").unlink(missing_ok=True)
     return call(command, *flags, "--out", "out", "--summary", f"{name}.sum")
 
 
@@ -53,6 +54,8 @@ def test_the_layers_of_a_model():
 
     from_model("fit", "b", "--rank", 3, "--skip-first", 1).succeeded()
     call("merge", "a.sum", "b.sum", "--out", "merged").refused("differ in their layers")
+    from_model("fit", "b", "--rank", 3, "--prompt", WORDS[5]).succeeded()
+    call("merge", "a.sum", "b.sum", "--out", "merged").refused("differ in --prompt")
     with torch.no_grad():
         save_gpt2("tuned")
         torch.nn.utils.vector_to_parameters(
@@ -86,9 +89,8 @@ def test_flags_keep_their_names_and_order(served):
 
     for month, names in enumerate([("red", "big"), ("red", "big"), ("big", "red")]):
         fit(month, names, "--summary", f"{month}.sum").succeeded()
-    call("merge", "0.sum", "2.sum", "--out", "out").refused("differ in their labels' names")
-    call("merge", "0.sum", "1.sum", "--out", "out").succeeded()
-    head, rows = es.load("out")["data"], np.vstack(MONTHS[:2])
+    call("merge", "?.sum", "--out", "out").succeeded()
+    head, rows = es.load("out")["data"], np.vstack(MONTHS[:3])
     assert head.labels == ("red", "big")
     weight, _ = truth.ridge(rows, 2.0 * (rows[:, :2] > 1) - 1, 2)
     np.testing.assert_allclose(head.weight, weight, rtol=0, atol=1e-9)

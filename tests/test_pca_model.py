@@ -131,7 +131,9 @@ def test_a_sketch_grows_to_a_share_or_says_that_it_cannot(monkeypatch):
     pca = es.PCA(0.2, method="sketch").fit(FLAT)
     assert pca.explained_variance_ratio_.sum() >= 0.2
     assert pca.n_components_ <= needed(FLAT, 0.2) + 2
-    with pytest.raises(ValueError, match=r"components hold 0\.\d+ of the variance, not 0\.9"):
+    with pytest.raises(
+        ValueError, match=r"components hold only \d+\.\d+% of the variance, not 90%"
+    ):
         es.PCA(0.9, method="sketch").fit(FLAT)
     assert es.PCA(0.9).fit(FLAT).n_components_ == needed(FLAT, 0.9)
     pca = es.PCA(0.8, method="sketch").fit(truth.decaying_rows(1100, 400))

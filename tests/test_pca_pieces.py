@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import eigenstream as es
-from tests import truth
+from tests import processes, truth
 from tests.test_pca import jacobi_variances
 
 ROWS = truth.decaying_rows(3000, 200).numpy()
@@ -68,6 +68,23 @@ def test_stored_arrays_give_what_arrays_in_memory_do(kind, tmp_path):
     np.testing.assert_allclose(codes, pca.transform(ROWS), atol=1e-5)
     np.testing.assert_allclose(pca.score_samples(given), pca.score_samples(ROWS), 1e-6)
     assert_is_pca_of(es.PCA(5).partial_fit(given), ROWS, 5e-3)
+
+
+def test_a_fit_reads_each_piece_once_and_still_knows_its_rows():
+    pca = es.PCA(5, method="exact").fit(given := Watched(ROWS[:, :100]))
+    assert sum(size for _, size in given.reads) == ROWS[:, :100].size
+    twin = es.PCA(5, method="exact").fit(ROWS[:, :100]).partial_fit(ROWS[:9, 100:])
+    with pytest.raises(ValueError, match="same rows"):
+        es.merge([pca, twin])
+
+
+def test_a_flat_spectrum_takes_the_covariance_or_a_warning(tmp_path, caplog):
+    rows = np.random.default_rng(0).standard_normal((3000, 200)).astype(np.float32)
+    assert_is_pca_of(es.PCA(5).fit(Watched(rows)), rows, 1e-4)
+    for given, flat in ((ROWS, False), (rows, True)):
+        np.save(path := tmp_path / "rows.npy", given)
+        processes.call("fit", path, "--rank", 5, "--out", tmp_path / "out").succeeded()
+        assert ("--method exact" in caplog.text) == flat
 
 
 @pytest.mark.parametrize("shape", [(3000, 200), (30, 100, 200), (2, 3, 500, 200)])
@@ -195,3 +212,15 @@ def test_what_cannot_be_read_is_named():
         es.PCA(2).fit(lazy[lazy[:, 0] > 0])
     with pytest.raises(ValueError, match="masked values"):
         es.PCA(2).fit(Watched(np.ma.masked_greater(ROWS, 0.9)))
+
+
+def test_sparse_rows_form_few_dense_ones_at_a_time():
+    rows = sparse.random_array((300, 1 << 16), density=1e-3, format="csr", rng=0)
+    tracemalloc.start()
+    pca = es.PCA(3).fit(rows)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 24 * rows.shape[1]
+    centred = np.eye(300) - 1 / 300
+    values = np.linalg.eigvalsh(centred @ (rows @ rows.T).toarray() @ centred)[:-4:-1] / 299
+    np.testing.assert_allclose(pca.explained_variance_, values, rtol=1e-10)

@@ -27,7 +27,7 @@ from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import IGNORED_LABEL
 from eigenstream.core.linalg.precision import refuse_non_finite
-from eigenstream.core.merging import Part
+from eigenstream.core.merging import Part, unlike_names
 from eigenstream.core.method import Contribution
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.weights import refuse_weightless
@@ -47,10 +47,14 @@ class MemoryEstimator(BaseEstimator):  # type: ignore[misc]
     half_life: float | None
     subspace: Subspace | None
     _provenance: Provenance
+    _target_names: tuple[str, ...] = ()  # of the columns of a data frame of targets
 
-    def _learn(self, X: Any, batch: Batch, *, afresh: bool, **more: Any) -> None:
+    def _learn(self, X: Any, y: Any, batch: Batch, *, afresh: bool, **more: Any) -> None:
         """If the batch is refused, the estimator stays as it was."""
         first, passes = afresh or not self.__sklearn_is_fitted__(), more.pop("passes", None)
+        known, names = () if first else self._target_names, _names_of(y)
+        if how := unlike_names(known, names):
+            raise InputError(f"the columns of y are not those of the rows so far: {how}")
         if not first:
             match_features(self, X, batch.rows, reset=False)
         rows = batch.rows
@@ -81,7 +85,8 @@ class MemoryEstimator(BaseEstimator):  # type: ignore[misc]
             match_features(self, X, rows, reset=True)
         self._worker: HeadWorker = worker
         self._kind, self._subspace = blank(X), self.subspace
-        self._provenance = (Provenance() if first else self._provenance).after(rows)
+        self._target_names = known or (names if settings.outputs else ())
+        self._provenance = (Provenance() if first else self._provenance).after(rows, batch.weights)
 
     def _part(self) -> Part:
         return Part(self._worker.settings, self._worker.memory.glance())
@@ -124,7 +129,8 @@ class MemoryEstimator(BaseEstimator):  # type: ignore[misc]
 
     def result(self) -> Result:
         """What `eigenstream fit-head` would have written. Save it with `.save(path)`."""
-        return Result({ROWS_STREAM: self.head_.to_cpu()})
+        result = Result({ROWS_STREAM: self.head_.to_cpu()})
+        return result.named(getattr(self, "feature_names_in_", ()), self._target_names)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_worker" in vars(self)
@@ -164,6 +170,12 @@ def flat_targets(y: Any, rows: Tensor) -> Any:
     if y is None:
         raise InputError("this estimator requires y to be passed, but the target y is None")
     return for_each_row(y, rows, "targets")
+
+
+def _names_of(y: Any) -> tuple[str, ...]:
+    """A data frame's columns' names, or a series' own, if they are text."""
+    names = tuple(getattr(y, "columns", [getattr(y, "name", None)]))
+    return names if all(isinstance(name, str) and name for name in names) else ()
 
 
 def ignored_rows(labels: Any) -> Any:

@@ -22,12 +22,17 @@ from eigenstream.core.accumulator import Batch
 from eigenstream.core.checks import positive
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import class_weight_of
-from eigenstream.core.heads.targets import IGNORED_LABEL, Classes, refuse_one_class, united
+from eigenstream.core.heads.targets import (
+    IGNORED_LABEL,
+    Classes,
+    classes_of,
+    refuse_one_class,
+    united,
+)
 from eigenstream.core.merging import Part
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.estimators.base import MemoryEstimator, batch_weights, flat_targets, ignored_rows
 from eigenstream.store.arrays import tensor_of
-from eigenstream.store.targets import classes_of
 
 
 class MemoryClassifier(ClassifierMixin, MemoryEstimator):  # type: ignore[misc]
@@ -85,7 +90,7 @@ class MemoryClassifier(ClassifierMixin, MemoryEstimator):  # type: ignore[misc]
         return self._take(X, y, classes, sample_weight, afresh=False)
 
     def _take(self, X: Any, y: Any, classes: Any, sample_weight: Any, *, afresh: bool) -> Self:
-        rows = rows_of(X)
+        rows, given = rows_of(X), y
         y, weights = flat_targets(y, rows), batch_weights(sample_weight, rows, afresh=afresh)
         y = y.toarray() if hasattr(y, "toarray") else np.asarray(y)
         multilabel = y.ndim == 2 and y.shape[1] > 1
@@ -100,7 +105,7 @@ class MemoryClassifier(ClassifierMixin, MemoryEstimator):  # type: ignore[misc]
         more = {"loss": self.loss, "passes": self.passes, "multilabel": multilabel}
         batch = Batch(rows.flatten(0, -2), targets, weights=weights)
         self._learn(
-            X, batch, afresh=afresh, class_weight=class_weight_of(self.class_weight), **more
+            X, given, batch, afresh=afresh, class_weight=class_weight_of(self.class_weight), **more
         )
         self._closed = closed
         self._list_classes()

@@ -54,7 +54,7 @@ class MemoryRegressor(RegressorMixin, MemoryEstimator):  # type: ignore[misc]
         )
         targets = tensor_of(values if values.ndim == 2 else values[:, None])
         weights = batch_weights(sample_weight, rows, afresh=afresh)
-        self._learn(X, Batch(rows.flatten(0, -2), targets, weights=weights), afresh=afresh)
+        self._learn(X, y, Batch(rows.flatten(0, -2), targets, weights=weights), afresh=afresh)
         self._one_axis = values.ndim == 1
         return self
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.checks import positive
-from eigenstream.core.errors import InputError, LimitError
+from eigenstream.core.concealing import concealed
+from eigenstream.core.errors import InputError
 from eigenstream.core.linalg.decompose import outside
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.method import Contribution, StreamState
@@ -59,6 +60,9 @@ class Request:
         fraction = isinstance(self.components, Real) and not isinstance(self.components, Integral)
         return float(self.components) if fraction else None
 
+    def uncapped(self, width: int) -> bool:
+        return (self.cap or width) >= width
+
     def fit(self, rows: Rows, weights: Tensor | None, kind: Tensor | None) -> Fitted:
         refuse_weightless(weights)
         count = len(rows) if weights is None else int(weights.count_nonzero())
@@ -96,12 +100,8 @@ class Request:
         if self.components == 0:
             none = found.explained_variance[:0]
             return replace(found, components=found.components[:0], explained_variance=none)
-        if self.share and not self.cap and found.falls_short(self.share):
-            held = float(found.explained_variance_ratio.sum())
-            raise LimitError(
-                f"a sketch's {len(found.components):,} components hold {held:.4g} of the variance, "
-                f"not {self.share}; fit again with max_components, or with a smaller share"
-            )
+        if self.share and self.uncapped(found.width):
+            found.require(self.share, "fit again with max_components, or with a smaller share")
         return found
 
     def _rank(self, everything: int) -> int:
@@ -130,6 +130,19 @@ class Fitted:
     kind: Tensor | None  # attributes are tensors on this one's device, or else arrays
     tally: Tally | None  # of all the rows, if any had weights
     request: Request
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds none of the rows that are their own summary, or are yet to be summed."""
+        state, settings = vars(self), self.method.settings
+        if not self.accumulator.count:
+            return state
+        summary = concealed(self.accumulator.snapshot())
+        if not summary.dense:
+            summary = replace(summary, matrix=summary.matrix.to(settings.dtype))
+        (accumulator := self.method.accumulator(self.request.seed)).restore(summary)
+        # What is left of a sketch's rows would solve to a slightly other answer.
+        measured = self.measured or (None if summary.dense else self.solved)
+        return state | {"accumulator": accumulator, "measured": measured}
 
     def extended(self, rows: Rows, weights: Tensor | None, kind: Tensor | None) -> Fitted:
         accumulator, tally = copy.copy(self.accumulator), None

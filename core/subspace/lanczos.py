@@ -15,6 +15,7 @@ from torch import Tensor
 from eigenstream.core.linalg.decompose import orthonormal_rows, outside
 from eigenstream.core.linalg.draws import noise
 from eigenstream.core.linalg.graded import BLURRED
+from eigenstream.core.linalg.precision import fits_float32
 from eigenstream.core.subspace.lost import draw_signs
 from eigenstream.core.subspace.pieces import PIECE_VALUES, spans
 from eigenstream.core.subspace.settings import SubspaceSettings
@@ -30,6 +31,7 @@ class Products:
         self._parts, (self._count, self._width) = list(parts(matrix)), matrix.shape
         self._weight, self._shares = float(weights.sum()), weights / weights.sum()
         self._roots, self._mean = np.sqrt(self._shares)[:, None], self._summed(self._shares)
+        self._few = max(PIECE_VALUES // self._width, 1)  # dense rows to form at a time
 
     def resolves(self, settings: SubspaceSettings) -> bool:
         """Whether no column's spread or mean, such as a timestamp's, would blur the others."""
@@ -45,10 +47,12 @@ class Products:
         refuse_overflow(variance, settings.dtype)
         left = self._leading_codes(settings, seed)
         spare = noise((settings.height - len(left), self._count), seed).double()
-        spare = self._codes(self._sums(outside(spare, left)))  # one power step
+        steps = (self._codes(self._sums(few)) for few in outside(spare, left).split(self._few))
+        spare = torch.cat([*steps])  # one power step
         left = orthonormal_rows(torch.cat([left, spare]))
-        factor = self._sums(left).to(settings.dtype)
-        lost = self._sums(outside(draw_signs(self._count, seed, left).T, left)).to(settings.dtype)
+        factor = self._stored_sums(left, settings.dtype)
+        rough = torch.bfloat16 if fits_float32(float(variance)) else settings.dtype
+        lost = self._stored_sums(outside(draw_signs(self._count, seed, left).T, left), rough)
         mean = torch.from_numpy(self._mean)
         return Summary(self._count, self._weight, mean, variance, factor, lost=lost)
 
@@ -96,6 +100,12 @@ class Products:
         if center:
             columns -= self._shares[:, None] * columns.sum(0)
         return torch.from_numpy(self._summed(columns)).T
+
+    def _stored_sums(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        out = codes.new_empty(len(codes), self._width, dtype=dtype)
+        for few, own in zip(codes.split(self._few), out.split(self._few), strict=True):
+            own.copy_(self._sums(few))
+        return out
 
     def _summed(self, columns: Array) -> Array:
         """Xᵀ·columns."""

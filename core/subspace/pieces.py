@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.errors import NonFiniteRowError
 from eigenstream.core.linalg.precision import isolated, refuse_non_finite, working_type
 from eigenstream.core.method import Contribution
+from eigenstream.core.subspace.in_memory import instead_of_sketch
 from eigenstream.core.subspace.methods import SummaryRule
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceSettings
@@ -20,6 +23,7 @@ from eigenstream.core.subspace.summary import Summary
 from eigenstream.core.subspace.weighted import Tally
 
 PIECE_VALUES = 1 << 22
+_SAMPLED = 16
 Fit = tuple[SummaryRule, Accumulator[Summary], Subspace]  # as from `in_memory.fit`
 
 
@@ -35,6 +39,10 @@ class Pieces(ABC):
     @abstractmethod
     def __getitem__(self, span: slice) -> Tensor:
         """Some consecutive rows, on the CPU."""
+
+    @abstractmethod
+    def sample(self) -> list[bytes]:
+        """The rows at `sampled_places`, once all have been read."""
 
     def spans(self) -> Iterator[slice]:
         """Pieces that are cheap to read, and cover the rows in order."""
@@ -77,6 +85,8 @@ class Pieces(ABC):
             return method, accumulator, method.solve(held, None)
         accumulator.restore(summary := self._sketched(settings, weights, seed))
         draft = method.draft({"": Contribution(summary)}, None)
+        if covariance := instead_of_sketch(settings, summary, draft):
+            return self.fit(covariance, weights, seed)
         its_weights = () if weights is None else (weights[span] for span in self.spans())
         codes = method.measure(draft, (self[span] for span in self.spans()), its_weights)
         held = {"": Contribution(summary, measurement=codes)}
@@ -95,6 +105,11 @@ class Pieces(ABC):
         for span in self.spans():
             batch = Batch(self[span], weights=None if weights is None else weights[span])
             _at(span, accumulator.add, batch)
+
+
+def sampled_places(count: int) -> NDArray[np.int64]:
+    """Of the rows by which an array is known."""
+    return np.arange(_SAMPLED) * (count - 1) // (_SAMPLED - 1)
 
 
 def spans(start: int, stop: int, size: int) -> Iterator[slice]:

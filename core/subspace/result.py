@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from eigenstream.core.errors import InputError
+from eigenstream.core.errors import InputError, LimitError
 from eigenstream.core.linalg.blocks import block_size, centred_codes
 from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.linalg.products import affine, matmul
@@ -63,6 +63,14 @@ class Subspace:
         """Whether it would take more components than these to hold `share` of the variance."""
         more = self.rank == len(self.components) < self.width
         return more and float(self.explained_variance_ratio.cumsum(0)[-1]) < share
+
+    def require(self, share: float, remedy: str) -> None:
+        if self.falls_short(share):
+            held = f"{float(self.explained_variance_ratio.sum()):.2%} of the variance"
+            raise LimitError(
+                f"{len(self.components):,} components hold only {held}, not {100 * share:g}%; "
+                + remedy
+            )
 
     def whitening(self) -> Tensor:
         """The factor that gives each code unit variance, or zero where there is none."""

@@ -79,7 +79,7 @@ class SubspaceOptions:
         exact = summarised and (method == "exact" or (method == "auto" and cheap))
         if self.share and self.rank >= width:
             _check_uncapped(width, own, exact, method)
-            rank = rank if exact else own
+            rank = rank if exact or width <= MAX_RANK else own
             height = sketch_height(width, rank, oversampling)
         if exact:
             height = own if own < width else 0

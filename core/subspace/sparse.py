@@ -16,7 +16,7 @@ from eigenstream.core.linalg.precision import isolated
 from eigenstream.core.method import Contribution
 from eigenstream.core.subspace.lanczos import Products, canonical, parts
 from eigenstream.core.subspace.methods import SummaryRule
-from eigenstream.core.subspace.pieces import PIECE_VALUES, Fit, Pieces
+from eigenstream.core.subspace.pieces import PIECE_VALUES, Fit, Pieces, sampled_places
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceSettings, sketch_height
 from eigenstream.core.subspace.summary import Summary, pool
@@ -43,6 +43,11 @@ class SparseRows(Pieces):
     def __getitem__(self, span: slice) -> Tensor:
         dtype = np.float32 if self.dtype == torch.float32 else np.float64
         return torch.from_numpy(self._matrix[span].astype(dtype, copy=False).toarray())
+
+    def sample(self) -> list[bytes]:
+        """As they are stored, since even a few dense rows may be large."""
+        rows = (canonical(self._matrix[i : i + 1]) for i in sampled_places(len(self)))
+        return [r.indices.astype("i8").tobytes() + r.data.astype("f4").tobytes() for r in rows]
 
     def codes(self, subspace: Subspace, *, whiten: bool, strict: bool) -> Tensor:
         if strict:
@@ -80,7 +85,8 @@ class SparseRows(Pieces):
         if not (summary := self._summary(lean, weights, seed)):
             return super().fit(settings, weights, seed)
         (accumulator := (method := SummaryRule(lean)).accumulator(seed)).restore(summary)
-        return method, accumulator, method.solve({"": Contribution(summary)}, None)
+        spanning = replace(summary, lost=None)  # which add nothing along exact components
+        return method, accumulator, method.solve({"": Contribution(spanning)}, None)
 
     def _summary(
         self, settings: SubspaceSettings, weights: Tensor | None, seed: int

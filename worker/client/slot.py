@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from eigenstream.core.concealing import concealed
 from eigenstream.core.errors import NotFoundError, UnavailableError
+from eigenstream.core.method import Contribution
+from eigenstream.core.subspace.summary import Summary
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.worker.client.stream import PendingContribution, Stamps, WorkerStream
 
 Streams = Mapping[str, WorkerStream]
+_VOUCH_REST = 10  # times as long as a check of the input took, before a step makes another
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,25 @@ class SlotClient:
     """Opens the job, claims the slot and pushes what is new. It refills a server that lost any."""
 
     def __init__(
-        self, link: Link, opening: pb.OpenRequest, name: str, vouch: Callable[[], object] = tuple
+        self,
+        link: Link,
+        opening: pb.OpenRequest,
+        name: str,
+        vouch: Callable[[], object] = tuple,
+        *,
+        own_server: bool = False,
     ) -> None:
-        """`vouch` is called before anything new is pushed, and raises if its rows are in doubt."""
+        """`vouch` is called before anything new is pushed, and raises if its rows are in doubt.
+
+        Only a server that the command started for itself is sent statistics that show their rows.
+        """
         self.name, self.job = name, opening.job
         self.news = pb.PushReply()  # the job's phase and trouble, as last heard
         self.draft = "", b""  # its id, and its bytes
         self.report = pb.Report()
         self._link, self._opening, self._vouch = link, opening, vouch
+        self._own_server, self._vouch_at = own_server, 0.0
+        self._take = getattr(link, "take", None) if own_server else None  # see `Hub.take`
         self._opened: set[str] = set()
         self._epoch = self._sequence = 0
         self._origins: Mapping[str, int] = {}  # the other slots' rows at the claim, by stream
@@ -98,21 +113,19 @@ class SlotClient:
             epoch=self._epoch,
             base=held.sequence,
             progress=mark.progress,
-            durable=durable,
+            durable=durable and not self._own_server,  # which would end with this worker
             wait=wait,
             draft_id=self.draft[0],
         )
-        for name, pending in mark.pending.items():
-            if new := pending.since(held.stamps.get(name, {}), self._origins.get(name, 0)):
-                streams[name].spec.write_contribution(request.caches.add(), new)
+        handed = self._add_caches(request, streams, mark)
         if changed := bool(request.caches) or mark.progress != held.progress:
-            self._vouch()
+            self._check_input(step=wait and not durable)
         self._sequence += changed
         request.sequence = self._sequence if changed else held.sequence
         self._ask_and_report(request, streams)
 
         began = time.perf_counter()
-        reply = self._link.push(request)
+        reply = self._take(request, handed) if self._take and handed else self._link.push(request)
         self.report.network_seconds += time.perf_counter() - began
         if reply.outcome == pb.PushReply.OUTCOME_BEHIND:
             return None
@@ -121,6 +134,29 @@ class SlotClient:
             held.stamps[name], held.counts[name] = pending.stamps, pending.count
         self._hear(reply, streams)
         return request
+
+    def _add_caches(
+        self, request: pb.PushRequest, streams: Streams, mark: Mark
+    ) -> dict[str, Contribution]:
+        """Write what is new. Returns what a hub in this process can take as it is, with no copy."""
+        handed = {}
+        for name, pending in mark.pending.items():
+            new = pending.since(self._held.stamps.get(name, {}), self._origins.get(name, 0))
+            if new and self._take and isinstance(new.statistics, Summary):
+                request.caches.add(stream=name)
+                handed[name] = new
+            elif new:
+                if not self._own_server:
+                    new = replace(new, statistics=concealed(new.statistics))
+                streams[name].spec.write_contribution(request.caches.add(), new)
+        return handed
+
+    def _check_input(self, *, step: bool) -> None:
+        """Steps and rounds come too often to look at thousands of files for each."""
+        if not step or time.monotonic() >= self._vouch_at:
+            began = time.monotonic()
+            self._vouch()
+            self._vouch_at = began + _VOUCH_REST * (time.monotonic() - began)
 
     def _ask_and_report(self, request: pb.PushRequest, streams: Streams) -> None:
         for name, stream in streams.items():

@@ -7,7 +7,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -31,6 +31,7 @@ from eigenstream.worker.client.uplink import STEADY, Uplink, retrying
 # gradients would then go stale.
 _TURN = 0.0003  # seconds
 FIRST_CONTACT = 10.0  # seconds; a server that was never there is most likely a wrong address
+FORMER_CAP = 256  # on the components of a share of the variance, before checkpoint format 5
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class JobConfig:
     marks: Sequence[int] = ()  # of the site's files, where other rows may join them
     summary: bool = False
     names: Sequence[Label] = ()  # of a multi-label head's flags
+    columns: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    once_capped: bool = False  # whether a job begun before format 5 would have had `FORMER_CAP`
+    own_server: bool = False  # whether the command started the server for itself
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,8 @@ def work(
         second_pass=second_pass,
         marks=config.marks,
         summary=config.summary,
+        columns=config.columns,
+        targets=config.targets,
         in_order=getattr(task, "in_order", False),
     )
     write_labels(opening.names, tuple(config.names))
@@ -152,7 +159,8 @@ def work(
     with ExitStack() as stack:
         shards = []
         for index in range(rank, fixed.shards, world):
-            client = SlotClient(link, opening, shard_name(config.site, index), vouch)
+            name = shard_name(config.site, index)
+            client = SlotClient(link, opening, name, vouch, own_server=config.own_server)
             uplink = Uplink(client, STEADY, config.patience)
             stack.callback(uplink.join)
             stack.callback(uplink.close)
@@ -174,17 +182,30 @@ def _for_summary(spec: StreamSpec) -> StreamSpec:
 
 
 def _open(link: Link, opening: pb.OpenRequest, config: JobConfig) -> pb.OpenReply:
+    """For a job begun before checkpoint format 5, `opening` becomes the request that it had."""
     try:
         fixed = retrying(lambda: link.open(opening), min(FIRST_CONTACT, config.patience))
-    except ConflictError as conflict:
-        opening.data = config.former_data or config.data
-        try:
-            fixed = retrying(lambda: link.open(opening), config.patience)
-        except ConflictError:
-            raise conflict from None
+    except ConflictError:
+        for _ in _former_openings(opening, config):
+            with suppress(ConflictError):
+                fixed = retrying(lambda: link.open(opening), config.patience)
+                break
+        else:
+            raise
     if config.summary and not fixed.summary:
         raise InputError("the server is too old to keep a summary; upgrade it")
     return fixed
+
+
+def _former_openings(opening: pb.OpenRequest, config: JobConfig) -> Iterator[None]:
+    """Change it into each in turn."""
+    if config.former_data not in ("", opening.data):
+        opening.data = config.former_data
+        yield
+    if config.former_data and config.once_capped:
+        for stream in opening.streams:
+            stream.subspace.rank = min(stream.subspace.rank, FORMER_CAP)
+        yield
 
 
 def _resume(uplink: Uplink, specs: Sequence[StreamSpec]) -> None:

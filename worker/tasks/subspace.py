@@ -1,5 +1,6 @@
 """Fitting a subspace to row files."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import torch
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import InputError
-from eigenstream.core.subspace.in_memory import piece_rows
+from eigenstream.core.subspace.in_memory import instead_of_sketch, piece_rows
 from eigenstream.core.subspace.methods import subspace_method
 from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.proto.streams import StreamSpec
@@ -17,6 +18,8 @@ from eigenstream.store.results import ROWS_STREAM, Result
 from eigenstream.worker.tasks.shards import Shard
 
 PLAIN_BATCH = 1024  # rows for each gradient, which the user's step size is chosen for
+_FLAT = "the spectrum is flat, so a sketch may miss the best components; --method exact finds them"
+log = logging.getLogger("eigenstream")
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,10 @@ class SubspaceTask:
             # Any split of the rows will do here, so each shard reads a consecutive part.
             pieces = self.dataset.pieces(piece_rows(method.settings), shard.index, shard.count)
             rows = (piece.present().to(shard.device) for piece in pieces)
-            codes = method.measure(Result.from_bytes(draft).subspace(ROWS_STREAM), rows)
+            codes = method.measure(found := Result.from_bytes(draft).subspace(ROWS_STREAM), rows)
+            own = shard.stream.accumulator
+            if not shard.index and instead_of_sketch(method.settings, own.glance(), found):
+                log.warning(_FLAT)
             shard.stream.publish_parts(measurement=codes)
             shard.finish(draft_id)
         yield

@@ -64,9 +64,7 @@ class HeadAccumulator(Accumulator[Memory]):
     @isolated()
     def snapshot(self) -> Memory:
         memory, settings = self.glance(), self.settings
-        # Fewer rows than columns are their own summary, so they have nothing to withhold.
-        shown = settings.memory == "condensed" and memory.count < settings.width
-        if shown or not settings.private:
+        if not settings.private:
             return memory
         sample, classes = memory.validation.known(), len(memory.labels)
         crowding = crowding_in(sample, memory.count, settings.width, classes)
