@@ -1,6 +1,7 @@
 """Labels, targets and weights as people save them: each gives the clean head, or is refused."""
 
 import gzip
+import json
 import tempfile
 import tracemalloc
 import uuid
@@ -25,7 +26,7 @@ from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.store.formats.tabular import BatchTable
 from eigenstream.store.targets.survey import Reading
 from tests import truth
-from tests.head_commands import assert_fitted
+from tests.head_commands import assert_fitted, with_class_label
 from tests.processes import call
 from tests.slow import place as place_and_push
 
@@ -279,6 +280,42 @@ def test_several_columns_are_several_targets():
     assert shown[0].succeeded().out == shown[1].succeeded().out
 
 
+@pytest.mark.parametrize("task", ["regress", "multi-label"])
+def test_evaluate_finds_each_output_by_its_name(task):
+    table = pd.DataFrame({"odd": NUMBERS % 2, "big": VALUES > 0})
+    table.astype(int).assign(v=list(ROWS)).to_parquet("all.parquet")
+    fit(f"all.parquet --target-column odd --target-column big --task {task}").succeeded()
+    head = es.load("head")["data"]
+    right = head.predict(ROWS)[:, 0] - table.odd.to_numpy()
+
+    def first(flags):
+        found = json.loads(call("evaluate", "head", *flags.split(), "--json").succeeded().out)
+        return (found.get("targets") or found["labels"])[0]
+
+    table.assign(extra=1)[["extra", "big", "odd"]].to_csv("y.csv", index=False)
+    for flags in ("all.parquet --target-column big --target-column odd", "x.npy --targets y.csv"):
+        found = first(flags)
+        assert found.get("target", found.get("label")) == "odd"
+        error = found["rmse"] ** 2 if task == "regress" else 1 - found["accuracy"]
+        assert error == pytest.approx(np.mean(right**2))
+    table.rename(columns={"big": "Big"}).to_csv("y.csv", index=False)
+    call("evaluate", "head", "x.npy", "--targets", "y.csv").refused("only one has 'Big', 'big'")
+
+
+def test_evaluate_and_a_basis_find_each_feature_by_its_name():
+    table = pd.DataFrame(ROWS, columns=[*"abcde"]).assign(label=WORDS)
+    table.to_parquet("all.parquet"), table.iloc[:, ::-1].to_parquet("other.parquet")
+    call("fit", "all.parquet", "--column", "a:e", "--rank", 3, "--out", "basis").succeeded()
+    fit("other.parquet --target-column label --basis basis").succeeded()
+    codes = es.load("basis")["data"].transform(torch.from_numpy(ROWS)).numpy()
+    assert_fitted(judge := RidgeClassifier(3).fit(codes, WORDS), tolerance=1e-6)
+    scored = call("evaluate", "head", "other.parquet", "--target-column", "label", "--json")
+    assert json.loads(scored.succeeded().out)["accuracy"] == judge.score(codes, WORDS)
+    flags = "all.parquet --target-column label --basis basis --out basis"
+    call("fit-head", *flags.split()).refused("basis")
+    assert isinstance(es.load("basis")["data"], es.Subspace)
+
+
 def test_many_flags_come_from_one_reader(monkeypatch):
     flags = pd.DataFrame(RANDOM.integers(2, size=(120, 50))).add_prefix("tag")
     flags.to_parquet("y.parquet")
@@ -321,6 +358,21 @@ def test_booleans_are_the_same_in_every_format():
     table[:60].to_parquet("a.parquet"), table[60:][["label"]].to_csv("b.csv", index=False)
     fit("x.npy --targets a.parquet --targets b.csv --target-column label").succeeded()
     assert es.load("head")["data"].labels == (0, 1)
+
+
+def test_class_labels_are_matched_by_their_names():
+    train = {"v": list(ROWS), "label": np.where(GAPS, -1, NUMBERS)}
+    test = {"v": list(ROWS[tested := NUMBERS > 0]), "label": NUMBERS[tested] - 1}
+    with_class_label("train.parquet", train, ["cat", "dog", "été"])
+    with_class_label("test.parquet", test, ["dog", "été"])
+    fit("train.parquet --target-column label").refused("row 3 has no label")
+    fit("train.parquet test.parquet --target-column label").refused("numbers its classes")
+    accuracy = RidgeClassifier(3).fit(ROWS[~GAPS], NUMBERS[~GAPS]).score
+    scoring = "evaluate", "head", "test.parquet", "--target-column", "label", "--json"
+    text("y.txt", np.where(GAPS, "NA", WORDS))
+    for flags, labels in [("--target-column label", NUMBERS), ("--targets y.txt", WORDS)]:
+        fits(f"train.parquet {flags} --skip-missing", labels, ~GAPS)
+        assert f'"accuracy": {accuracy(ROWS[tested], NUMBERS[tested])},' in call(*scoring).out
 
 
 def test_targets_in_another_shape_than_the_rows_are_refused():
