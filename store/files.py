@@ -26,7 +26,10 @@ _NOT_ROWS = re.compile(
 )
 # Spark, Hadoop and Beam write one of these for each task, even for a task with no rows.
 _TEXT_PART = re.compile(r"(part-(\w-)?\d{5}[\w-]*|.*-\d{5}-of-\d{5})\.(csv|tsv|txt|jsonl?)")
-_RANDOM = re.compile(r"(?i)([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d*[a-f])[0-9a-f]{32,})")
+_RANDOM = re.compile(
+    r"(?i)([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d*[a-f])[0-9a-f]{32,}"
+    r"|(?<![0-9a-z])(?=\d*[a-f])[0-9a-f]{8,}(?![0-9a-z]))"
+)
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 

@@ -246,6 +246,22 @@ def test_columns_beside_the_rows_or_in_a_file_of_their_own(suffix):
     assert f"labels from column 'label' of {name}" in said
 
 
+def test_a_partition_labels_every_row_of_an_array():
+    for label in range(3):
+        Path(f"hive/label={label}").mkdir(parents=True)
+        np.save(f"hive/label={label}/x.npy", ROWS[label == NUMBERS].reshape(-1, 4, 5))
+    fits("hive --target-column label", NUMBERS)
+
+
+def test_the_limit_on_expansion_may_be_raised_for_labels(monkeypatch):
+    monkeypatch.setattr("eigenstream.store.formats.limits.FREE_BYTES", 0)
+    labels = FRAME[["label"]].assign(note="a" * 100).to_csv(index=False)
+    Path("y.csv.gz").write_bytes(gzip.compress(labels.encode()))
+    flags = "x.npy --targets y.csv.gz --target-column label --max-expansion"
+    fit(f"{flags} 2").refused("y.csv.gz expands")
+    fits(f"{flags} 1000")
+
+
 def test_a_partition_column_is_the_target():
     FRAME.assign(label=NUMBERS).to_parquet("hive", partition_cols=["label"])
     fits("hive --target-column label", NUMBERS)

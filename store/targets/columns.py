@@ -93,6 +93,8 @@ def chosen(table: Table, request: Request) -> tuple[str, ...]:
     if not table.names:
         raise InputError(f"{table.path} holds no array or column of {request.noun}s")
     offer = f"pass --{request.noun}-column with one of {some(table.names)}"
+    if table.textual and table.headed:
+        offer += " (or its number from 0, if the file has no header)"
     if lacking := [name for name in request.names if name not in table.names]:
         raise InputError(f"{table.path} has no column {lacking[0]!r}; {offer}")
     fitted = request.fitted

@@ -6,6 +6,7 @@ from itertools import pairwise, takewhile, zip_longest
 from pathlib import Path
 
 from eigenstream.core.errors import InputError
+from eigenstream.store.files import placed_at_random
 from eigenstream.store.formats.base import Source
 from eigenstream.store.text import format_of
 
@@ -13,7 +14,6 @@ Key = tuple[str, ...]
 Group = tuple[list[int], list[int]]  # some files of rows, and those that hold their values in order
 
 AS_THEY_LIE = "--id-column '' to pair them as they lie"
-_RANDOM = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|(?<![0-9a-z])(?=\d*[a-f])[0-9a-f]{8,}(?![0-9a-z])")
 
 
 class Files:
@@ -21,7 +21,7 @@ class Files:
 
     def __init__(self, sources: Sequence[Source], patterns: Sequence[str]) -> None:
         self.sources, self.patterns = sources, patterns
-        self.keys = _keys([_stem(source.path) for source in sources])
+        self.keys = _keys([source.path for source in sources])
         self.one_by_one = len(patterns) >= len(sources)
 
     def __len__(self) -> int:
@@ -31,11 +31,11 @@ class Files:
         """Their names must show their order, unless the user `typed` it."""
         if typed and self.one_by_one:
             return
-        keys = _keys([_RANDOM.sub("", _stem(source.path)) for source in self.sources])
-        for (one, key), (following, later) in pairwise(zip(self.sources, keys, strict=True)):
+        for (one, key), (following, later) in pairwise(zip(self.sources, self.keys, strict=True)):
             if typed and one.path.parent != following.path.parent:
                 continue
-            if one.partitions != following.partitions or not _comes_before(key, later):
+            random = placed_at_random([one.path, following.path])
+            if random or one.partitions != following.partitions or not _comes_before(key, later):
                 raise InputError(
                     f"{other} may not follow the order in which {one.path} is read before "
                     f"{following.path}; name the files in order, quote a glob of numbered ones, "
@@ -96,14 +96,10 @@ def _cross(ours: Files, theirs: Files) -> bool:
     return [key for key in ours.keys if key in shared] != [k for k in theirs.keys if k in shared]
 
 
-def _stem(path: Path) -> str:
-    stem, _, whole = str(path).lower().rpartition(format_of(path) or "\0")
-    return stem or whole
-
-
-def _keys(stems: Sequence[str]) -> list[Key]:
+def _keys(paths: Sequence[Path]) -> list[Key]:
     """What tells the files apart: x_01.npy among x_*.npy has the key of y-1.txt among y-*.txt."""
-    keys = [re.findall(r"[0-9]+|[^\W0-9_]+", stem) for stem in stems]
+    stems = (str(path).lower().rpartition(format_of(path) or "\0") for path in paths)
+    keys = [re.findall(r"[0-9]+|[^\W0-9_]+", stem or whole) for stem, _, whole in stems]
     for _ in ("from the start", "from the end"):
         shared = sum(1 for _ in takewhile(lambda own: len(set(own)) == 1, zip(*keys, strict=False)))
         keys = [key[shared:][::-1] for key in keys]

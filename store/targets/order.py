@@ -100,7 +100,8 @@ def _compare_keys(
         if (is_id(name) or theirs.is_index(name)) and _is_shuffled(theirs, name, digest):
             raise InputError(
                 f"{theirs.path} may not be in the order of {ours.path}: {name!r} numbers its rows "
-                f"in another order; sort them by it, or pass {AS_THEY_LIE}"
+                f"in another order; sort them by it if that is the rows' order, "
+                f"or pass {AS_THEY_LIE}"
             )
 
 
