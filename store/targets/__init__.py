@@ -3,5 +3,3 @@
 `survey.read_targets` is the way in. It finds each file's `columns`, leaves `pairing` to say which
 rows they belong to, and reads their `values` once, into a `spool` on disk.
 """
-
-from eigenstream.core.heads.targets import classes_of as classes_of
