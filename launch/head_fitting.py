@@ -41,7 +41,8 @@ def plan_head(
         raise InputError("give row files and their targets, or --model with --text and --layers")
     basis = _basis(head.basis, out)
     subspace = None if basis is None else basis.subspace(stream_name(basis, head.stream))
-    rows = LabelledRows(patterns, reading, flags, () if basis is None else basis.columns)
+    columns = () if basis is None else basis.columns
+    rows = LabelledRows(patterns, reading, flags, columns)
     dataset, data = rows.dataset, rows.fingerprint(passes)
     check_not_among(out, rows.paths)
     with data.unchanged():
@@ -60,6 +61,7 @@ def plan_head(
         settings = balanced(settings, targets.labels, totals)
     fit = HeadTask(dataset, targets, settings, subspace, passes, reading.skip_missing)
     plan = fitting.plan_over_rows(fit, name, data, out)
+    plan = replace(plan, columns=plan.columns or columns)
     bases = {ROWS_STREAM: subspace} if subspace else {}
     names, named = (targets.names, ()) if settings.multilabel else ((), targets.names)
     finish = partial(completed, bases=bases, names=names)

@@ -325,6 +325,7 @@ def test_evaluate_and_a_basis_find_each_feature_by_its_name():
     fit("other.parquet --target-column label --basis basis").succeeded()
     codes = es.load("basis")["data"].transform(torch.from_numpy(ROWS)).numpy()
     assert_fitted(judge := RidgeClassifier(3).fit(codes, WORDS), tolerance=1e-6)
+    fit(f"x.npy --targets {text('y.txt', WORDS)} --basis basis").succeeded()
     scored = call("evaluate", "head", "other.parquet", "--target-column", "label", "--json")
     assert json.loads(scored.succeeded().out)["accuracy"] == judge.score(codes, WORDS)
     flags = "all.parquet --target-column label --basis basis --out basis"

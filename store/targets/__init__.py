@@ -1,5 +1,5 @@
 """Each row's label, flags or regression targets, and its weight.
 
-`survey.read_targets` is the way in. It finds each file's `columns`, leaves `pairing` to say which
-rows they belong to, and reads their `values` once, into a `spool` on disk.
+`pairing` finds each file's `columns`, and the rows that they belong to: by `ids`, or by the files'
+`names` once their `order` is checked. `survey` then reads their `values` into a `spool` on disk.
 """
