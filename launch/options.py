@@ -68,6 +68,12 @@ class Launch:
     wait: Annotated[
         float, option("Seconds to wait for a missing site or shard.", CLUSTER, min=0)
     ] = 3600.0
+    reveal_rare_rows: Annotated[
+        bool,
+        option(
+            "Let that server learn a row that is alone in its class.", CLUSTER, "--reveal-rare-rows"
+        ),
+    ] = False
     summary: Annotated[Path | None, location("Also write the summary that merge takes.")] = None
 
     @property

@@ -66,6 +66,7 @@ def job_config(plan: Plan, launch: Launch) -> JobConfig:
         columns=plan.columns,
         targets=plan.targets,
         own_server=not launch.server,
+        guarded=bool(launch.server) and not launch.reveal_rare_rows,
         once_capped=bool(plan.share) and not summary,
     )
 

@@ -12,7 +12,8 @@ from eigenstream.proto import service_pb2 as pb
 from eigenstream.server.hub import Hub
 from tests import truth
 from tests.models import Masked
-from tests.processes import call
+from tests.processes import call, status_of
+from tests.test_identity import after_the_first_piece
 
 WIDTH = 200
 ROWS = np.random.default_rng(0).standard_normal((300, WIDTH)).astype(np.float32)
@@ -72,6 +73,30 @@ def test_a_command_pushes_no_row(count, flags, pushed, served):
     targets = ("--targets", "labels.npy") * (flags[0] == "fit-head")
     call(*flags, "rows.npy", *targets, "--out", "out", "--server", served[1]).succeeded()
     assert_shows_none(pushed, ROWS[: 60 if "balanced" in flags else count])
+
+
+@pytest.mark.parametrize(
+    ("labels", "flags", "words"),
+    [
+        (np.r_[LABELS[1:], 2], (), "one row of class 2"),
+        (np.r_[LABELS[2:], 2, 2], ("--class-weight", "balanced", "--summary", "s"), "two rows of"),
+        (np.c_[LABELS, np.arange(300) == 7], ("--task", "multi-label"), "one row with some flag"),
+        (np.arange(2), (), "only one or two rows"),
+    ],
+)
+def test_rows_that_their_statistics_would_show_need_consent(labels, flags, words, pushed, served):
+    np.save("rows.npy", ROWS[: len(labels)])
+    np.save("labels.npy", labels)
+    fit = "fit-head", "rows.npy", "--targets", "labels.npy", "--task", "classify", "--out", "out"
+    call(*fit, *flags).succeeded()
+    pushed.clear()
+    fit += (*flags, "--server", served[1], "--job", "job")
+    with after_the_first_piece(tuple):
+        call(*fit).refused(f"{words}.* --reveal-rare-rows")
+    assert not pushed
+    assert not status_of(served[0], "job").jobs[0].streams[0].rows
+    call(*fit, "--reveal-rare-rows").succeeded()
+    assert es.load("out")["data"].count == len(labels)
 
 
 def test_live_workers_push_no_row(pushed, served):

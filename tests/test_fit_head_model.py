@@ -120,7 +120,7 @@ def test_workers_pool_parquet_records_through_a_server(model, served):
     saved_first = es.MemoryRegressor(ridge=0.01).fit(np.array(last), labels).head_
     assert head.validation_score == pytest.approx(saved_first.validation_score, abs=1e-3)
     flags = "--pool=first", "--skip-first=1", "--server", served[1], "--workers", 2
-    probe(model, "text.parquet", *flags).succeeded()
+    probe(model, "text.parquet", *flags, "--reveal-rare-rows").succeeded()
     assert_fitted(Ridge(0.01).fit([rows[1] for rows in activations(TEXTS)], labels), "h.1", 1e-3)
 
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from eigenstream.core.concealing import concealed
-from eigenstream.core.errors import NotFoundError, UnavailableError
+from eigenstream.core.concealing import concealed, exposure
+from eigenstream.core.errors import InputError, NotFoundError, UnavailableError
 from eigenstream.core.method import Contribution
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.proto import service_pb2 as pb
@@ -45,17 +45,19 @@ class SlotClient:
         vouch: Callable[[], object] = tuple,
         *,
         own_server: bool = False,
+        guarded: bool = False,
     ) -> None:
         """`vouch` is called before anything new is pushed, and raises if its rows are in doubt.
 
         Only a server that the command started for itself is sent statistics that show their rows.
+        If `guarded`, no push goes whose very means or covariance give a row away.
         """
         self.name, self.job = name, opening.job
         self.news = pb.PushReply()  # the job's phase and trouble, as last heard
         self.draft = "", b""  # its id, and its bytes
         self.report = pb.Report()
         self._link, self._opening, self._vouch = link, opening, vouch
-        self._own_server, self._vouch_at = own_server, 0.0
+        self._own_server, self._guarded, self._vouch_at = own_server, guarded, 0.0
         self._take = getattr(link, "take", None) if own_server else None  # see `Hub.take`
         self._opened: set[str] = set()
         self._epoch = self._sequence = 0
@@ -106,6 +108,8 @@ class SlotClient:
         held = self._held
         durable = mark.progress.collected and mark.progress != held.progress
         mark = Mark({}, held.progress) if heartbeat and not durable else mark
+        if self._exposes(streams, news := self._news(mark), last=mark.progress.collected):
+            mark, news = Mark({}, held.progress), {}
         request = pb.PushRequest(
             protocol=PROTOCOL,
             job=self.job,
@@ -117,7 +121,7 @@ class SlotClient:
             wait=wait,
             draft_id=self.draft[0],
         )
-        handed = self._add_caches(request, streams, mark)
+        handed = self._add_caches(request, streams, news)
         if changed := bool(request.caches) or mark.progress != held.progress:
             self._check_input(step=wait and not durable)
         self._sequence += changed
@@ -135,20 +139,37 @@ class SlotClient:
         self._hear(reply, streams)
         return request
 
+    def _news(self, mark: Mark) -> dict[str, Contribution]:
+        stamps, origins = self._held.stamps, self._origins
+        found = {n: p.since(stamps.get(n, {}), origins.get(n, 0)) for n, p in mark.pending.items()}
+        return {name: new for name, new in found.items() if new}
+
+    def _exposes(self, streams: Streams, news: Mapping[str, Contribution], *, last: bool) -> bool:
+        """Whether a push must wait for more rows. If none will come, it is refused."""
+        for name, new in news.items() if self._guarded else ():
+            if words := exposure(new.statistics, streams[name].spec.method.settings):
+                if last:
+                    raise InputError(
+                        f"shard {self.name!r} has {words}, which the server could read from its "
+                        "statistics; use fewer workers, or pass --reveal-rare-rows to allow that"
+                    )
+                return True
+        return False
+
     def _add_caches(
-        self, request: pb.PushRequest, streams: Streams, mark: Mark
+        self, request: pb.PushRequest, streams: Streams, news: Mapping[str, Contribution]
     ) -> dict[str, Contribution]:
-        """Write what is new. Returns what a hub in this process can take as it is, with no copy."""
+        """Returns those that a hub in this process can take as they are, with no copy."""
         handed = {}
-        for name, pending in mark.pending.items():
-            new = pending.since(self._held.stamps.get(name, {}), self._origins.get(name, 0))
-            if new and self._take and isinstance(new.statistics, Summary):
+        for name, new in news.items():
+            if self._take and isinstance(new.statistics, Summary):
                 request.caches.add(stream=name)
                 handed[name] = new
-            elif new:
-                if not self._own_server:
-                    new = replace(new, statistics=concealed(new.statistics))
-                streams[name].spec.write_contribution(request.caches.add(), new)
+            else:
+                sent = (
+                    new if self._own_server else replace(new, statistics=concealed(new.statistics))
+                )
+                streams[name].spec.write_contribution(request.caches.add(), sent)
         return handed
 
     def _check_input(self, *, step: bool) -> None:

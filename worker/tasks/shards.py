@@ -52,6 +52,7 @@ class JobConfig:
     targets: Sequence[str] = ()
     once_capped: bool = False  # whether a job begun before format 5 would have had `FORMER_CAP`
     own_server: bool = False  # whether the command started the server for itself
+    guarded: bool = False  # whether to keep statistics that give a row away from the server
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,9 @@ def work(
         shards = []
         for index in range(rank, fixed.shards, world):
             name = shard_name(config.site, index)
-            client = SlotClient(link, opening, name, vouch, own_server=config.own_server)
+            client = SlotClient(
+                link, opening, name, vouch, own_server=config.own_server, guarded=config.guarded
+            )
             uplink = Uplink(client, STEADY, config.patience)
             stack.callback(uplink.join)
             stack.callback(uplink.close)
