@@ -146,7 +146,8 @@ class SummaryAccumulator(Accumulator[Summary]):
             return settled.glance()
         if not self._held:
             return self._summarise([])
-        rows, weights = torch.cat(self._held), self._weights()
+        rows = torch.cat(self._held) if len(self._held) > 1 else self._held[0]
+        weights = self._weights()
         held = Summary.of(rows) if weights is None else weighted_summary(rows, weights)
         refuse_overflow(held.variance, rows.dtype)
         return self._summarise([held])
