@@ -28,6 +28,11 @@ _TYPES = {
 def is_own(path: Path) -> bool:
     """Whether a file is an eigenstream result or summary."""
     try:
+        if path.suffix.lower() == ".parquet":  # whose end is fetched anyway, unlike its start
+            with reading(path) as file:
+                file.seek(max(file.seek(0, 2) - 4, 0))
+                if file.read() == b"PAR1":
+                    return False
         return _is_own(_header(path)[0])
     except InputError:
         return False
