@@ -33,6 +33,10 @@ DOUBTS = {
     "lists.csv": (lambda path: LISTS.to_csv(path, sep=";"), "--separator ';'"),
     "spaces.csv": (lambda path: np.savetxt(path, ROWS), "--separator space"),
     "spectra.csv": (under(400 + np.arange(6) ** 2), "--header"),
+    "reordered.csv": (
+        lambda path: pd.DataFrame(ROWS)[[2, 0, 1, 5, 4, 3]].to_csv(path, index=False),
+        "--header",
+    ),
     "title-only.csv": (written(b"Report\n", header=False), "--no-header"),
     "early-quotes.tsv": (noted({2: '"Hello', 7: 'there"'}), "--quote ''"),
     "late-quotes.tsv": (noted({150: '"Hello', 190: '"there'}), "--quote ''"),
@@ -61,6 +65,25 @@ def test_years_above_counts_are_in_doubt(tmp_path, years):
     for flag, count in (("--header", 210), ("--no-header", 211)):
         assert call(*command, flag).code == 0
         assert es.load(tmp_path / "basis")["data"].count == count
+
+
+def test_column_numbers_are_in_doubt_unless_the_rows_look_the_same(tmp_path):
+    command = (
+        "fit",
+        (path := tmp_path / "rows.csv"),
+        "--column",
+        "*",
+        "--rank",
+        1,
+        "--out",
+        tmp_path / "basis",
+    )
+    for names, rows in (([7, 2, 30, 4, 19, 11], ROWS), ([2, 0, 1, 5, 4, 3], WHOLE)):
+        under(names, rows)(path)
+        call(*command).refused("may be a header or a row")
+    under([2, 0, 1, 5, 4, 3], ROWS.argsort(1))(path)
+    call(*command).succeeded()
+    assert es.load(tmp_path / "basis")["data"].count == 211
 
 
 def test_an_apostrophe_is_no_quote(tmp_path):

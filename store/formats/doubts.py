@@ -1,10 +1,11 @@
 """Refusing a CSV file whose first lines could be read otherwise than DuckDB reads them."""
 
+import math
 import re
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from statistics import mode
+from statistics import fmean, mode
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.base import DoubtError, HeaderDoubtError, Spelling
@@ -81,11 +82,24 @@ def headed(path: Path, first: Sequence[str], rows: Sequence[Sequence[str]], foun
         ordered = _order(top) if len(top) > 2 or over_fractions else 0
         in_turn = len(top) == 2 and top[1] - top[0] == 1
         doubtful = in_turn or ordered > min(map(_order, below), default=ordered)
+        doubtful |= all(first[n].isdecimal() for n in alike) and _are_column_numbers(top, below)
     if doubtful:
         raise HeaderDoubtError(
             f"{path}: its first line may be a header or a row; pass --header or --no-header"
         )
     return found
+
+
+def _are_column_numbers(top: Sequence[float], below: Sequence[Sequence[float]]) -> bool:
+    """Whether they may be pandas' own, of columns that were picked or put in another order."""
+    if len(set(top)) < max(len(top), 2) or not below:
+        return False
+    every = list(range(len(top)))
+    columns = zip(*below, strict=True)
+    chance = math.prod(fmean(isinstance(value, int) for value in own) for own in columns)
+    if sorted(top) == every and (len(top) > 3 or chance < 1):
+        return not all(sorted(row) == every for row in below)  # as rankings are
+    return chance < 0.02  # of a row that is all whole
 
 
 def _order(row: Sequence[float]) -> int:
