@@ -16,8 +16,11 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.heads.targets import IGNORED_LABEL
 from eigenstream.store.atomic import replacing
 from eigenstream.store.dataset import Dataset, Piece
-from eigenstream.store.formats.base import DERIVED, RowFile, blank_missing
+from eigenstream.store.formats import open_table
+from eigenstream.store.formats.array import UNNAMED, ArrayTable
+from eigenstream.store.formats.base import DERIVED, RowFile, Source, blank_missing
 from eigenstream.store.formats.npy import write_derived_header
+from eigenstream.store.locations import fresh_stamps, reading
 
 Mapper = Callable[[Tensor], NDArray[Any]]
 # In Parquet: a name for the column of each row's values, or a name for each of them.
@@ -50,6 +53,7 @@ def write_mapped(
         dataset.check_order("write Parquet from tables that have ids")
     blocks, skipped = writer.blocks(), 0
     first = next(blocks)
+    _check_replaceable(out, first.values, dataset.width)
 
     def counted() -> Iterator[_Block]:
         nonlocal skipped
@@ -63,6 +67,39 @@ def write_mapped(
     with replacing(out, size=size) as file, watching:
         writer.write(counted(), file)
     return skipped
+
+
+def _check_replaceable(out: Path, values: NDArray[Any], width: int) -> None:
+    """Earlier output is, and so is a file that cannot be read. `width` is the input's."""
+    try:
+        table = open_table(Source(out)) if fresh_stamps([out])[0] else None
+    except InputError:
+        return
+    if table is None or table.derived:
+        return
+    # Older releases left no mark, so their output is told by its form.
+    if isinstance(table, ArrayTable):
+        held = table.arrays[UNNAMED]
+        alike = (held.dtype.kind, len(held.shape)) == (values.dtype.kind, values.ndim)
+        unmarked = alike and (held.shape[1:] != (width,) or values.shape[1:] == (width,))
+    else:
+        unmarked = _is_bare_parquet(out)
+    if not unmarked:
+        raise InputError(
+            f"{out} holds data, which transform would replace; remove it, or write elsewhere"
+        )
+
+
+def _is_bare_parquet(path: Path) -> bool:
+    """Whether Arrow wrote it with no metadata or dictionary, which no library does by default."""
+    import pyarrow.parquet as pq
+
+    with reading(path) as file:
+        footer = pq.read_metadata(file)
+    groups = map(footer.row_group, range(min(footer.num_row_groups, 1)))
+    coded = any(g.column(n).has_dictionary_page for g in groups for n in range(g.num_columns))
+    arrow = (footer.created_by or "").startswith("parquet-cpp-arrow")
+    return arrow and not coded and not footer.schema.to_arrow_schema().metadata
 
 
 def _mapped(dataset: Dataset, mapper: Mapper, piece: Piece, carried: Sequence[Any] = ()) -> _Block:
