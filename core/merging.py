@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from eigenstream.core.devices import CPU, moved
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.method import HeadMethod
-from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.settings import HeadSettings, class_weight_of
 from eigenstream.core.heads.targets import Label, united
 from eigenstream.core.heads.validation.repeats import crowding_in
 from eigenstream.core.heads.validation.sample import SIZE, merged
@@ -56,8 +56,12 @@ def unlike_names(own: Sequence[Label], theirs: Sequence[Label]) -> str:
     """Words for how two lists of names differ, if they do and neither is empty."""
     if not (own and theirs) or tuple(own) == tuple(theirs):
         return ""
-    odd = sorted(map(str, set(own) ^ set(theirs)))
-    return f"only one has {listed(odd)}" if odd else "they are in another order"
+    ours, others = (sorted(map(str, {*a} - {*b})) for a, b in ((own, theirs), (theirs, own)))
+    if ours and others:
+        return f"one has {listed(ours)}, and the other {listed(others)}"
+    return (
+        f"only one has {listed(ours or others)}" if ours or others else "they are in another order"
+    )
 
 
 def for_merging(settings: SubspaceSettings) -> SubspaceSettings:
@@ -117,6 +121,24 @@ class Part:
         labels = (*self.statistics.labels, *other.statistics.labels) if self.is_head else ()
         mixed = len({isinstance(label, str) for label in labels}) > 1
         return "their labels: one has text, and one numbers; spell them alike" if mixed else ""
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        """The classes that it has rows of, and any others that it has weights for."""
+        if not self.is_head:
+            return ()
+        weights = () if self.settings.class_weight == "balanced" else self.settings.class_weight
+        return tuple(dict.fromkeys([*self.statistics.labels, *dict(weights)]))
+
+    def respelled(self, spelling: Mapping[Label, Label]) -> Part:
+        """With other names for its classes."""
+        if all(spelling[label] == label for label in self.labels):
+            return self
+        labels, weights = [spelling[x] for x in self.statistics.labels], self.settings.class_weight
+        memory = replace(self.statistics, labels=tuple(labels)).relabelled(united(labels))
+        if weights != "balanced":
+            weights = class_weight_of({spelling[label]: weight for label, weight in weights})
+        return Part(replace(self.settings, class_weight=weights), memory)
 
     def reordered(self, order: Sequence[int]) -> Part:
         """With its first columns taken from these places. It must hold no sampled rows."""

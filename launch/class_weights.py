@@ -7,7 +7,8 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.heads.class_weights import check_classes, check_kind, unknown_labels
 from eigenstream.core.heads.settings import ClassWeight, Label, class_weight_of
 from eigenstream.launch.console import say
-from eigenstream.store.labels import Spellings, number_in
+from eigenstream.store.labels import number_in
+from eigenstream.store.vocabulary import Vocabulary, among
 
 
 def class_weight_from(flags: Sequence[str], labels: Sequence[Label]) -> ClassWeight:
@@ -16,12 +17,12 @@ def class_weight_from(flags: Sequence[str], labels: Sequence[Label]) -> ClassWei
         if len(flags) > 1:
             raise InputError("--class-weight takes 'balanced' or weights by label, not both")
         return class_weight_of("balanced")
-    spellings, weights = Spellings(labels), dict[Label, float]()
+    known, weights = Vocabulary("the labels", labels), dict[Label, float]()
     for flag in flags:
         text, equals, number = flag.rpartition("=")
         if not equals or (weight := number_in(number)) is None:
             raise InputError(f"--class-weight takes 'balanced' or LABEL=WEIGHT, not {flag!r}")
-        if (label := spellings.label_of(text)) in weights:
+        if (label := among(known, Vocabulary(flag, [text]))[0]) in weights:
             raise InputError(f"--class-weight names {label!r} twice")
         if re.search(r"=[0-9.]+[,; ]", text) and label not in labels:
             raise InputError(f"no class is called {text!r}; give the flag once for each class")

@@ -73,7 +73,8 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
             else:
                 work(link, plan.task, config, 0, 1, device_for(0), data.check)
         exported = retrying(lambda: _exported(link, config), config.patience)
-        result = plan.finish(Result.from_bytes(exported.result)).named(plan.columns, plan.targets)
+        result = plan.finish(Result.from_bytes(exported.result))
+        result = result.named(plan.columns, plan.targets, plan.vectors)
         count = max((answer.count for answer in result.values()), default=0)
         if launch.summary:
             summary, before = summaries.of_plan(exported.summary, plan), Revision.of(launch.summary)

@@ -11,7 +11,7 @@ from rich.console import Console
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads import metrics
-from eigenstream.core.heads.result import Head
+from eigenstream.core.heads.result import NO_SCALE, Head
 from eigenstream.core.heads.targets import Classes
 from eigenstream.core.linalg.precision import refuse_non_finite
 from eigenstream.launch import head_words as words
@@ -60,7 +60,7 @@ def evaluate_head(
 ) -> None:
     result = load(path)
     head = result.head(stream_name(result, stream))
-    files = LabelledRows(patterns, reading, flags, result.columns)
+    files = LabelledRows(patterns, reading, flags, result)
     known, names = head.labels, result.targets
     if head.multilabel:
         known, names = (), tuple(label for label in head.labels if isinstance(label, str))
@@ -80,7 +80,7 @@ def evaluate_head(
             f"{rows} count as wrong for that, and are left out of the log-loss"
         )
     if head.labels and head.logit_scale is None:
-        say("warning: there is no log-loss, as this head has no record of its scores' scale")
+        say(f"warning: there is no log-loss, as {NO_SCALE}")
     if as_json:
         print(json.dumps(figures))
     else:

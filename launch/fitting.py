@@ -20,7 +20,7 @@ from eigenstream.launch.row_flags import RowFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus import find_corpus
 from eigenstream.store.dataset import Dataset
-from eigenstream.store.formats import describe, dimensions, is_own
+from eigenstream.store.formats import describe, dimensions, is_own, vector_name
 from eigenstream.store.identity import Fingerprint, fingerprint
 from eigenstream.store.locations import stamp
 from eigenstream.store.model_files import check_spares_model
@@ -178,6 +178,5 @@ def plan_over_rows(
     workers = fastest_workers(nbytes, seekable=dataset.seekable)
     marks = partial(file_marks, dataset.paths, [file.part for file in dataset.files])
     read, columns = describe(dataset.files), dimensions(dataset.files)
-    return Plan(
-        task, out, settings, data, shape, dataset.count, workers, read, marks, columns=columns
-    )
+    plan = Plan(task, out, settings, data, shape, dataset.count, workers, read, marks)
+    return replace(plan, columns=columns, vectors=vector_name(dataset.files))

@@ -20,10 +20,10 @@ from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.store.atomic import check_not_among
 from eigenstream.store.corpus_labels import survey
 from eigenstream.store.documents import Labelling, class_names, documents
-from eigenstream.store.labels import one_numbering
 from eigenstream.store.results import ROWS_STREAM, Result, load
 from eigenstream.store.summaries import completed
 from eigenstream.store.targets.survey import Reading
+from eigenstream.store.vocabulary import one_numbering
 from eigenstream.worker.tasks.head import HeadTask
 from eigenstream.worker.tasks.probes import ProbeTask
 
@@ -41,8 +41,7 @@ def plan_head(
         raise InputError("give row files and their targets, or --model with --text and --layers")
     basis = _basis(head.basis, out)
     subspace = None if basis is None else basis.subspace(stream_name(basis, head.stream))
-    columns = () if basis is None else basis.columns
-    rows = LabelledRows(patterns, reading, flags, columns)
+    rows = LabelledRows(patterns, reading, flags, basis)
     dataset, data = rows.dataset, rows.fingerprint(passes)
     check_not_among(out, rows.paths)
     with data.unchanged():
@@ -61,7 +60,8 @@ def plan_head(
         settings = balanced(settings, targets.labels, totals)
     fit = HeadTask(dataset, targets, settings, subspace, passes, reading.skip_missing)
     plan = fitting.plan_over_rows(fit, name, data, out)
-    plan = replace(plan, columns=plan.columns or columns)
+    if basis is not None:
+        plan = replace(plan, columns=plan.columns or basis.columns)
     bases = {ROWS_STREAM: subspace} if subspace else {}
     names, named = (targets.names, ()) if settings.multilabel else ((), targets.names)
     finish = partial(completed, bases=bases, names=names)

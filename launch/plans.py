@@ -38,6 +38,7 @@ class Plan:
     finish: Callable[[Result], Result] = lambda result: result
     columns: tuple[str, ...] = ()  # of the features, where a table names them
     targets: tuple[str, ...] = ()  # of a regressor's outputs, likewise
+    vectors: str = ""  # the name of the one column or array that holds the rows
     share: float | None = None  # of the variance, if it has no cap and so must be reached
     capped_settings: str = ""  # `settings`, as they were while such a share had a cap
 

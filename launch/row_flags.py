@@ -1,13 +1,16 @@
 """The flags that say how to read row files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from eigenstream.core.errors import InputError
+from eigenstream.launch.console import say
 from eigenstream.launch.options import option
 
 if TYPE_CHECKING:
-    from eigenstream.store.formats.base import Selection
+    from eigenstream.store.formats.base import RowFile, Selection
+    from eigenstream.store.results import Result
 
 _COLUMN = "The column or array of the rows. For a column a dimension: e0:e7, 'e*', or repeat it."
 _SKIP = "Skip and count rows with a null or NaN in their vector, or a null label."
@@ -44,8 +47,8 @@ class RowFlags:
             return None
         return self.columns[0] if len(self.columns) == 1 else tuple(self.columns)
 
-    def selection(self, *beside: str, fitted: tuple[str, ...] = ()) -> "Selection":
-        """`beside` names the columns of labels, weights or ids, and `fitted` a result's own."""
+    def selection(self, *beside: str, fitted: "Result | None" = None) -> "Selection":
+        """`beside` names the columns of labels, weights or ids, and `fitted` knows its own."""
         from eigenstream.store.formats.base import Selection, Spelling
 
         separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(
@@ -58,4 +61,14 @@ class RowFlags:
             raise InputError("--separator and --quote must differ")
         stated = Spelling(self.header, separator or None, self.decimal, self.quote)
         limits = self.skip_missing, self.max_expansion, self.fill_absent
-        return Selection(self.column, beside, *limits, stated, fitted)
+        names = ((), "") if fitted is None else (fitted.columns, fitted.vectors)
+        return Selection(self.column, beside, *limits, stated, *names)
+
+    def warn_of_other_vectors(self, files: "Sequence[RowFile]", fitted: "Result") -> None:
+        """Unless the user has named them."""
+        others = (file for file in files if file.vector_name not in ("", fitted.vectors))
+        if fitted.vectors and not self.columns and (file := next(others, None)):
+            say(
+                f"warning: the result was fitted on {fitted.vectors!r}, which {file.path} lacks, "
+                f"so {file.vector_name!r} is read; name it with --column if that is meant"
+            )

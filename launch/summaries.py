@@ -18,7 +18,7 @@ from eigenstream.store.atomic import Revision, check_not_among
 from eigenstream.store.files import expand
 from eigenstream.store.provenance import Ledger
 from eigenstream.store.results import ROWS_STREAM
-from eigenstream.store.summaries import FitSummary, is_summary, load_summary
+from eigenstream.store.summaries import FitSummary, is_summary, load_summary, with_labels_alike
 from eigenstream.store.tree import Entry
 from eigenstream.worker.tasks.head import HeadTask
 from eigenstream.worker.tasks.probes import ProbeTask
@@ -72,7 +72,7 @@ def of_plan(data: bytes, plan: Plan) -> FitSummary:
     elif isinstance(task, ProbeTask) and task.subspaces:
         bases = {name: task.subspaces[name] for name in summary.parts}
     named: dict[str, Any] = {"names": plan.names, "columns": plan.columns, "targets": plan.targets}
-    return replace(summary, bases=bases, source=plan.source(), **named)
+    return replace(summary, bases=bases, source=plan.source(), vectors=plan.vectors, **named)
 
 
 def _summaries_among(entries: list[Entry], out: Path | None) -> list[Entry]:
@@ -92,10 +92,15 @@ def _total(paths: Sequence[Path], choices: Choices) -> FitSummary:
     ledger.add(paths[0], total.provenance)
     for path in paths[1:]:
         summary = load_summary(path).like(total)
-        total = total.like(summary)  # its labels may turn out to be text
+        total, summary = with_labels_alike([(paths[0], total), (path, summary)])
         if words := total.difference(summary) or _unsettled(total, summary, choices):
             raise InputError(f"{paths[0]} and {path} differ in {words}")
         ledger.add(path, summary.provenance)
+        if total.vectors and summary.vectors not in ("", total.vectors):
+            say(
+                f"warning: {path} is of the vectors {summary.vectors!r}, and those before it of "
+                f"{total.vectors!r}; they are merged as one kind"
+            )
         total = total.joined(summary)
     return total
 

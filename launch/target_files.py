@@ -6,6 +6,7 @@ from pathlib import Path
 
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
+from eigenstream.core.merging import unlike_names
 from eigenstream.launch.console import counted
 from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.target_flags import TargetFlags
@@ -14,6 +15,7 @@ from eigenstream.store.files import find_sources
 from eigenstream.store.formats import dimensions
 from eigenstream.store.formats.base import Source
 from eigenstream.store.identity import Fingerprint, fingerprint
+from eigenstream.store.results import Result
 from eigenstream.store.targets.columns import Request
 from eigenstream.store.targets.order import refuse_other_order
 from eigenstream.store.targets.pairing import Paired, Rows
@@ -28,9 +30,9 @@ class LabelledRows:
         patterns: Sequence[str],
         reading: RowFlags,
         flags: TargetFlags,
-        fitted: tuple[str, ...] = (),
+        fitted: Result | None = None,
     ) -> None:
-        """`fitted` names the columns that a head or a basis takes."""
+        """`fitted` is the head or the basis that takes the rows."""
         self._reading, self._flags, self._names = reading, flags, tuple(flags.target_column or ())
         ids = [_id_names(flag) for flag in flags.id_column or () if flag]
         self._weight_names = () if flags.weight_column is None else (flags.weight_column,)
@@ -51,6 +53,8 @@ class LabelledRows:
                 self.dataset = Dataset.open(patterns, replace(selection, beside=apart), others)
             except InputError:
                 raise error from None
+        if fitted is not None:
+            reading.warn_of_other_vectors(self.dataset.files, fitted)
         self.paths: list[Path] = [*self.dataset.paths, *others]
         self._rows = Rows(self.dataset, patterns, selection, ids, flags.id_column == [""])
         self._ids = tuple(name for pair in ids for name in pair)
@@ -125,10 +129,10 @@ class LabelledRows:
 def _refuse_other_names(targets: Paired, fitted: Sequence[str]) -> None:
     """Several columns go with a head's outputs by name, where both have names."""
     if min(len(targets.names), len(fitted)) > 1 and set(targets.names) != set(fitted):
-        odd = sorted(set(targets.names) ^ set(fitted))
         raise InputError(
-            f"{targets.series.path} and the head differ in their targets' names: only one has "
-            f"{listed(odd)}; give the columns the head's names, {listed(fitted)}"
+            f"{targets.series.path} and the head differ in their targets' names: "
+            f"{unlike_names(targets.names, fitted)}; give the columns the head's names, "
+            f"{listed(fitted)}"
         )
 
 

@@ -51,7 +51,8 @@ def transform_rows(
 ) -> None:
     began, result = time.monotonic(), load(path)
     check_writable(out)
-    dataset = Dataset.open(patterns, reading.selection(fitted=result.columns))
+    dataset = Dataset.open(patterns, reading.selection(fitted=result))
+    reading.warn_of_other_vectors(dataset.files, result)
     watching = fingerprint(dataset.paths).unchanged()
     check_not_among(out, dataset.paths)
     tune_malloc()

@@ -18,6 +18,7 @@ from eigenstream.server.job import Admit, Job
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.store.results import Result
 from eigenstream.store.summaries import of_fit
+from eigenstream.store.vocabulary import misleads
 
 # What a checkpoint keeps of a site, with its marks and names.
 _SITE = ("job", "sites", "site", "shards", "data", "second_pass", "in_order")
@@ -218,6 +219,13 @@ class FitJob(Job):
                         f"sites {site.site!r} and {request.site!r} differ in their {words}: {how}; "
                         "give every site the same ones, in the same order"
                     )
+            if bool(site.targets) != bool(request.targets) and misleads(
+                site.targets or request.targets
+            ):
+                raise ConflictError(
+                    f"only one of sites {site.site!r} and {request.site!r} names its targets, and "
+                    "a number may be such a name or a code; save both as a ClassLabel, or neither"
+                )
             if not marks.isdisjoint(site.marks):
                 raise ConflictError(
                     f"site {request.site!r} has a file that site {site.site!r} has already given "

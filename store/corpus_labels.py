@@ -9,7 +9,8 @@ from typing import Any
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.targets import IGNORED_LABEL, Label, united
 from eigenstream.store.documents import Document, check_text
-from eigenstream.store.labels import is_ignored, lookalikes
+from eigenstream.store.labels import is_ignored
+from eigenstream.store.vocabulary import lookalikes
 
 _TEXT, _INTEGER, _FLOAT, _NUMBER = "text", "an integer", "a float", "a number"
 _KINDS = {str: _TEXT, int: _INTEGER, float: _FLOAT, bool: "true or false"}

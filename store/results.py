@@ -65,6 +65,7 @@ class Result(Mapping[str, Subspace | Head]):
     unfinished fit was still waiting for. `idle` names the watched layers that got no rows, such as
     experts that no token reached. Where a table gave the names, `columns` are the features', and
     `targets` are a regressor's outputs', or those that a classifier's integers stand for.
+    `vectors` names the one column or array that held the rows.
     """
 
     def __init__(
@@ -76,7 +77,9 @@ class Result(Mapping[str, Subspace | Head]):
         *,
         columns: Iterable[str] = (),
         targets: Iterable[str] = (),
+        vectors: str = "",
     ) -> None:
+        self.vectors = vectors
         self.idle, self.columns, self.targets = tuple(idle), tuple(columns), tuple(targets)
         self._streams, self.layers, self.lacking = dict(streams), dict(layers or {}), lacking
 
@@ -95,9 +98,19 @@ class Result(Mapping[str, Subspace | Head]):
                     raise
         return cls(answers, {n: layers[n] for n in answers if n in layers}, lacking, idle)
 
-    def named(self, columns: Iterable[str], targets: Iterable[str] = ()) -> Result:
+    def named(
+        self, columns: Iterable[str], targets: Iterable[str] = (), vectors: str = ""
+    ) -> Result:
         """The same answers, of these columns."""
-        return Result(self, self.layers, self.lacking, self.idle, columns=columns, targets=targets)
+        return Result(
+            self,
+            self.layers,
+            self.lacking,
+            self.idle,
+            columns=columns,
+            targets=targets,
+            vectors=vectors,
+        )
 
     @property
     def thin(self) -> tuple[str, ...]:
@@ -146,8 +159,8 @@ class Result(Mapping[str, Subspace | Head]):
         streams = {name: _describe(value, name, tensors) for name, value in self.items()}
         fields = {"format": 1, "streams": streams, "layers": self.layers, "lacking": self.lacking}
         # What format 1 can hold stays in it, so that older workers can read a server's results.
-        if self.columns or self.targets:
-            names = {"columns": self.columns, "targets": self.targets}
+        if self.columns or self.targets or self.vectors:
+            names = {"columns": self.columns, "targets": self.targets, "vectors": self.vectors}
             fields |= {"format": FORMAT, "idle": self.idle, **names}
         elif any(map(_needs_format_3, streams.values())):
             fields |= {"format": 3, "idle": self.idle}
@@ -179,7 +192,9 @@ class Result(Mapping[str, Subspace | Head]):
             )
         streams = {key: _rebuild(entry, key, tensors) for key, entry in found["streams"].items()}
         result = cls(streams, found["layers"], found["lacking"], found.get("idle", ()))
-        return result.named(found.get("columns", ()), found.get("targets", ()))
+        return result.named(
+            found.get("columns", ()), found.get("targets", ()), found.get("vectors", "")
+        )
 
 
 def load(path: str | os.PathLike[str]) -> Result:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eigenstream.core.errors import DamagedError, InputError
 from eigenstream.core.heads.result import Head
-from eigenstream.core.heads.targets import Label, united
+from eigenstream.core.heads.targets import Label
 from eigenstream.core.merging import Part, unlike_names
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.store.arrays import safetensors_header
@@ -24,6 +24,7 @@ from eigenstream.store.locations import read_whole, reading
 from eigenstream.store.provenance import Moments, Provenance
 from eigenstream.store.results import ROWS_STREAM, SUMMARY_KEY, Result, checksum
 from eigenstream.store.states import read_state, write_state
+from eigenstream.store.vocabulary import Vocabulary, doubt_between, spelled_alike
 
 FORMAT = 1
 _NAMED = {"columns": "their columns", "targets": "their targets", "names": "their labels' names"}
@@ -41,6 +42,7 @@ class FitSummary:
     columns: tuple[str, ...] = ()  # of the features, where a table names them
     targets: tuple[str, ...] = ()  # of a regressor's outputs or of class codes, likewise
     source: Mapping[str, str] = field(default_factory=dict)  # what made a model's rows, by name
+    vectors: str = ""  # the name of the column or array that held the rows
     fits: int = 1  # that were merged into it
 
     @property
@@ -52,11 +54,10 @@ class FitSummary:
         return max(part.summary.count for part in self.parts.values())
 
     def like(self, other: FitSummary) -> FitSummary:
-        """With its columns and targets in the other's order, and its labels of the other's type."""
-        found = self.with_parts(lambda part: _with_text_labels(part, other._labels))
-        part = found.parts.get(ROWS_STREAM)  # only rows from files have named columns
+        """With its columns and targets in the other's order."""
+        part = self.parts.get(ROWS_STREAM)  # only rows from files have named columns
         if part is None:
-            return found
+            return self
         width, outputs = part.settings.width, getattr(part.settings, "outputs", 0)
         key = "names" if outputs and part.settings.multilabel else "targets"
         own, theirs = getattr(self, key), getattr(other, key)
@@ -64,11 +65,11 @@ class FitSummary:
         columns = [] if self.bases else _places(self.columns, other.columns)
         targets = _places(own, theirs) if outputs else []
         if not (columns or targets):
-            return found
+            return self
         order = [*(columns or range(width)), *(width + place for place in targets)]
         names: dict[str, Any] = {key: theirs} if targets else {}
         names |= {"columns": other.columns} if columns else {}
-        return replace(found, parts={ROWS_STREAM: part.reordered(order)}, **names)
+        return replace(self, parts={ROWS_STREAM: part.reordered(order)}, **names)
 
     def difference(self, other: FitSummary) -> str:
         """Words for what keeps the two from being merged, if anything does."""
@@ -77,28 +78,34 @@ class FitSummary:
         found = [part.difference(other.parts[name]) for name, part in self.parts.items()]
         for key, words in _NAMED.items():
             if how := unlike_names(getattr(self, key), getattr(other, key)):
-                found.append(f"{words}: {how}")
+                found.append(f"{words}: {how}; rename them in one's files, and fit it again")
         return next(filter(None, found), "")
 
     def doubt(self, other: FitSummary) -> str:
         """Words for a difference that is most likely a mistake, but may be meant."""
         if odd := [key for key, value in self.source.items() if other.source.get(key) != value]:
             return odd[0]
-        own, theirs = ({x for x in each._labels if isinstance(x, str)} for each in (self, other))
-        spelt = {label.casefold(): label for label in own - theirs}
-        twins = ((spelt[x.casefold()], x) for x in sorted(theirs - own) if x.casefold() in spelt)
-        return next((f"the case of their labels: {a!r} and {b!r}" for a, b in twins), "")
+        words = doubt_between(self._labels, other._labels)
+        return words and f"how they spell their labels: {words}"
 
     def joined(self, other: FitSummary) -> FitSummary:
         parts = {name: part.joined(other.parts[name]) for name, part in self.parts.items()}
-        named = {key: getattr(self, key) or getattr(other, key) for key in _NAMED}
+        named = {key: getattr(self, key) or getattr(other, key) for key in (*_NAMED, "vectors")}
         provenance, fits = self.provenance + other.provenance, self.fits + other.fits
         return replace(self, parts=parts, provenance=provenance, fits=fits, **named)
 
     @property
-    def _labels(self) -> set[Label]:
-        heads = (part for part in self.parts.values() if part.is_head)
-        return {label for part in heads for label in part.statistics.labels}
+    def _labels(self) -> list[Label]:
+        return list(dict.fromkeys(label for part in self.parts.values() for label in part.labels))
+
+    def _respelled(self, given: Vocabulary) -> FitSummary:
+        if len(set(given.labels)) < len(given.labels):
+            raise InputError(
+                f"{given.source} has two classes that would become one; spell each one way in its "
+                "files, and fit it again"
+            )
+        spelling = dict(zip(self._labels, given.labels, strict=True))
+        return replace(self.with_parts(lambda part: part.respelled(spelling)), targets=given.names)
 
     def with_parts(self, change: Callable[[Part], Part]) -> FitSummary:
         return replace(self, parts={name: change(part) for name, part in self.parts.items()})
@@ -106,7 +113,7 @@ class FitSummary:
     def result(self) -> Result:
         solvers = {name: part.solver(name) for name, part in self.parts.items()}
         result = completed(Result.solved(solvers, self.layers), self.bases, self.names)
-        return result.named(self.columns, self.targets)
+        return result.named(self.columns, self.targets, self.vectors)
 
     def save(self, path: Path, before: Revision | None) -> None:
         """`before` is what was there when it was judged safe to replace."""
@@ -129,6 +136,7 @@ class FitSummary:
             "fits": self.fits,
             "bases": torch.frombuffer(bases, dtype=torch.uint8),
             "source": dict(self.source),
+            **({"vectors": self.vectors} if self.vectors else {}),
             **{key: getattr(self, key) for key in _NAMED},
         }
         tensors: dict[str, Tensor] = {}
@@ -164,8 +172,17 @@ class FitSummary:
             Provenance(frozenset(stored["marks"].tolist()), fits),
             layers,
             {stream: bases.subspace(stream) for stream in bases},
+            vectors=stored.get("vectors", ""),
             **{key: stored[key] for key in (*_NAMED, "source", "fits")},
         )
+
+
+def with_labels_alike(given: Sequence[tuple[object, FitSummary]]) -> list[FitSummary]:
+    """Summaries, each after its name, with their classes as one fit would spell them."""
+    if not all(each._labels for _, each in given):
+        return [each for _, each in given]
+    alike = spelled_alike([Vocabulary(name, each._labels, each.targets) for name, each in given])
+    return [each._respelled(own) for (_, each), own in zip(given, alike, strict=True)]
 
 
 def of_fit(
@@ -204,16 +221,6 @@ def _places(own: Sequence[Label], wanted: Sequence[Label]) -> list[int]:
     places = {name: place for place, name in enumerate(own)}
     shuffled = own != wanted and len(places) == len(own) == len(wanted)
     return [places[name] for name in wanted] if shuffled and places.keys() == set(wanted) else []
-
-
-def _with_text_labels(part: Part, others: Collection[Label]) -> Part:
-    """Labels that are all digits are read as numbers, and are text once a word joins them."""
-    spelt = tuple(map(str, part.statistics.labels)) if part.is_head else ()
-    if not any(label in others for label in spelt):
-        return part
-    return replace(
-        part, statistics=replace(part.statistics, labels=spelt).relabelled(united(spelt))
-    )
 
 
 def _packed(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:

@@ -315,7 +315,9 @@ def test_evaluate_finds_each_output_by_its_name(task):
         error = found["rmse"] ** 2 if task == "regress" else 1 - found["accuracy"]
         assert error == pytest.approx(np.mean(right**2))
     table.rename(columns={"big": "Big"}).to_csv("y.csv", index=False)
-    call("evaluate", "head", "x.npy", "--targets", "y.csv").refused("only one has 'Big', 'big'")
+    call("evaluate", "head", "x.npy", "--targets", "y.csv").refused(
+        "one has 'Big', and the other 'big'"
+    )
 
 
 def test_evaluate_and_a_basis_find_each_feature_by_its_name():
@@ -383,7 +385,8 @@ def test_class_labels_are_matched_by_their_names():
     with_class_label("train.parquet", train, ["cat", "dog", "été"])
     with_class_label("test.parquet", test, ["dog", "été"])
     fit("train.parquet --target-column label").refused("row 3 has no label")
-    fit("train.parquet test.parquet --target-column label").refused("numbers its classes")
+    both = "train.parquet test.parquet --target-column label --task regress"
+    fit(both).refused("numbers its classes")
     accuracy = RidgeClassifier(3).fit(ROWS[~GAPS], NUMBERS[~GAPS]).score
     scoring = "evaluate", "head", "test.parquet", "--target-column", "label", "--json"
     text("y.txt", np.where(GAPS, "NA", WORDS))
@@ -415,6 +418,8 @@ def test_files_that_hold_no_labels():
     np.save("y.npy", np.zeros((120, 0)))
     fit("x.npy --targets y.npy").refused("y.npy has no value in a row")
     torch.save(WORDS.tolist(), "y.pt")
+    fits("x.npy --targets y.pt")
+    torch.save({"note": "none yet"}, "y.pt")
     fit("x.npy --targets y.pt").refused("y.pt holds no array")
     pd.DataFrame({"y": VALUES}).to_csv("y.csv", sep=";", decimal=",", index=False)
     fit("x.npy --targets y.csv").refused("decimal")
@@ -568,6 +573,70 @@ def test_any_shared_column_may_show_disorder():
     fit(f"x.npy {flags} --sample-weight w.parquet --weight-column w").refused(
         "w.parquet is not in the order of y.csv"
     )
+
+
+DAYS, FILES = pd.date_range("2026", periods=120), [f"img{n}.jpg" for n in IDS]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (FILES, ["other", *FILES[1:]]),
+        ([f"data/{name}" for name in FILES], FILES),
+        (DAYS, DAYS.strftime("%m/%d/%Y")),
+        ((VALUES - VALUES.mean()) / VALUES.std(), VALUES.round(1)),
+        (NUMBERS == 1, np.where(NUMBERS == 1, 1, 0)),
+        (WORDS, np.where(GAPS, "cat", np.char.upper(WORDS))),
+    ],
+)
+def test_a_shared_column_shows_disorder_however_it_is_spelled(ours, theirs):
+    FRAME[["v"]].assign(about=ours, origin="a").to_parquet("x.parquet")
+    labels = FRAME[["label"]].assign(About=theirs, origin="b")
+    labels.to_csv("y.csv", index=False)
+    fits(flags := "x.parquet --targets y.csv --target-column label")
+    labels.iloc[ORDER].to_csv("y.csv", index=False)
+    fit(flags).refused("not in the order of x.parquet: 'About' .* --id-column about=About")
+
+
+def test_ids_that_agree_outweigh_a_column_that_does_not():
+    FRAME[["v", "id"]].assign(score=VALUES).to_parquet("x.parquet")
+    FRAME[["label", "id"]].assign(score=WEIGHTS).to_csv("y.csv", index=False)
+    fits("x.parquet --targets y.csv --target-column label")
+
+
+def test_an_index_that_only_counts_the_labels_pairs_them():
+    FRAME[["v"]].set_axis(ORDER).to_parquet("x.parquet")
+    pd.DataFrame({"label": WORDS[np.argsort(ORDER)]}).to_parquet("y.parquet")
+    flags, key = "x.parquet --targets y.parquet", "--id-column __index_level_0__"
+    fit(flags).refused(f"not in the order .* {key} to")
+    fits(f"{flags} {key}")
+    FRAME[["v"]].set_axis(3 * ORDER).to_parquet("x.parquet")  # a sample, whose labels were reset
+    FRAME[["label"]].to_parquet("y.parquet")
+    fits(flags)
+
+
+def test_ids_in_lists_and_objects_are_not_passed_over():
+    FRAME[["label"]].assign(name=FILES).iloc[ORDER].to_csv("y.csv", index=False)
+    lists = {"name": FILES, "n": NUMBERS.tolist(), "value": VALUES.tolist()}
+    torch.save({"v": torch.tensor(ROWS), **lists}, "x.pt")
+    np.savez("x.npz", v=ROWS, name=np.array(FILES, object))
+    flags = "--targets y.csv --target-column label"
+    fit(f"x.pt {flags}").refused("not in the order .* --id-column name")
+    fit(f"x.npz {flags}").refused("'name' may show .* Python objects")
+    fits(f"x.pt {flags} --id-column name")
+    fits("x.pt --target-column n", NUMBERS)
+    fits("x.pt --target-column value", VALUES)
+
+
+def test_the_closing_line_names_a_numbered_column_and_text_that_is_left_out():
+    np.savetxt("x.csv", np.c_[ROWS, VALUES], delimiter=",")
+    assert "from column '5' beside" in fits("x.csv --target-column 5", VALUES)
+    frame = pd.DataFrame(ROWS, columns=list("abcde")).assign(zip=IDS.astype(str), t=VALUES)
+    frame.to_parquet("x.parquet")
+    flags = "x.parquet --column * --target-column t"
+    assert "without 'zip'" in fits(flags, VALUES)
+    frame.astype({"c": str}).to_parquet("x.parquet")
+    fit(flags).refused("column 'c' holds numbers as text")
 
 
 @pytest.mark.parametrize("first", [0, 1])

@@ -200,7 +200,7 @@ def test_columns_are_merged_by_name(count, method):
     call("fit", *table(2, MONTHS[2], range(23), cost=MONTHS[2][:, 23]), *flags).succeeded()
     summarise(3, MONTHS[3], *flags).succeeded()
     refusal = call("merge", "3.sum", "0.sum", "2.sum", "--out", "merged")
-    refusal.refused("their columns: only one has 'c_x', 'cost'")
+    refusal.refused("their columns: one has 'c_x', and the other 'cost'; rename")
 
 
 @pytest.mark.parametrize("balanced", [False, True])
@@ -226,7 +226,9 @@ def test_targets_are_merged_by_name():
     np.testing.assert_allclose(merged("*.sum", "--ridge", 2)[0].weight, weight, rtol=0, atol=1e-9)
     assert es.load("merged").targets == ("price", "age")
     fit(2, "price"), fit(3, "age")
-    call("merge", "2.sum", "3.sum", "--out", "merged").refused("their targets: only one has")
+    call("merge", "2.sum", "3.sum", "--out", "merged").refused(
+        "their targets: one has 'price', and"
+    )
 
 
 def test_sites_must_name_their_columns_alike(served):
@@ -332,7 +334,11 @@ def test_unlike_summaries_are_refused_by_name():
         ("pca", "kind", (rows, (), labels)),
         ("head", "ridge: auto and 2; choose", (rows, ("--ridge", 2), labels)),
         ("head", "their task: classify and regress; .*--task", (rows, (), rows[:, 0])),
-        ("head", "their labels: one has text", (rows, (), np.arange(len(rows)) % 2)),
+        (
+            "head",
+            "how they spell their labels: .* one has text",
+            (rows, (), np.arange(len(rows)) % 2),
+        ),
         ("head", "class weights", (rows, ("--class-weight", "b=2"), labels)),
     ]:
         summarise("other", given, *flags, targets=targets).succeeded()

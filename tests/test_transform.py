@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -202,3 +203,44 @@ def test_a_stored_result_keeps_its_names():
     )
     assert call("transform", stored, "t.parquet", "--out", "out.npy").code == 0
     np.testing.assert_allclose(np.load("out.npy"), [[205, 29]], 1e-4)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "npz"])
+def test_a_result_knows_its_vectors_name(suffix):
+    def save(stem, **arrays):
+        if suffix == "npz":
+            np.savez(stem, **arrays)
+        else:
+            pd.DataFrame({k: list(v) for k, v in arrays.items()}).to_parquet(f"{stem}.parquet")
+        return f"{stem}.{suffix}"
+
+    both, other = save("a", body=ROWS[::-1] + 1, title=ROWS), save("b", body=2 * ROWS)
+    call(
+        "fit", both, "--column", "title", "--rank", 3, "--summary", "a.sum", "--out", "a"
+    ).succeeded()
+    call("fit", other, "--rank", 3, "--summary", "b.sum").succeeded()
+    assert "warning" not in call("transform", "a", both, "--out", "out.npy").succeeded().err
+    np.testing.assert_allclose(abs(np.load("out.npy")), abs(CODES), atol=1e-3)
+    said = call("merge", "a.sum", "b.sum", "--out", "merged").succeeded().err
+    assert "warning: b.sum is of the vectors 'body'" in said
+    command = "transform", "merged", other, "--out", "out.npy"
+    assert "warning: the result was fitted on 'title'" in call(*command).succeeded().err
+    assert "warning" not in call(*command, "--column", "body").succeeded().err
+
+
+def test_only_earlier_output_is_replaced():
+    FRAME.to_parquet("rows.parquet")
+    FRAME.to_parquet("pandas.parquet")
+    pq.write_table(pa.table({"v": list(ROWS)}), "arrow.parquet")
+    np.save("vectors.npy", ROWS), np.save("labels.npy", np.arange(210))
+    for name in ("pandas.parquet", "arrow.parquet", "vectors.npy", "labels.npy"):
+        before = Path(name).read_bytes()
+        call("transform", "basis", "rows.parquet", "--out", name).refused(f"{name} holds data")
+        assert Path(name).read_bytes() == before
+    # As output was before it had a mark.
+    pq.write_table(pa.table({"v": list(CODES)}), "out.parquet", use_dictionary=False)
+    np.save("out.npy", CODES[:, :2])
+    for _ in range(2):
+        transformed("rows.parquet")
+        call("transform", "basis", "rows.parquet", "--out", "out.npy").succeeded()
+        np.testing.assert_allclose(np.load("out.npy"), CODES, atol=1e-4)

@@ -18,6 +18,7 @@ from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.subspace.result import Subspace
 
 CONVERGED = 1e-6  # the shortfall below which probabilities are within about 0.01 of their limit
+NO_SCALE = "this head has no record of its scores' scale, which a merge of summaries cannot find"
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +90,13 @@ class Head:
 
     def logits(self, scores: Tensor) -> Tensor:
         """Their softmax gives the probabilities or, for a multi-label head, each one's sigmoid."""
+        if self.logit_scale is None and not self.labels:
+            raise InputError("this head is a regressor, so it gives no probabilities")
         if self.logit_scale is None:
-            cause = "has no record of its scores' scale" if self.labels else "is a regressor"
-            raise InputError(f"this head {cause}, so it gives no probabilities")
+            raise InputError(
+                f"{NO_SCALE}, so it gives no probabilities; fit it on all the rows at once, or "
+                "calibrate its scores (transform --scores) on labelled rows"
+            )
         return scores * self.logit_scale
 
     def probabilities(self, scores: Tensor) -> Tensor:

@@ -107,6 +107,11 @@ def dimensions(files: Sequence[RowFile]) -> tuple[str, ...]:
     return next((file.dimensions for file in files if file.dimensions), ())
 
 
+def vector_name(files: Sequence[RowFile]) -> str:
+    """That of the column or array of the rows, in the first file that names one."""
+    return next((file.vector_name for file in files if file.vector_name), "")
+
+
 def describe(files: Sequence[RowFile]) -> str:
     """What was read, such as "3 Parquet files, column 'embedding'"."""
     names = list(dict.fromkeys(_format(file.path).name for file in files))

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from eigenstream.core.errors import InputError
 from eigenstream.store.arrays import tensor_of
 from eigenstream.store.formats.base import (
+    PickledError,
     RowFile,
     Selection,
     SequentialFile,
@@ -113,6 +114,8 @@ class ArrayTable(Table):
             found = [name for name in names if name in patterns]
             found = found or [n for n in names if any(fnmatchcase(n, p) for p in patterns)]
             problem = f"no {noun} of vectors named {patterns[0]!r}"
+        elif selection.vectors in names:
+            return selection.vectors
         else:
             kinds = {name: self.arrays[name].dtype.kind for name in names}
             found = [n for n, k in kinds.items() if k == "f" or not is_about_rows(n)]
@@ -128,7 +131,7 @@ class ArrayTable(Table):
 
     def _plain(self, name: str) -> Array:
         if self.arrays[name].dtype.hasobject:
-            raise InputError(
+            raise PickledError(
                 f"{self.path} is not a {self.path.suffix} file of numbers or text: it holds Python "
                 "objects, which are never unpickled; save it after astype(str), or np.stack"
             )

@@ -46,6 +46,10 @@ class DoubtError(InputError):
     """A CSV file can be read in two ways, and a `Spelling` would settle which."""
 
 
+class PickledError(InputError):
+    """An array holds Python objects, which are never loaded."""
+
+
 class HeaderDoubtError(DoubtError):
     """Its first line may be a header or a row."""
 
@@ -61,6 +65,7 @@ class Selection:
     fill_absent: bool = False  # whether a chunk that was never written holds its fill value
     spelling: Spelling = field(default_factory=Spelling)
     fitted: tuple[str, ...] = ()  # a result's columns, which a table of named ones must have
+    vectors: str = ""  # a result's column or array of vectors, which is read if it is there
 
     @property
     def patterns(self) -> tuple[str, ...]:
@@ -91,6 +96,11 @@ class RowFile(ABC):
     def dimensions(self) -> tuple[str, ...]:
         """The name of each, where a table has a named column a dimension."""
         return ()
+
+    @property
+    def vector_name(self) -> str:
+        """That of the one column or array that holds the rows, if it has one."""
+        return self.part[0] if self.part else ""
 
     @property
     def seekable(self) -> bool:
@@ -143,6 +153,7 @@ class Table(ABC):
     selection = Selection()  # that it was opened under
     textual = False  # whether every cell is text, whatever it spells
     headed = True  # whether the file names its columns; if not, they are "0", "1" and so on
+    implied: Sequence[str] = ()  # an index that only counts the rows, and is read only by name
 
     def __init__(self, source: Source, stored: Sequence[str]) -> None:
         self.path, self.stored = source.path, list(stored)
@@ -154,6 +165,9 @@ class Table(ABC):
     @property
     def names(self) -> Sequence[str]:
         return [*self.stored, *self.partitions]
+
+    def has(self, name: str) -> bool:
+        return name in self.names or name in self.implied
 
     def class_names(self, name: str) -> tuple[str, ...]:
         """What a column's integers stand for, where the file says."""
@@ -199,7 +213,7 @@ class Table(ABC):
     def _values(self, name: str, start: int) -> Iterator[Values]: ...
 
     def _known(self, name: str) -> str:
-        if name not in self.stored:
+        if name not in self.stored and name not in self.implied:
             raise InputError(f"{self.path} has no column {name!r}, only {some(self.names)}")
         return name
 

@@ -104,12 +104,16 @@ def matching(
 
 
 def left_out(kinds: Mapping[str, Kind], read: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """The columns of numbers that only their names kept from being read."""
+    """The columns of numbers that only their names kept out, and the text that a glob matched."""
+
+    def is_notable(name: str) -> bool:
+        if is_about_rows(name):
+            return kinds[name] is Kind.NUMBERS and not is_unnamed(name)
+        return kinds[name] is Kind.OTHER and bool(patterns)
+
     spared = kinds.keys() - read
-    named = [n for n in kinds if n in spared and kinds[n] is Kind.NUMBERS and is_about_rows(n)]
-    return [
-        n for n in named if not is_unnamed(n) and any(fnmatchcase(n, p) for p in patterns or "*")
-    ]
+    notable = [name for name in kinds if name in spared and is_notable(name)]
+    return [name for name in notable if any(fnmatchcase(name, p) for p in patterns or "*")]
 
 
 def _is_feature(name: str, is_whole: Callable[[str], bool]) -> bool:

@@ -33,6 +33,7 @@ from eigenstream.store.formats.base import (
 )
 from eigenstream.store.formats.columns import LISTS, Kind, as_fitted, evident, left_out, matching
 from eigenstream.store.formats.limits import check_width
+from eigenstream.store.labels import MISSING, number_in
 
 UNNAMED_INDEX = "__index_level_0__"  # as pandas stores one
 
@@ -55,6 +56,7 @@ class BatchTable(Table):
             if len(span := range(entry["start"], entry["stop"], entry["step"])) == length
         }
         telling = [name for name, span in self.ranges.items() if _tells(name, span)]
+        self.implied = [name for name in self.ranges if name not in (*telling, *schema.names)]
         super().__init__(source, [*schema.names, *telling])
 
     @property
@@ -108,6 +110,7 @@ class BatchTable(Table):
         many = f"{width:,} columns, {names[0]!r} to {names[-1]!r}"
         rows.description = many if len(names) > 1 else f"column {names[0]!r}"
         if wide and (out := left_out(kinds, names, selection.patterns)):
+            self._refuse_spelled_numbers([name for name in out if kinds[name] is Kind.OTHER])
             rows.description += f", without {listed(out)}"
         if not width and not selection.skip_missing:
             next(rows.blocks(0))  # which names the first row with no vector
@@ -117,6 +120,8 @@ class BatchTable(Table):
         fitted = selection.fitted
         if selection.patterns or (fitted and kinds.keys() >= set(fitted)):
             names = matching(self.path, kinds, selection.patterns or fitted, self._is_whole)
+        elif kinds.get(selection.vectors) in LISTS:
+            names = [selection.vectors]
         else:
             try:
                 names = evident(self.path, kinds, self._width_of, self._is_whole)
@@ -127,6 +132,19 @@ class BatchTable(Table):
         if fitted and kinds[names[0]] is Kind.NUMBERS and self.are_names(names):
             return as_fitted(self.path, names, fitted)
         return names
+
+    def _refuse_spelled_numbers(self, names: Sequence[str]) -> None:
+        """Whole numbers in text may be codes, such as postal ones, but fractions are features."""
+        for name in () if self.textual else names:  # CSV's kinds are already by their cells
+            if self.schema.field(name).type not in (pa.string(), pa.large_string()):
+                continue
+            cells = self.head(name).slice(0, 64).drop_null().to_pylist()
+            numbers = [number_in(cell) for cell in cells if cell.strip() not in MISSING]
+            if None not in numbers and any(isinstance(number, float) for number in numbers):
+                raise InputError(
+                    f"{self.path}: column {name!r} holds numbers as text; save them as numbers, "
+                    "or give --column only the others"
+                )
 
     def are_names(self, names: Sequence[str]) -> bool:
         """Whether they say more than where their columns stand."""
@@ -234,6 +252,10 @@ class TableRows(SequentialFile):
     @property
     def dimensions(self) -> tuple[str, ...]:
         return self.part if self.wide and self.table.are_names(self.part) else ()
+
+    @property
+    def vector_name(self) -> str:
+        return "" if self.wide or not self.table.are_names(self.part) else self.part[0]
 
     def blocks(self, start: int) -> Iterator[NDArray[Any]]:
         return (rows for _, rows, _ in self.beside((), start))

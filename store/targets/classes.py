@@ -1,40 +1,62 @@
 """What the distinct values in a file of labels mean: which classes, if they are classes at all."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.settings import MAX_OUTPUTS
 from eigenstream.core.heads.targets import Label
-from eigenstream.store.labels import TRUTHS, brief, lookalikes, number_in
+from eigenstream.store.labels import brief, number_in, whole_in
 from eigenstream.store.targets.columns import Series
-from eigenstream.store.targets.values import NotClassesError, Spelling, hint_for
+from eigenstream.store.targets.values import Codes, Form, NotClassesError, Spelling, hint_for
+from eigenstream.store.vocabulary import Vocabulary, doubt_between, lookalikes, spelled_alike, twins
 
-_PADDED = re.compile(r"[-+]?0[0-9]+")  # such as 007, which is a name
-_POINTED = re.compile(r"(-?[0-9]+)\.0*")
 _INDEXED = re.compile(r'"?[0-9]+"?[,;\t ].*')
+_COMPARED = 64
 _ENOUGH = 20  # rows, for a class a row to be no accident
 
 
-def labels_of(spellings: Sequence[Spelling], series: Series) -> list[Label]:
-    """Whole numbers in text are integers. Among words, 1 and 1.0 are still one label."""
-    if not any(isinstance(value, str) for value in spellings):
+def labels_of(codes: Codes, used: Collection[int], series: Series) -> tuple[list[int], Vocabulary]:
+    """The codes that are used, in some order, and the label of each."""
+    order, given = list[int](), list[Vocabulary]()
+    for form, every in codes.by_form().items():
+        if own := [code for code in every if code in used]:
+            labels = _read([codes.spellings[code] for code in own], form)
+            given.append(Vocabulary(series.columns[codes.files[own[0]]].path, labels, form.classes))
+            order += own
+    alike = spelled_alike(given)
+    labels = [label for each in alike for label in each.labels]
+    return order, Vocabulary(series.path, labels, alike[0].names)
+
+
+def _read(spellings: Sequence[Spelling], form: Form) -> list[Label]:
+    """In a text file, whole numbers are integers unless there are words among them."""
+    if not form.text:
         return [int(value) for value in spellings]
-    if series.classes:
-        raise InputError(
-            f"the labels from {series.path} on are a ClassLabel's codes in some files, and text "
-            "in others; save them all alike"
-        )
-    words = [value if isinstance(value, str) else str(int(value)) for value in spellings]
-    words = words if series.typed else [word.strip() for word in words]
-    if not all(isinstance(value, str) for value in spellings):  # some file has typed booleans
-        words = [str(TRUTHS.get(word, word)) for word in words]
-    wholes = [whole for word in words if (whole := _whole(word)) is not None]
-    if len(wholes) == len(words) and not series.typed:
-        return [*wholes]
-    plain = ((_POINTED.fullmatch(word), word) for word in words)
-    every = set(words)
-    return [found[1] if found and found[1] in every else word for found, word in plain]
+    words = [str(value) if form.typed else str(value).strip() for value in spellings]
+    wholes = [whole for word in words if (whole := whole_in(word)) is not None]
+    return [*wholes] if len(wholes) == len(words) and not form.typed else [*words]
+
+
+def check_files_agree(codes: Codes, labels: Mapping[int, Label], series: Series) -> None:
+    """Refuse files that would not be merged, as those of each form would be fitted apart.
+
+    Each of the first few files that bring new labels is compared with those before it, too.
+    """
+    forms = [[code for code in own if code in labels] for own in codes.by_form().values()]
+    files = sorted({codes.files[code] for code in labels})[:_COMPARED]
+    firsts = [[code for code in labels if codes.files[code] == file] for file in files]
+    for groups, whole in ((forms, True), (firsts, False)):
+        seen = set[Label]()
+        for group in filter(None, groups):
+            own = {labels[code] for code in group}
+            if words := (doubt_between if whole else twins)(seen, own):
+                raise InputError(
+                    f"{series.path} and {series.columns[codes.files[group[0]]].path} may spell "
+                    f"one class two ways: {words}; spell them alike, or pass --task classify if "
+                    "they are two classes"
+                )
+            seen |= own
 
 
 def check_inferred(
@@ -75,12 +97,6 @@ def refuse_indexed(labels: Sequence[Label], rows: int, series: Series) -> None:
             f"{series.path} has a number before each label, as in {brief(labels[0])}; "
             "save it without that index, or name it .csv and pass --target-column"
         )
-
-
-def _whole(word: str) -> int | None:
-    number = None if _PADDED.fullmatch(word) else number_in(word)
-    limit = 2**63 if word.lstrip("+-").isdigit() else 2**53
-    return number if isinstance(number, int) and abs(number) < limit else None
 
 
 def _check_whole_floats(values: Sequence[int], series: Series, *, many: bool) -> None:

@@ -14,7 +14,7 @@ from eigenstream.core.checks import listed
 from eigenstream.core.errors import InputError
 from eigenstream.store.formats.base import Source, Table, Values, some
 from eigenstream.store.formats.columns import is_id, is_unnamed
-from eigenstream.store.labels import NO_CLASS, one_numbering
+from eigenstream.store.labels import NO_CLASS
 from eigenstream.store.targets.spool import BATCH
 
 AS_FLAGS = "save lists of names as 0/1 flags, as scikit-learn's MultiLabelBinarizer gives them"
@@ -47,6 +47,7 @@ class Column:
     doubt: str = ""  # what may explain a count that does not fit
     table: Table | None = None
     classes: tuple[str, ...] = ()  # the name of each code, where the file gives them
+    picked: tuple[str, ...] = ()  # the table's columns, even if they are only numbered
 
     @property
     def count(self) -> int:
@@ -60,7 +61,6 @@ class Series:
         self.columns, self.path = columns, columns[0].path
         self._starts = [0, *accumulate(column.count for column in columns)]
         self.typed = all(column.typed for column in columns)
-        self.classes = one_numbering({column.path: column.classes for column in columns})
         for column in columns:
             if column.names != (names := columns[0].names) and len(names + column.names) > 2:
                 raise InputError(
@@ -81,8 +81,11 @@ class Series:
             if place != stop:
                 raise InputError(f"{column.path} changed while it was being read")
 
+    def file_of(self, place: int) -> int:
+        return min(bisect_right(self._starts, place), len(self.columns)) - 1
+
     def where(self, place: int) -> str:
-        file = min(bisect_right(self._starts, place), len(self.columns)) - 1
+        file = self.file_of(place)
         column, row = self.columns[file], place - self._starts[file]
         line = f" (line {column.first_line + row})" if column.first_line else ""
         return f"{column.path}: row {row}{line}"
@@ -95,7 +98,7 @@ def chosen(table: Table, request: Request) -> tuple[str, ...]:
     offer = f"pass --{request.noun}-column with one of {some(table.names)}"
     if table.textual and table.headed:
         offer += " (or its number from 0, if the file has no header)"
-    if lacking := [name for name in request.names if name not in table.names]:
+    if lacking := [name for name in request.names if not table.has(name)]:
         raise InputError(f"{table.path} has no column {lacking[0]!r}; {offer}")
     fitted = request.fitted
     if fitted and set(fitted) == set(request.names or fitted) <= set(table.names):
@@ -139,6 +142,7 @@ def readings(table: Table, request: Request) -> list[Column]:
             doubt=doubt if table.textual else "",
             table=table,
             classes=classes,
+            picked=names,
         )
         for width, leading in reversed(shapes.items())
     ]

@@ -49,7 +49,7 @@ class Paired:
 
     def __str__(self) -> str:
         first, more = self.series.columns[0], len(self.series.columns) - 1
-        named = f"column{'s' * (len(first.names) > 1)} {listed(first.names, 3)}"
+        named = f"column{'s' * (len(first.picked) > 1)} {listed(first.picked or first.names, 3)}"
         if self.beside:
             return f"{named} beside the rows"
         files = f"{first.path} and {more:,} more" if more else str(first.path)
@@ -75,7 +75,7 @@ class Rows:
         return self._by_id(request) if self.id_columns else self._by_place(request)
 
     def has(self, name: str) -> bool:
-        return any(name in file.table.names for file in self.dataset.files)
+        return any(file.table.has(name) for file in self.dataset.files)
 
     def _beside(self, request: Request) -> Series:
         def column(file: RowFile) -> Column:
@@ -88,7 +88,7 @@ class Rows:
 
         def keyed(source: Source) -> list[Column]:
             tables = _tables(source, (*request.names, *theirs), self.selection)
-            if lacking := [name for name in theirs if not tables or name not in tables[0].names]:
+            if lacking := [name for name in theirs if not (tables and tables[0].has(name))]:
                 raise InputError(f"{source.path} has no column {lacking[0]!r} of ids")
             key = [columns.readings(tables[0], Request("id", names=(n,)))[-1] for n in theirs]
             if any(column.count != key[0].count for column in key):
@@ -131,7 +131,8 @@ class Rows:
 
     def _telling(self, way: Sequence[Column]) -> list[Table]:
         """Their tables, if each has a column that might show its order."""
-        tables = [column.table for column in way if column.table and len(column.table.names) > 1]
+        tables = [column.table for column in way if column.table]
+        tables = [table for table in tables if len(table.names) + len(table.implied) > 1]
         return tables if len(tables) == len(way) and not self.unchecked else []
 
     def _readings(self, source: Source, request: Request) -> list[Column]:

@@ -17,11 +17,17 @@ from eigenstream.core.heads.settings import MAX_OUTPUTS
 from eigenstream.core.heads.targets import Classes, Label, Targets
 from eigenstream.core.weights import checked_weights
 from eigenstream.store.dataset import Dataset, Piece
-from eigenstream.store.labels import MISSING, Spellings, is_ignored
-from eigenstream.store.targets.classes import check_inferred, labels_of, refuse_indexed
+from eigenstream.store.labels import MISSING, is_ignored
+from eigenstream.store.targets.classes import (
+    check_files_agree,
+    check_inferred,
+    labels_of,
+    refuse_indexed,
+)
 from eigenstream.store.targets.pairing import Paired
 from eigenstream.store.targets.spool import Spool
 from eigenstream.store.targets.values import NULL, Codes, NotClassesError, numbers
+from eigenstream.store.vocabulary import Vocabulary, among, one_numbering, twins
 
 _PIECE_VALUES = 1 << 22
 
@@ -115,6 +121,7 @@ class _Survey:
 
     def numbers(self) -> RowTargets:
         flags, series = self._reading.task == "multi-label", self._targets.series
+        one_numbering({column.path: column.classes for column in series.columns})
         meant = "a flag of 0 or 1" if flags else "a finite number"
         if self._reading.task == "auto":
             meant += " (if these are labels, pass --task classify)"
@@ -133,19 +140,21 @@ class _Survey:
         codes = Codes(series, may_regress=reading.task == "auto" and reading.may_regress)
         values = self._targets.in_row_order(codes.spool, NULL)
         rows, weight = self._tally(values, codes)
-        used = [code for code in np.flatnonzero(rows) if not is_ignored(codes.spellings[code])]
+        used = [
+            code for code in np.flatnonzero(rows).tolist() if not is_ignored(codes.spellings[code])
+        ]
         self._refuse_none(counted := int(rows[used].sum()))
-        spellings = [codes.spellings[code] for code in used]
-        found = labels_of(spellings, series)
+        used, vocabulary = labels_of(codes, set(used), series)
+        found = vocabulary.labels
         refuse_indexed(found, counted, series)
         if reading.task == "auto":
             sizes = Counter[Label]()
             for label, size in zip(found, rows[used].tolist(), strict=True):
                 sizes[label] += size
             check_inferred(sizes, series, floats=codes.floats, may_regress=reading.may_regress)
+            check_files_agree(codes, dict(zip(used, found, strict=True)), series)
         if reading.known:
-            known = Spellings(reading.known, reading.names)
-            found = [known.label_of(label, series.classes) for label in found]
+            found = self._as_known(vocabulary)
         labels = (*reading.known, *sorted(set(found) - set(reading.known), key=_in_order))
         if not reading.known:
             at_most(f"the number of classes in {self._path}", len(labels), MAX_OUTPUTS)
@@ -156,7 +165,7 @@ class _Survey:
         return RowTargets(
             values,
             self._weights,
-            series.classes,
+            vocabulary.names,
             counted=counted,
             missing=self._missing,
             labels=labels,
@@ -164,6 +173,18 @@ class _Survey:
             class_rows=class_rows,
             class_weight=class_weight,
         )
+
+    def _as_known(self, given: Vocabulary) -> list[Label]:
+        reading = self._reading
+        found = among(Vocabulary("the head", reading.known, reading.names), given)
+        spelling = dict[Label, Label](enumerate(reading.names))
+        known, own = ({spelling.get(x, x) for x in each} for each in (reading.known, found))
+        if words := twins(known, own - (reading.kept - known)):
+            raise InputError(
+                f"the head and {self._path} may spell one class two ways: {words}; spell them "
+                "alike, or pass the second to --keep-label if it is another class"
+            )
+        return found
 
     def _tally(self, values: Spool, codes: Codes) -> tuple[NDArray[Any], NDArray[Any]]:
         """The rows and the weight of each code, and last of `NULL`."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,14 @@ _NUMBERS = re.compile(r"[-+]?[0-9.]+(e[-+]?[0-9]+)?([,; \t]+[-+]?[0-9.]+(e[-+]?[
 Spelling = int | float | str
 
 
+class Form(NamedTuple):
+    """How a file holds its labels. A value means one thing only in files of one form."""
+
+    text: bool
+    typed: bool
+    classes: tuple[str, ...]
+
+
 class NotClassesError(InputError):
     """The values can only be regression targets, if anything."""
 
@@ -30,10 +38,14 @@ class Codes:
 
     def __init__(self, series: Series, *, may_regress: bool) -> None:
         self._series, self._may_regress = series, may_regress
-        self._codes: dict[Spelling, int] = {}
+        self._codes: dict[Form, dict[Spelling, int]] = {}
+        self.spellings: list[Spelling] = []
+        self.files: list[int] = []  # the first that has each
         self.floats = False  # whether any number was saved or spelled as one
         self.spool = Spool((self._coded(*each) for each in series), np.int32)
-        self.spellings = list(self._codes)
+
+    def by_form(self) -> dict[Form, list[int]]:
+        return {form: list(known.values()) for form, known in self._codes.items()}
 
     def _coded(self, place: int, batch: Values) -> NDArray[Any]:
         series, kind = self._series, batch.dtype.kind
@@ -44,12 +56,16 @@ class Codes:
         self.floats |= kind == "f"
         present = ~np.ma.getmaskarray(batch) & (batch.data == batch.data)
         values = batch.data[present].tolist()
+        column = series.columns[file := series.file_of(place)]
+        known = self._codes.setdefault(Form(kind in "UO", column.typed, column.classes), {})
         for value in dict.fromkeys(values):
-            if value not in self._codes:
+            if value not in known:
                 self._check(value)
-                self._codes[value] = len(self._codes)
+                known[value] = len(self.spellings)
+                self.spellings.append(value)
+                self.files.append(file)
         codes = np.full(batch.shape, NULL)
-        codes[present] = list(map(self._codes.__getitem__, values))
+        codes[present] = list(map(known.__getitem__, values))
         return codes
 
     def _check(self, value: Spelling) -> None:
@@ -61,7 +77,7 @@ class Codes:
             self.floats |= spelled and number_in(value) is not None and not plain
         if isinstance(number, float) and not number.is_integer():
             raise NotClassesError(_needs_labels(series, "regress"))
-        if len(self._codes) == MOST_CODES:
+        if len(self.spellings) == MOST_CODES:
             raise (NotClassesError if self.floats else InputError)(
                 f"{series.path} has over {MOST_CODES:,} distinct labels; "
                 "pass --task regress, or --target-column with the column of the classes"
