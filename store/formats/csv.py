@@ -2,7 +2,9 @@
 
 import gzip
 import re
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +26,7 @@ from eigenstream.store.formats.tabular import BatchTable
 from eigenstream.store.locations import cut_short, expect, reading
 from eigenstream.store.text import CODECS, MAX_RECORD
 
+_KIND = "a CSV file"
 _BLOCK = 1 << 23
 _SAMPLE, _SAMPLE_LINES = 1 << 14, 12  # bytes and lines at least, from which the dialect is told
 _TOTAL = re.compile(rb'"?((?:Grand )?Totals?|TOTALS?|Sum|SUM)"?[,;|\t]')
@@ -66,24 +69,33 @@ class CsvTable(BatchTable):
     @cached_property
     def _blocks(self) -> list[tuple[int, int]]:
         """Each block's bytes and rows. One pass finds them, and a shard then starts at its own."""
-        blocks, rest, expanded, rows = list[tuple[int, int]](), b"", 0, 0
+        rest, rows = b"", 0
+
+        def count(more: bytes) -> tuple[int, int]:
+            nonlocal rest, rows
+            data = rest + more
+            end = _end_of_rows(self.path, data, self.dialect.quote)
+            if not more:
+                end = len(data.rstrip(b"\r\n"))
+                self._check_last(data[:end])
+            own = self._rows_in(data[:end], rows) if end else 0
+            rest, rows = data[end:], rows + own
+            return end, own
+
+        with decoding(self.path, _KIND):
+            return list(_overlapped(count, self._text(), threads=1))
+
+    def _text(self) -> Iterator[bytes]:
+        """All that follows the header, in pieces. The last is empty."""
+        # Each column of a block has a cost, however few its rows.
+        size, expanded = min(_BLOCK, max(_BLOCK // 4, len(self.stored) << 14)), 0
         expect(self.path, _BLOCK)
         with _opened(self.path, self.dialect.offset) as (file, stored):
-            while True:
-                more = file.read(_BLOCK)
+            while more := file.read(size):
                 expanded += len(more)
                 check_expansion(self.path, expanded, self.selection.max_expansion, stored.tell())
-                data = rest + more
-                end = _end_of_rows(self.path, data, self.dialect.quote)
-                if not more:
-                    end = len(data.rstrip(b"\r\n"))
-                    self._check_last(data[:end])
-                if end:
-                    blocks.append((end, self._rows_in(data[:end], rows)))
-                    rows += blocks[-1][1]
-                if not more:
-                    return blocks
-                rest = data[end:]
+                yield more
+        yield b""
 
     def _check_last(self, line: bytes) -> None:
         if self.headed and len(self.stored) > 1 and (found := _TOTAL.match(line)):
@@ -125,6 +137,18 @@ class CsvTable(BatchTable):
         )
 
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
+        def parse(block: tuple[bytes, int, int]) -> tuple[int, Any]:
+            text, first, count = block
+            with decoding(self.path, _KIND):
+                batch = self._parsed(text, first, names, parsed)
+            if len(batch) != count:
+                raise cut_short(self.path)
+            return first, batch
+
+        return _overlapped(parse, self._blocks_from(start), threads=2)
+
+    def _blocks_from(self, start: int) -> Iterator[tuple[bytes, int, int]]:
+        """Each one's text, first row and count of rows."""
         row, offset, blocks = 0, self.dialect.offset, self._blocks
         while blocks and row + blocks[0][1] <= start:
             row, offset, blocks = row + blocks[0][1], offset + blocks[0][0], blocks[1:]
@@ -132,10 +156,8 @@ class CsvTable(BatchTable):
             for size, count in blocks:
                 if len(block := file.read(size)) < size:
                     raise cut_short(self.path)
-                if count and len(batch := self._parsed(block, row, names, parsed)) != count:
-                    raise cut_short(self.path)
                 if count:
-                    yield row, batch
+                    yield block, row, count
                 row += count
 
     def _parsed(self, block: bytes, first: int, names: Sequence[str], parsed: Sequence[str]) -> Any:
@@ -214,10 +236,24 @@ class CsvTable(BatchTable):
         )
 
 
+def _overlapped[T, R](call: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """`call` of each item, in order. It runs on other threads while this one inflates the next."""
+    pool, begun = ThreadPoolExecutor(threads, "eigenstream-parse"), deque[Future[R]]()
+    try:
+        for item in items:
+            begun.append(pool.submit(call, item))
+            if len(begun) > threads:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 @contextmanager
 def _opened(path: Path, offset: int = 0) -> Iterator[tuple[Any, Any]]:
     """The text from an offset on, and the file as it is stored."""
-    with reading(path) as stored, decoding(path, "a CSV file"):
+    with reading(path) as stored, decoding(path, _KIND):
         if not (codec := CODECS.get(path.suffix.lower())):
             stored.seek(offset)
             yield stored, stored
@@ -246,7 +282,7 @@ def _end_of_rows(path: Path, data: bytes, quote: str) -> int:
     newline = b"\n" if b"\n" in data else b"\r"
     last = end = data.rfind(newline, 0, len(data.rstrip(b"\r\n"))) + 1
     if quote and (mark := quote.encode()) in data:
-        quotes = data.count(mark, 0, end)
+        quotes = int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord(mark)))
         while quotes % 2:
             earlier = data.rfind(newline, 0, end - 1) + 1
             quotes, end = quotes - data.count(mark, earlier, end), earlier
