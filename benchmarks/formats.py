@@ -1,21 +1,26 @@
 """What each file format adds to a fit's time, against its library, and the fit's private memory.
 
-Usage: python -m benchmarks.formats [--small] [--sketch] [--cpu] [--rows N] [--only NAME]...
+Usage: python -m benchmarks.formats [--memory] [--small] [--sketch] [--cpu] [--rows N] [--only NAME]
 
-The time added is a fit's, less that of the same fit on a .npy file. The library reads the same file
-in pieces, as often as the fit passes over the rows. Each run is a fresh fork, with the libraries
-imported and the file in the page cache. `--cpu` counts processor time, for a busy machine.
-Memory is measured at a tenth of the rows too. A fit's own buffers fill at about 50,000 rows.
+The time added is a fit's, less that of the same fit on a .npy file just before it. The library
+reads the same file in pieces, as often as the fit passes over the rows. Each figure is a median of
+three to five rounds. Each run is a fresh fork, with the libraries imported and the file in the page
+cache. `--cpu` counts processor time, for a busy machine. `--only` can be repeated.
+
+`--memory` measures memory instead, at 163,840 rows, which fill every buffer, and at ten times that.
+It is slow, and needs 6 GB in TMPDIR and 10 GB of memory to write its files.
 """
 
 import argparse
 import gzip
 import io
 import multiprocessing
+import os
 import re
 import tempfile
 import time
 from contextlib import redirect_stderr, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -35,6 +40,7 @@ from eigenstream.launch.cli import app
 from eigenstream.store import formats
 
 WIDTH, STEP = 256, 8192
+ROUNDS_SECONDS = 8  # for one format, past which three rounds will do
 
 
 def vectors(rows):
@@ -74,7 +80,10 @@ def save_csv(path, rows):
         head = ",".join(wide(part).column_names)
         pyarrow.csv.write_csv(wide(part), body, pyarrow.csv.WriteOptions(include_header=False))
     pack = (lambda data: gzip.compress(data, 1)) if path.suffix == ".gz" else bytes
-    path.write_bytes(pack(f"{head}\n".encode()) + pack(body.getvalue()) * (len(rows) // len(part)))
+    with path.open("wb") as file:
+        file.writelines(
+            [pack(f"{head}\n".encode()), *[pack(body.getvalue())] * (len(rows) // len(part))]
+        )
 
 
 def save_hdf5(path, rows):
@@ -198,47 +207,63 @@ def fit(path, method):
         app(["fit", str(path), *flags], standalone_mode=False)
 
 
+def times(name, count, method, clock, *, once):
+    """Each round's seconds for the fit on .npy, for the fit on this format, and for its library."""
+    with tempfile.TemporaryDirectory() as folder:
+        plain, path = (write(Path(folder, own), count) for own in ("rows.npy", name))
+        os.sync()  # or else the first rounds would share the machine with the writing
+        calls = [partial(fit, own, method) for own in (plain, path)]
+        calls.append(partial(FORMATS[name][1], path))
+        rounds = []
+        while len(rounds) < (1 if once else 3 if np.sum(rounds) > ROUNDS_SECONDS else 5):
+            rounds.append([forked(call, clock)[0] for call in calls])
+    return rounds
+
+
+def time_table(names, most, method, clock, *, once):
+    lines, results = [], {}
+    for name in (name for name in names if FORMATS[name][1]):
+        count = int(most * FORMATS[name][2])
+        results[name] = times(name, count, method, clock, once=once)
+        plain, own, reads = np.transpose(results[name])
+        added, library = own - plain, np.median(reads) * (2 if method == "sketch" else 1)
+        spread = f"{np.median(added):.2f} s ({added.min():.2f} to {added.max():.2f})"
+        fits = duration(np.median(plain)), duration(np.median(own))
+        ratio = f"{np.median(added) / library:.2f}"
+        lines.append([name, f"{count:,}", *fits, spread, f"{library:.2f} s", ratio])
+    keep("formats", results)
+    return ["File", "Rows", "Fit on .npy", "Fit", "Added", "Library", "Added ÷ library"], lines
+
+
+def memory_table(names, most, method):
+    def peak(name, count):
+        with tempfile.TemporaryDirectory() as folder:
+            return forked(partial(fit, write(Path(folder, name), count), method))[1] >> 20
+
+    counts = most // 10, most
+    results = {name: [peak(name, count) for count in counts] for name in names}
+    keep("formats-memory", results)
+    headings = ["File", *(f"MiB at {count:,} rows" for count in counts)]
+    return headings, [[name, *peaks] for name, peaks in results.items()]
+
+
 def main():
     parser = argparse.ArgumentParser()
-    for flag in ("--small", "--sketch", "--cpu"):
+    for flag in ("--memory", "--small", "--sketch", "--cpu"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--only", action="append", choices=FORMATS)
-    parser.add_argument("--rows", type=int, default=40 * STEP)
+    parser.add_argument("--rows", type=int)
     flags = parser.parse_args()
     for known in formats.FORMATS:
         import_module(f"{formats.__name__}.{known.opener.partition(':')[0]}")
-    most = 10 * STEP if flags.small else flags.rows
-    method, passes = ("sketch", 2) if flags.sketch else ("exact", 1)
-    clock = time.process_time if flags.cpu else time.perf_counter
-
-    def best(call):
-        first = forked(call, clock)
-        return first if flags.small or first[0] > 1.5 else min(first, forked(call, clock))
-
-    def fits(name, count):
-        with tempfile.TemporaryDirectory() as folder:
-            path, read = write(Path(folder, name), count), FORMATS[name][1]
-            seconds, memory = best(lambda: fit(path, method))
-            return seconds, memory, passes * best(lambda: read(path))[0] if read else 0
-
-    def memory_of(name, count):
-        with tempfile.TemporaryDirectory() as folder:
-            path = write(Path(folder, name), count)
-            return forked(lambda: fit(path, method))[1]
-
-    plain, lines, results = {}, [], {}
-    for name in flags.only or FORMATS:
-        count = int(most * FORMATS[name][2])
-        plain[count] = plain.get(count) or fits("rows.npy", count)
-        seconds, memory, library = fits(name, count) if FORMATS[name][1] else plain[count]
-        added, fewer = seconds - plain[count][0], memory_of(name, count // 10)
-        results[name] = [count, seconds, added, library, fewer, memory]
-        times = [duration(seconds), f"{added:.2f} s", f"{library:.2f} s"]
-        ratio = f"{added / library:.2f}" if library else ""
-        lines.append([name, f"{count:,}", *times, ratio, f"{fewer >> 20} / {memory >> 20}"])
-    headings = ["File", "Rows", "Fit", "Added", "Library", "Added ÷ library", "MiB at 1× / 10×"]
+    most = flags.rows or STEP * (10 if flags.small else 200 if flags.memory else 40)
+    names, method = flags.only or FORMATS, "sketch" if flags.sketch else "exact"
+    if flags.memory:
+        headings, lines = memory_table(names, most, method)
+    else:
+        clock = time.process_time if flags.cpu else time.perf_counter
+        headings, lines = time_table(names, most, method, clock, once=flags.small)
     table(f"Width {WIDTH}, rank 16, --method {method}, on {hardware()}", headings, lines)
-    keep("formats", results)
 
 
 if __name__ == "__main__":
