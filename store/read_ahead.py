@@ -20,7 +20,6 @@ THREADS = 32  # requests in flight
 WINDOW = 64 << 20  # the most bytes ahead of a reader
 _KEPT = 2 * WINDOW  # bytes held, of all files together
 _LEAST, _MOST = 64 << 10, 8 << 20  # in one request
-_SMALL = 1 << 20  # a file that is fetched whole, if it is first read near its end
 _SCAN = 2 << 20  # bytes in order, from which a reader is taken to be scanning
 
 
@@ -85,9 +84,7 @@ class _Cache:
     def _cover(self, file: FarFile, start: int, stop: int) -> _Span:
         """Request whatever of these bytes is not held. Returns the span with the first of them."""
         spans, at = self._files.setdefault(file.key, []), start
-        earliest = start
-        if start + _LEAST >= file.size:  # a footer is read backwards, and leads to the rest
-            earliest = 0 if file.size <= _SMALL else file.size - _LEAST
+        earliest = max(min(start, file.size - _LEAST), 0)  # a footer is read backwards
         index = first = bisect_right(spans, start, key=lambda span: span.stop)
         while at == start or at < min(stop, file.size):
             if index == len(spans) or spans[index].start > at:

@@ -193,7 +193,7 @@ def test_the_next_piece_is_read_while_this_one_is_used(monkeypatch):
 
 
 def test_a_far_file_reads_as_any_other_in_bounded_memory(monkeypatch):
-    sizes = {"WINDOW": 4096, "_KEPT": 8192, "_LEAST": 64, "_MOST": 512, "_SMALL": 128, "_SCAN": 256}
+    sizes = {"WINDOW": 4096, "_KEPT": 8192, "_LEAST": 64, "_MOST": 512, "_SCAN": 256}
     for name, size in sizes.items():
         monkeypatch.setattr(read_ahead, name, size)
     monkeypatch.setattr(read_ahead, "_cache", read_ahead._Cache())

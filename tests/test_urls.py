@@ -255,6 +255,40 @@ def test_small_files_are_opened_and_read_many_at_a_time(s3, monkeypatch):
         np.testing.assert_array_equal(next(Dataset([file]).pieces(4096)).rows, part)
 
 
+def spark(rows):
+    forms = [{"type": 1, "size": None, "indices": None, "values": row} for row in rows]
+    fields = {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32())}
+    return pa.table({"e": pa.array(forms, pa.struct(fields | {"values": pa.list_(pa.float32())}))})
+
+
+def put_table(s3, name, table, **options):
+    pq.write_table(table, file := io.BytesIO(), **options)
+    s3.fs.pipe_file(f"data/{name}", file.getvalue())
+    return f"s3://data/{name}"
+
+
+@pytest.mark.parametrize("form", [vectors, spark])
+def test_a_parquet_file_is_opened_by_its_footer_alone(s3, form):
+    rows = np.random.default_rng(0).standard_normal((160, 768), np.float32)
+    size = s3.fs.size(put_table(s3, "in/a.parquet", form(rows)))
+    s3.requests.clear()
+    dataset = Dataset.open(["s3://data/in"])
+    assert [asked for _, _, asked in s3.requests if asked] == [f"bytes={size - 65536}-{size - 1}"]
+    np.testing.assert_array_equal(next(dataset.pieces(4096)).rows, rows)
+
+
+def test_a_footer_is_not_taken_at_its_word_for_uneven_vectors(s3):
+    sparse = {"type": 0, "size": 12, "indices": [1, 5], "values": [2, 3]}
+    table = pa.table({"e": pa.array([sparse] * 4, spark(ROWS[:1])["e"].type)})
+    assert read(put_table(s3, "sparse.parquet", table))[3].tolist() == [0, 2, 0, 0, 0, 3] + [0] * 6
+    with pytest.raises(InputError, match="row 1 has no vector"):
+        read(put_table(s3, "null.parquet", vectors([ROWS[0, :11], None])))
+    with pytest.raises(InputError, match=r"ragged\.parquet: row 0 has 3 numbers"):
+        read(put_table(s3, "ragged.parquet", vectors([ROWS[0, :3], ROWS[1, :5]])))
+    bare = put_table(s3, "bare.parquet", vectors(ROWS), write_statistics=False)
+    np.testing.assert_array_equal(read(bare), ROWS)
+
+
 def test_workers_and_ranks_read_and_write_urls(s3):
     url = put(s3, "rows.npy", ROWS)
     run("fit", url, "--rank", 3, "--workers", 2, "--out", "s3://data/a").succeeded()

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from eigenstream.store.formats.base import BLOCK_VALUES, Source, decoding
-from eigenstream.store.formats.limits import check_expansion
+from eigenstream.store.formats.limits import check_expansion, check_width
 from eigenstream.store.formats.tabular import BatchTable
 from eigenstream.store.formats.vectors import TEXT
 from eigenstream.store.locations import is_far, reading
@@ -48,6 +48,8 @@ class ParquetTable(BatchTable):
                     self._expanded[name] += max(chunk.total_uncompressed_size, 4 * chunk.num_values)
                     if name in self._coded and not _is_coded(chunk):
                         self._coded.remove(name)
+            # From afar, a look at the first vector would cost a request, and much of a small file.
+            self._widths = _widths(groups[0], owners) if groups and is_far(self.path) else {}
 
     def check_expansion(self, names: Sequence[str]) -> None:
         check_expansion(self.path, self.expanded_size(names), self.selection.max_expansion)
@@ -57,6 +59,13 @@ class ParquetTable(BatchTable):
 
     def head(self, name: str) -> Any:
         return next(self.read([name], 0, 64))[1].column(0)
+
+    def _width_of(self, name: str) -> int:
+        # Not every writer counts a null vector among a column's nulls.
+        if self.selection.skip_missing or name not in self._widths:
+            return super()._width_of(name)
+        check_width(self.path, self._widths[name])
+        return self._widths[name]
 
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
         values = self.expanded_size(names) // 4
@@ -125,6 +134,22 @@ class ParquetTable(BatchTable):
                 table = pa.ipc.open_stream(pa.memory_map(spill)).read_all()
                 columns |= zip(table.column_names, table.columns, strict=True)
             yield from pa.table(columns).to_reader(size)
+
+
+def _widths(group: Any, owners: Sequence[str]) -> dict[str, int]:
+    """Where a row group's footer shows dense vectors with no null. Reading checks every one."""
+    widths = {}
+    for name, leaves in groupby(range(len(owners)), owners.__getitem__):
+        *others, values = map(group.column, leaves)
+        if not group.num_rows or getattr(values.statistics, "null_count", None) != 0:
+            continue
+        spark = bool(others) and others[0].path_in_schema == f"{name}.type"
+        dense = spark and getattr(others[0].statistics, "min", 0) == 1
+        if not others or (dense and values.path_in_schema.startswith(f"{name}.values.")):
+            width, extra = divmod(values.num_values, group.num_rows)
+            if width > 1 and not extra:
+                widths[name] = width
+    return widths
 
 
 def _is_coded(chunk: Any) -> bool:
