@@ -22,6 +22,7 @@ from eigenstream.core.errors import InputError, LimitError
 from eigenstream.store.formats import open_rows
 from eigenstream.store.formats.base import Selection, Source
 from tests.forms import FORMS, ROWS, TENSOR, WIDE, parquet, pt
+from tests.processes import run
 
 BINARY = [n for n in FORMS if n.startswith("plain") and not n.endswith((".csv", ".zarr"))]
 
@@ -197,6 +198,53 @@ def test_an_arrow_file_that_is_cut_while_it_is_read(tmp_path):
     os.truncate(path, 0)
     with pytest.raises(InputError, match=r"rows\.arrow was cut short"):
         file.read([(10, 210)], out[10:])
+
+
+CUT_ONCE_MAPPED = """
+import os, sys
+import numpy as np, pyarrow as pa
+from eigenstream.launch.cli import main
+from eigenstream.store.dataset import Dataset
+from eigenstream.store.formats import arrow
+
+def cutting(mapper):
+    def mapped(*arguments):
+        found = mapper(*arguments)
+        os.truncate(sys.argv[2], 0)
+        return found
+    return mapped
+
+def pieces(*arguments, usual=Dataset.pieces, **options):
+    arrow._HELD, pa.memory_map, np.memmap = 100, cutting(pa.memory_map), cutting(np.memmap)
+    return usual(*arguments, **options)
+
+Dataset.pieces = pieces
+if __name__ == "__main__":
+    main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        ("rows.arrow", (), "was cut short"),
+        ("rows.npy", (), "was cut short"),
+        ("rows.npy", ("--workers", 1), "changed"),
+    ],
+)
+def test_a_file_that_is_cut_once_it_is_mapped(tmp_path, name, flags, cause):
+    path, script = tmp_path / name, tmp_path / "cutting.py"
+    np.save(path, np.asfortranarray(ROWS)) if name == "rows.npy" else FORMS["plain.arrow"](path)
+    script.write_text(CUT_ONCE_MAPPED)
+    fit = "fit", path, "--rank", 3, "--out", tmp_path / "out", *flags
+    run(*fit, command=(sys.executable, script)).refused(f"{name} {cause}")
+
+
+def test_the_first_bad_row_of_a_csv_file_is_the_one_named(tmp_path, monkeypatch):
+    """Blocks are parsed side by side."""
+    monkeypatch.setattr("eigenstream.store.formats.csv._BLOCK", 1500)
+    (path := tmp_path / "rows.csv").write_text("x0,x1\n" + "1.5,2.5\n" * 3000 + "1.5,?!\n" * 900)
+    assert "row 3000 has '?!'" in refusal(path)
 
 
 class Touch:

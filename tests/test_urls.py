@@ -86,7 +86,8 @@ def test_every_command_takes_urls(s3):
     expected = (ROWS - ROWS.mean(0)) @ truth.pca(ROWS, 3)[1].T
     np.testing.assert_allclose(abs(read("s3://data/codes.npy")), abs(expected), atol=1e-4)
     assert "1,200" in call("show", basis).succeeded().out
-    targets, head = ("--targets", "s3://data/labels.txt"), "s3://data/head.safetensors"
+    targets = "--targets", "s3://data/labels.txt", "--id-column", ""
+    head = "s3://data/head.safetensors"
     call("fit-head", rows, *targets, "--basis", basis, "--out", head).succeeded()
     assert "accuracy" in call("evaluate", head, rows, *targets).succeeded().out
     es.load(basis).save("s3://data/copy")

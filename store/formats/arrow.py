@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from eigenstream.core.errors import InputError
+from eigenstream.store.bus_errors import watch
 from eigenstream.store.formats.arrow_layout import BATCH, SCHEMA, Message, expanded_size, messages
 from eigenstream.store.formats.base import Source, decoding
 from eigenstream.store.formats.limits import check_expansion, check_piece
@@ -18,7 +19,7 @@ from eigenstream.store.locations import cut_short, is_far, read_ranges, reading,
 
 _REACH = 1 << 16  # bytes either side of where a header is expected
 _WINDOW = 1 << 25  # bytes of small, far batches that are read together
-_HELD = 1 << 28  # bytes past which a batch is mapped, though cutting its file then ends the process
+_HELD = 1 << 28  # bytes past which a batch is mapped
 _KIND = "an Arrow file"
 
 
@@ -60,7 +61,7 @@ class ArrowTable(BatchTable):
             if far:
                 check_piece(self.path, message.size, "record batch")
             if not start <= message.offset <= start + window.size - message.size:
-                source = file if far or message.size <= _HELD else pa.memory_map(str(self.path))
+                source = file if far or message.size <= _HELD else _mapped(self.path)
                 source.seek(start := message.offset)
                 size = min(max(message.size, _WINDOW if far else 0), self._size - start)
                 if (window := source.read_buffer(size)).size < size:
@@ -76,6 +77,11 @@ class ArrowTable(BatchTable):
 
 def _opened(path: Path) -> Any:
     return pa.PythonFile(reading(path), "r") if is_far(path) else pa.OSFile(str(path))
+
+
+def _mapped(path: Path) -> Any:
+    watch(path)
+    return pa.memory_map(str(path))
 
 
 def _fetch_around(path: Path, offsets: Sequence[int]) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from eigenstream.core.errors import InputError
 from eigenstream.store.arrays import tensor_of
+from eigenstream.store.bus_errors import watch
 from eigenstream.store.formats.array import Array, sliced
 from eigenstream.store.formats.base import BLOCK_VALUES, RowFile, Run, decoding
 from eigenstream.store.formats.limits import check_expansion
@@ -85,7 +86,7 @@ class LaidArray(Array):
                 shutil.copyfileobj(stack.enter_context(self._opened()), source)
                 source.flush()
             else:
-                source = local_copy(self.path)
+                watch(source := local_copy(self.path))
             try:
                 octets = np.memmap(source, np.uint8, "r", self.offset, self.span)
             except ValueError as error:
