@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,7 +23,7 @@ from eigenstream.core.linalg.precision import working_type
 from eigenstream.core.subspace.in_memory import golden_order
 from eigenstream.store import listings
 from eigenstream.store.files import find_rows, placed_at_random
-from eigenstream.store.formats import aligned, is_data, open_rows
+from eigenstream.store.formats import CSV, aligned, is_data, open_rows
 from eigenstream.store.formats.base import RowFile, Run, Selection, Source
 from eigenstream.store.locations import expect, in_parallel, is_far, is_local, stamp
 from eigenstream.store.read_ahead import THREADS, WINDOW
@@ -143,6 +145,8 @@ class Dataset:
         first, last = (-(-row // CHUNK) for row in self.span(shard, shards))
         starts, buffers = range(first + position, last, step), dict[int, Tensor]()
         coming = self._expecting(last * CHUNK) if self.far and not shuffled else None
+        if any(format_of(path) in CSV.suffixes for path in self.paths):
+            _unmap_large_blocks()
 
         def read(number: int) -> Piece:
             start, stop = starts[number], min(starts[number] + step, last)
@@ -226,6 +230,16 @@ class Dataset:
                 missing[filled : filled + count] = null
             filled += count
         return buffer[:filled], missing[:filled] if missing.any() else None
+
+
+def _unmap_large_blocks() -> None:
+    """Have glibc give each back once it is freed, which costs little beside parsing text.
+
+    A parser's small blocks would split those that it kept, and strand hundreds of megabytes.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 8 << 20)
 
 
 def _check_alike(files: Sequence[RowFile]) -> None:
