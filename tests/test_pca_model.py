@@ -137,7 +137,7 @@ def test_a_sketch_grows_to_a_share_or_says_that_it_cannot(monkeypatch):
         es.PCA(0.9, method="sketch").fit(FLAT)
     assert es.PCA(0.9).fit(FLAT).n_components_ == needed(FLAT, 0.9)
     pca = es.PCA(0.8, method="sketch").fit(truth.decaying_rows(1100, 400))
-    with pytest.raises(ValueError, match=r"not 0\.8"):
+    with pytest.raises(ValueError, match="of the variance, not 80%"):
         pca.partial_fit(FLAT).transform(FLAT)
 
 
