@@ -15,7 +15,7 @@ test: .venv/.ready
 test-oldest: tree
 	python3 -m venv --clear build/oldest
 	sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | tr '>' = >build/oldest/pins
-	build/oldest/bin/pip install -q -r build/oldest/pins dask datasets distributed flask flask-cors hypothesis \
+	build/oldest/bin/pip install -q -r build/oldest/pins dask distributed flask flask-cors hypothesis \
 		'moto[s3]' pandas peft psutil pytest-timeout pytest-xdist
 	PYTHONPATH=$(CURDIR)/build/tree build/oldest/bin/python -m pytest -q -n 2 --dist worksteal
 

@@ -68,7 +68,7 @@ def test_integers_are_rows(tmp_path, kind):
 
 
 def test_a_dataset_from_save_to_disk(tmp_path):
-    import datasets
+    datasets = pytest.importorskip("datasets")
 
     columns = {"text": LABELS, "input_ids": WHOLE, "embedding": ROWS}
     encoded = datasets.Dataset.from_dict(columns).class_encode_column("text")
