@@ -15,8 +15,8 @@ from benchmarks.serving import server
 from benchmarks.timing import duration, hardware, table
 from eigenstream.core.subspace.lost import LOST_ROWS
 from eigenstream.core.subspace.summary import Summary
-from eigenstream.launch.hosting import tune_malloc
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.store.malloc import tune_malloc
 from eigenstream.worker.client.remote import Remote
 from tests.messages import exported, opening, pushing, summary_rule
 from tests.processes import until

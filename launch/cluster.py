@@ -9,7 +9,7 @@ from eigenstream.core.errors import IncompleteError, InputError, UnavailableErro
 from eigenstream.launch import outcomes, summaries
 from eigenstream.launch.console import counted, say, size
 from eigenstream.launch.destinations import check_result_place, check_summary_place
-from eigenstream.launch.hosting import embedded_hub, fresh_access, tune_malloc
+from eigenstream.launch.hosting import embedded_hub, fresh_access
 from eigenstream.launch.options import Launch
 from eigenstream.launch.plans import Plan, check_launch, former_jobs, job_config, resuming
 from eigenstream.launch.progress import job_reading, job_status, showing_progress
@@ -18,6 +18,7 @@ from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, split_address
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.store.atomic import Revision, check_not_among
+from eigenstream.store.malloc import tune_malloc
 from eigenstream.store.results import Result
 from eigenstream.worker.client.uplink import retrying
 from eigenstream.worker.tasks.model import CorpusTask

@@ -16,7 +16,6 @@ from eigenstream.core.heads.targets import Classes
 from eigenstream.core.linalg.precision import refuse_non_finite
 from eigenstream.launch import head_words as words
 from eigenstream.launch.console import counted, say
-from eigenstream.launch.hosting import tune_malloc
 from eigenstream.launch.progress import showing_progress
 from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.streams import stream_name
@@ -25,6 +24,7 @@ from eigenstream.launch.target_files import LabelledRows
 from eigenstream.launch.target_flags import TargetFlags
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.formats import describe
+from eigenstream.store.malloc import tune_malloc
 from eigenstream.store.results import load
 from eigenstream.store.targets.survey import Reading, RowTargets
 from eigenstream.worker.tasks.shards import device_for

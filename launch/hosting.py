@@ -1,10 +1,8 @@
 """Hosting a server: on its own with `serve`, or inside a fit."""
 
-import ctypes
 import hashlib
 import logging
 import os
-import platform
 import re
 import secrets
 import shutil
@@ -25,21 +23,10 @@ from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
 from eigenstream.store.locations import is_local
+from eigenstream.store.malloc import tune_malloc
 from eigenstream.worker.tasks.shards import device_for
 
 log = logging.getLogger("eigenstream.server")
-
-
-def tune_malloc() -> None:
-    """Have glibc reuse large blocks, where it would map and fault each one in anew.
-
-    This triples the rate of large pushes. It is for processes that eigenstream itself starts.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        settings = {trim_threshold: 256 << 20, mmap_threshold: 32 << 20, arena_max: 1}
-        for setting, value in settings.items():
-            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def named_device(name: str | None) -> torch.device:

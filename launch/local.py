@@ -13,9 +13,9 @@ import torch
 
 from eigenstream.core.errors import EigenstreamError, IncompleteError, InputError
 from eigenstream.launch.console import cause_of, show_logs
-from eigenstream.launch.hosting import tune_malloc
 from eigenstream.proto.access import Access
 from eigenstream.store.identity import Fingerprint
+from eigenstream.store.malloc import tune_malloc
 from eigenstream.worker.client.remote import Remote
 from eigenstream.worker.tasks.shards import JobConfig, Task, device_for, work
 

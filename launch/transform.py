@@ -16,7 +16,6 @@ from eigenstream.core.heads.result import Head
 from eigenstream.core.linalg.precision import all_finite, refuse_non_finite
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.launch.console import say
-from eigenstream.launch.hosting import tune_malloc
 from eigenstream.launch.progress import showing_progress
 from eigenstream.launch.row_flags import RowFlags
 from eigenstream.launch.streams import stream_name
@@ -24,6 +23,7 @@ from eigenstream.store.atomic import check_not_among, check_writable
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.formats import describe
 from eigenstream.store.identity import fingerprint
+from eigenstream.store.malloc import tune_malloc
 from eigenstream.store.outputs import Columns, write_mapped
 from eigenstream.store.results import load
 from eigenstream.worker.tasks.shards import device_for

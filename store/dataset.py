@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import platform
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -26,6 +24,7 @@ from eigenstream.store.files import find_rows, placed_at_random
 from eigenstream.store.formats import CSV, aligned, is_data, open_rows
 from eigenstream.store.formats.base import RowFile, Run, Selection, Source
 from eigenstream.store.locations import expect, in_parallel, is_far, is_local, stamp
+from eigenstream.store.malloc import unmap_large_blocks
 from eigenstream.store.read_ahead import THREADS, WINDOW
 from eigenstream.store.text import CODECS, format_of
 
@@ -146,7 +145,7 @@ class Dataset:
         starts, buffers = range(first + position, last, step), dict[int, Tensor]()
         coming = self._expecting(last * CHUNK) if self.far and not shuffled else None
         if any(format_of(path) in CSV.suffixes for path in self.paths):
-            _unmap_large_blocks()
+            unmap_large_blocks()
 
         def read(number: int) -> Piece:
             start, stop = starts[number], min(starts[number] + step, last)
@@ -230,16 +229,6 @@ class Dataset:
                 missing[filled : filled + count] = null
             filled += count
         return buffer[:filled], missing[:filled] if missing.any() else None
-
-
-def _unmap_large_blocks() -> None:
-    """Have glibc give each back once it is freed, which costs little beside parsing text.
-
-    A parser's small blocks would split those that it kept, and strand hundreds of megabytes.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 8 << 20)
 
 
 def _check_alike(files: Sequence[RowFile]) -> None:
