@@ -2,6 +2,7 @@
 SHELL := /bin/bash
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+VENV := python$(file <.python-version) -m venv
 
 .PHONY: demo test test-oldest test-deployment lint stubs gpu-check bench experiments tree
 
@@ -13,7 +14,7 @@ test: .venv/.ready
 
 # The tests on the lowest version of everything that pyproject.toml allows. It downloads a few GB.
 test-oldest: tree
-	python3 -m venv --clear build/oldest
+	$(VENV) --clear build/oldest
 	sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | tr '>' = >build/oldest/pins
 	build/oldest/bin/pip install -q -r build/oldest/pins dask distributed flask flask-cors hypothesis \
 		'moto[s3]' pandas peft psutil pytest-timeout pytest-xdist
@@ -61,7 +62,7 @@ tree:
 		build/tree/eigenstream/
 
 .venv/.ready: pyproject.toml requirements-dev.txt | tree
-	python3 -m venv .venv
+	$(VENV) .venv
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
 	echo $(CURDIR)/build/tree >"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/tree.pth"
 	touch $@
