@@ -236,6 +236,8 @@ def time_table(names, most, method, clock, *, once):
 
 
 def memory_table(names, most, method):
+    torch.set_num_threads(1)  # with more, a large fit starts workers, whose memory is not counted
+
     def peak(name, count):
         with tempfile.TemporaryDirectory() as folder:
             return forked(partial(fit, write(Path(folder, name), count), method))[1] >> 20
