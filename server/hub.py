@@ -18,10 +18,8 @@ from eigenstream.core.checks import at_most
 from eigenstream.core.devices import CPU, load_solvers
 from eigenstream.core.errors import (
     ConflictError,
-    EigenstreamError,
     InputError,
     NotFoundError,
-    OneClassError,
 )
 from eigenstream.core.method import Contribution
 from eigenstream.proto import service_pb2 as pb
@@ -34,7 +32,7 @@ from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
 from eigenstream.server.live_job import LiveJob
 from eigenstream.server.slot import LIVE_SECONDS
-from eigenstream.server.stream import Stream
+from eigenstream.server.updates import Updates
 
 log = logging.getLogger("eigenstream.server")
 _OUTCOMES = {
@@ -59,6 +57,7 @@ class Hub:
         self.changed = threading.Event()  # wakes the update loop
         self._checkpoints, self._device, self._now = checkpoints, device, clock
         self._lock = threading.Lock()
+        self._updates = Updates(self._lock, clock)
         self._pushes = Counter(dict.fromkeys([*_OUTCOMES.values(), "refused"], 0))
         self._jobs = checkpoints.load(self._device, clock()) if checkpoints else {}
 
@@ -86,14 +85,7 @@ class Hub:
             job, now = self._job(request.protocol, request.job), self._now()
             if job.over:
                 return pb.ClaimReply(progress=pb.Progress(collected=True))
-            slot = job.slots[request.slot] = job.slot(request.slot)
-            # Epochs follow the wall clock, so they still grow after a server has lost its disk.
-            slot.epoch, slot.sequence = max(slot.epoch + 1, int(now * 1e6)), 0
-            slot.seen_at = now
-            slot, reply = copy.copy(slot), pb.ClaimReply(epoch=slot.epoch)
-            for name, stream in job.streams.items():
-                own = slot.contributions[name].count if name in slot.contributions else 0
-                reply.others[name] = max(stream.clock - own, 0)
+            slot, reply = job.claim(request, now)
         if isinstance(job, FitJob):
             slot.write(reply, job.streams)
         return reply
@@ -139,7 +131,7 @@ class Hub:
                 self._checkpoints.save(job, self._lock, request.slot)
         for stream, want in wanted.items():
             if request.wait:
-                self._update(job, stream, settling=False)
+                self._updates.step(job, stream, settling=False)
             if (live := stream.live) is not None and live.version != want.version:
                 stream.spec.write_model(reply.models.add(), live, want)
         return reply
@@ -149,7 +141,7 @@ class Hub:
         with self._lock:
             if isinstance(job := self._job(request.protocol, request.job), FitJob):
                 job.begin_export(request, reply)
-        reply.result = self._solve(job)
+        reply.result = self._updates.solve(job)
         return reply
 
     def status(self, request: pb.StatusRequest) -> pb.StatusReply:
@@ -193,20 +185,7 @@ class Hub:
         """Do the work that is due. Returns the seconds until more will be."""
         with self._lock:
             jobs = [job for job in self._jobs.values() if not job.over]
-        soonest = math.inf
-        for job in jobs:
-            with self._lock:
-                if isinstance(job, LiveJob):
-                    job.evict(self._now())
-                ready = job if isinstance(job, FitJob) and job.ready() else None
-            if ready:
-                self._advance(ready)
-            for stream in job.streams.values():
-                now = self._now()
-                if not job.over and stream.due_at(now) <= now:
-                    self._update(job, stream, settling=True)
-                soonest = min(soonest, math.inf if job.over else stream.due_at(now))
-        return max(soonest - self._now(), 0)
+        return self._updates.run_due(jobs)
 
     def save(self) -> None:
         """Write to disk whatever has changed."""
@@ -214,68 +193,6 @@ class Hub:
             with self._lock:
                 jobs = list(self._jobs.values())
             self._checkpoints.save_all(jobs, self._lock)
-
-    def _solve(self, job: Job) -> bytes:
-        with self._lock:  # first, since a shard that finishes during a step is not in its model
-            lacking = job.lacking()
-        for name, stream in job.streams.items():
-            if stream.spec.method.iterative and (why := self._update(job, stream, settling=False)):
-                raise EigenstreamError(f"stream {name!r} failed to update: {why}")
-        with self._lock:
-            solve = job.solver(lacking)
-        return solve()
-
-    def _solve_for_phase(self, job: FitJob) -> bytes:
-        try:
-            return self._solve(job)
-        except OneClassError:  # but a summary may yet be merged with one of other classes
-            with self._lock:
-                if not job.keeps_summary:
-                    raise
-            return b""
-
-    def _advance(self, job: FitJob) -> None:
-        try:
-            result = self._solve_for_phase(job)
-            with self._lock:
-                summarise = job.summariser(result)
-            summary = summarise()
-        except Exception as error:  # one job's failure must not stop the others
-            log.error("job %r failed: %r", job.name, error)
-            with self._lock:
-                job.fail(str(error) if isinstance(error, EigenstreamError) else repr(error))
-            return
-        with self._lock:
-            job.advance(result, summary)
-        log.info("job %r is %s", job.name, "done" if job.over else "in its second pass")
-
-    def _update(self, job: Job, stream: Stream, *, settling: bool) -> str:
-        """Step a model that is behind or, if `settling`, has yet to settle. Returns any error.
-
-        Callers that arrive together share one step.
-        """
-        with stream.lock:
-            with self._lock:
-                if job.over or not (stream.owed if settling else stream.behind):
-                    return ""
-                state, owed, stream.owed = job.state(stream), stream.owed, 0
-            method, error, began = state.method, "", time.perf_counter()
-            try:
-                live = state.step()
-                figures, settled = method.figures(live), live is None or method.settled(live)
-            except Exception as failure:  # one stream's failure must not stop the others
-                live, figures, settled, error = state.live, stream.figures, True, repr(failure)
-            if error and error != stream.health.error:
-                log.error("stream %r of job %r failed to update: %s", state.name, job.name, error)
-            with self._lock:
-                again = error and error == stream.health.error
-                if again and isinstance(job, FitJob) and job.phase == pb.PHASE_REFINE:
-                    job.fail(error)  # its workers would wait for this step for ever
-                if not job.over:
-                    stream.live, stream.figures = live, figures
-                    stream.owed = max(stream.owed, 0 if settled else owed - 1)
-                stream.record_update(self._now(), time.perf_counter() - began, error)
-        return error
 
     def _job(self, protocol: int, name: str) -> Job:
         _check_protocol(protocol)

@@ -65,6 +65,17 @@ class Job(ABC):
         self.streams = {name: self.streams.get(name) or Stream(s) for name, s in every.items()}
         return pb.OpenReply(streams=[every[spec.name].to_message() for spec in specs])
 
+    def claim(self, request: pb.ClaimRequest, now: float) -> tuple[Slot, pb.ClaimReply]:
+        """Give a slot a new epoch. Returns a snapshot of it, and the reply less its contents."""
+        slot = self.slots[request.slot] = self.slot(request.slot)
+        # Epochs follow the wall clock, so they still grow after a server has lost its disk.
+        slot.epoch, slot.sequence = max(slot.epoch + 1, int(now * 1e6)), 0
+        slot.seen_at, reply = now, pb.ClaimReply(epoch=slot.epoch)
+        for name, stream in self.streams.items():
+            own = slot.contributions[name].count if name in slot.contributions else 0
+            reply.others[name] = max(stream.clock - own, 0)
+        return copy.copy(slot), reply
+
     def stream(self, name: str) -> Stream:
         if name not in self.streams:
             raise NotFoundError(f"job {self.name!r} has no stream {name[:80]!r}")
