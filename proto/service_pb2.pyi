@@ -136,8 +136,38 @@ class Stream(_message.Message):
     layer: str
     def __init__(self, name: _Optional[str] = ..., subspace: _Optional[_Union[SubspaceSettings, _Mapping]] = ..., head: _Optional[_Union[HeadSettings, _Mapping]] = ..., custom: _Optional[_Union[CustomSettings, _Mapping]] = ..., layer: _Optional[str] = ...) -> None: ...
 
+class Placement(_message.Message):
+    __slots__ = ("stream", "nbytes", "server")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    nbytes: int
+    server: int
+    def __init__(self, stream: _Optional[str] = ..., nbytes: _Optional[int] = ..., server: _Optional[int] = ...) -> None: ...
+
+class Spread(_message.Message):
+    __slots__ = ("servers", "place", "placements")
+    SERVERS_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    servers: _containers.RepeatedScalarFieldContainer[str]
+    place: int
+    placements: _containers.RepeatedCompositeFieldContainer[Placement]
+    def __init__(self, servers: _Optional[_Iterable[str]] = ..., place: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
+
+class PlaceRequest(_message.Message):
+    __slots__ = ("protocol", "job", "spread")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    spread: Spread
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
+
 class OpenRequest(_message.Message):
-    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names", "columns", "targets")
+    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names", "columns", "targets", "spread")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +182,7 @@ class OpenRequest(_message.Message):
     NAMES_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
@@ -166,7 +197,8 @@ class OpenRequest(_message.Message):
     names: Labels
     columns: _containers.RepeatedScalarFieldContainer[str]
     targets: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ...) -> None: ...
+    spread: Spread
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
 
 class OpenReply(_message.Message):
     __slots__ = ("shards", "streams", "second_pass", "summary", "in_order")
@@ -563,19 +595,21 @@ class ClaimReply(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., others: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
-    __slots__ = ("protocol", "job", "partial", "summary")
+    __slots__ = ("protocol", "job", "partial", "summary", "part")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     partial: bool
     summary: bool
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., partial: bool = ..., summary: bool = ...) -> None: ...
+    part: bool
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., partial: bool = ..., summary: bool = ..., part: bool = ...) -> None: ...
 
 class ExportReply(_message.Message):
-    __slots__ = ("result", "summary", "bases", "names", "columns", "targets")
+    __slots__ = ("result", "summary", "bases", "names", "columns", "targets", "spread")
     class BasesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -589,13 +623,15 @@ class ExportReply(_message.Message):
     NAMES_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
     result: bytes
     summary: bytes
     bases: _containers.ScalarMap[str, str]
     names: Labels
     columns: _containers.RepeatedScalarFieldContainer[str]
     targets: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, result: _Optional[bytes] = ..., summary: _Optional[bytes] = ..., bases: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ...) -> None: ...
+    spread: Spread
+    def __init__(self, result: _Optional[bytes] = ..., summary: _Optional[bytes] = ..., bases: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("protocol", "job")
@@ -666,20 +702,22 @@ class WorkerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., pushed_at: _Optional[float] = ..., seen_at: _Optional[float] = ..., age: _Optional[int] = ..., weight: _Optional[float] = ..., live: bool = ..., finished: bool = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("name", "phase", "trouble", "pushed_bytes", "streams", "workers")
+    __slots__ = ("name", "phase", "trouble", "pushed_bytes", "streams", "workers", "spread")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
     PUSHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
     name: str
     phase: Phase
     trouble: str
     pushed_bytes: int
     streams: _containers.RepeatedCompositeFieldContainer[StreamStatus]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
-    def __init__(self, name: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., trouble: _Optional[str] = ..., pushed_bytes: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ...) -> None: ...
+    spread: Spread
+    def __init__(self, name: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., trouble: _Optional[str] = ..., pushed_bytes: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("now", "jobs", "pushes", "memory_bytes", "memory_limit", "checkpointed_at", "checkpoint_error")
@@ -707,16 +745,20 @@ class StatusReply(_message.Message):
     def __init__(self, now: _Optional[float] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., pushes: _Optional[_Mapping[str, int]] = ..., memory_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., checkpointed_at: _Optional[float] = ..., checkpoint_error: _Optional[str] = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
-    __slots__ = ("protocol", "job")
+    __slots__ = ("protocol", "job", "check_only")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
+    check_only: bool
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., check_only: bool = ...) -> None: ...
 
 class DeleteReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("spread",)
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
+    spread: Spread
+    def __init__(self, spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
 
 class JobRecord(_message.Message):
     __slots__ = ("sites", "models", "draft", "draft_id", "result", "summary")
