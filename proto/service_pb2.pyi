@@ -167,7 +167,7 @@ class PlaceRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names", "columns", "targets", "spread", "classes")
+    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names", "columns", "targets", "spread", "classes", "most_shards")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +184,7 @@ class OpenRequest(_message.Message):
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     SPREAD_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
+    MOST_SHARDS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
@@ -200,21 +201,24 @@ class OpenRequest(_message.Message):
     targets: _containers.RepeatedScalarFieldContainer[str]
     spread: Spread
     classes: Labels
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ..., classes: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
+    most_shards: int
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ..., classes: _Optional[_Union[Labels, _Mapping]] = ..., most_shards: _Optional[int] = ...) -> None: ...
 
 class OpenReply(_message.Message):
-    __slots__ = ("shards", "streams", "second_pass", "summary", "in_order")
+    __slots__ = ("shards", "streams", "second_pass", "summary", "in_order", "leases")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     SECOND_PASS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     IN_ORDER_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
     shards: int
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
     second_pass: bool
     summary: bool
     in_order: bool
-    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., second_pass: bool = ..., summary: bool = ..., in_order: bool = ...) -> None: ...
+    leases: bool
+    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., second_pass: bool = ..., summary: bool = ..., in_order: bool = ..., leases: bool = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("count", "weight", "variance", "mean", "matrix", "lost", "unbiased")
@@ -431,7 +435,7 @@ class Want(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., built: _Optional[int] = ..., regression: bool = ...) -> None: ...
 
 class PushRequest(_message.Message):
-    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report", "wait")
+    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report", "wait", "shards")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -445,6 +449,7 @@ class PushRequest(_message.Message):
     DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     slot: str
@@ -458,7 +463,8 @@ class PushRequest(_message.Message):
     draft_id: str
     report: Report
     wait: bool
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., wait: bool = ...) -> None: ...
+    shards: int
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., wait: bool = ..., shards: _Optional[int] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("total", "data")
@@ -566,6 +572,52 @@ class PushReply(_message.Message):
     draft: bytes
     trouble: str
     def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ...) -> None: ...
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("protocol", "job", "site", "worker", "seconds", "held", "workers", "next", "phase", "step_seconds", "running_seconds", "sticky")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STICKY_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    site: str
+    worker: str
+    seconds: float
+    held: _containers.RepeatedScalarFieldContainer[int]
+    workers: int
+    next: int
+    phase: Phase
+    step_seconds: float
+    running_seconds: float
+    sticky: bool
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., site: _Optional[str] = ..., worker: _Optional[str] = ..., seconds: _Optional[float] = ..., held: _Optional[_Iterable[int]] = ..., workers: _Optional[int] = ..., next: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., step_seconds: _Optional[float] = ..., running_seconds: _Optional[float] = ..., sticky: bool = ...) -> None: ...
+
+class LeaseReply(_message.Message):
+    __slots__ = ("held", "due", "shards", "workers", "phase", "draft_id", "trouble")
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    DUE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
+    TROUBLE_FIELD_NUMBER: _ClassVar[int]
+    held: _containers.RepeatedScalarFieldContainer[int]
+    due: _containers.RepeatedScalarFieldContainer[int]
+    shards: int
+    workers: int
+    phase: Phase
+    draft_id: str
+    trouble: str
+    def __init__(self, held: _Optional[_Iterable[int]] = ..., due: _Optional[_Iterable[int]] = ..., shards: _Optional[int] = ..., workers: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., draft_id: _Optional[str] = ..., trouble: _Optional[str] = ...) -> None: ...
 
 class ClaimRequest(_message.Message):
     __slots__ = ("protocol", "job", "slot")
