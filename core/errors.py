@@ -21,6 +21,10 @@ class LimitError(InputError):
     """A request past one of the stated limits."""
 
 
+class NoRoomError(LimitError):
+    """The server's memory budget cannot bear this, unless someone frees or raises it."""
+
+
 class DamagedError(EigenstreamError):
     """A stored file fails its checks."""
 
@@ -51,6 +55,10 @@ class AccessError(EigenstreamError):
 
 class UnavailableError(EigenstreamError):
     """The server cannot be reached, or cannot serve just now. Trying again may help."""
+
+
+class BusyError(UnavailableError):
+    """The server is short of memory or threads, until work that is under way has ended."""
 
 
 def first_line(error: BaseException) -> str:

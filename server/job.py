@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -43,6 +44,14 @@ class Job(ABC):
         """What it is charged against the memory budget."""
         return self._model_bytes + max(self._reserved_bytes, self.slot_bytes + slot_growth)
 
+    def computing(self) -> AbstractContextManager[None]:
+        """Wait for room for a step or a solve. Enter it before any lock that those take."""
+        return nullcontext()
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Wait for room to serialise a slot, or the job's record. Never under the hub's lock."""
+        return nullcontext()
+
     def join(
         self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
     ) -> pb.OpenReply:
@@ -57,7 +66,7 @@ class Job(ABC):
         push = "one worker's push, in bytes," + " which --max-rank or max_rank= would cut," * shares
         at_most(push, sum(method.wire_bytes for method in methods), MAX_SLOT_BYTES)
         sizes = [method.nbytes for method in methods]
-        model, reserved = sum(sizes) + _WORKSPACE * max(sizes), shards * sum(sizes)
+        model, reserved = sum(sizes) + _WORKSPACE * max(sizes, default=0), shards * sum(sizes)
         if not self.over:
             admit(model + max(reserved, self.slot_bytes) - self.nbytes())
         self._model_bytes, self._reserved_bytes = model, reserved
