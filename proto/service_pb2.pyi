@@ -167,7 +167,7 @@ class PlaceRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names", "columns", "targets", "spread", "classes", "most_shards")
+    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names", "columns", "targets", "spread", "classes", "most_shards", "rows")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +185,7 @@ class OpenRequest(_message.Message):
     SPREAD_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     MOST_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
@@ -202,7 +203,8 @@ class OpenRequest(_message.Message):
     spread: Spread
     classes: Labels
     most_shards: int
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ..., classes: _Optional[_Union[Labels, _Mapping]] = ..., most_shards: _Optional[int] = ...) -> None: ...
+    rows: int
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ..., classes: _Optional[_Union[Labels, _Mapping]] = ..., most_shards: _Optional[int] = ..., rows: _Optional[int] = ...) -> None: ...
 
 class OpenReply(_message.Message):
     __slots__ = ("shards", "streams", "second_pass", "summary", "in_order", "leases")
