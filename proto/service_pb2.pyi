@@ -166,8 +166,27 @@ class PlaceRequest(_message.Message):
     spread: Spread
     def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
 
+class ModelMark(_message.Message):
+    __slots__ = ("sizes", "samples", "depths", "training")
+    class DepthsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    DEPTHS_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    samples: _containers.RepeatedScalarFieldContainer[float]
+    depths: _containers.ScalarMap[str, int]
+    training: bool
+    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[float]] = ..., depths: _Optional[_Mapping[str, int]] = ..., training: bool = ...) -> None: ...
+
 class OpenRequest(_message.Message):
-    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names", "columns", "targets", "spread", "classes", "most_shards", "rows")
+    __slots__ = ("protocol", "job", "streams", "sites", "site", "shards", "data", "second_pass", "marks", "summary", "in_order", "names", "columns", "targets", "spread", "classes", "most_shards", "rows", "joined", "model")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +205,8 @@ class OpenRequest(_message.Message):
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     MOST_SHARDS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
@@ -204,23 +225,27 @@ class OpenRequest(_message.Message):
     classes: Labels
     most_shards: int
     rows: int
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ..., classes: _Optional[_Union[Labels, _Mapping]] = ..., most_shards: _Optional[int] = ..., rows: _Optional[int] = ...) -> None: ...
+    joined: int
+    model: ModelMark
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., sites: _Optional[int] = ..., site: _Optional[str] = ..., shards: _Optional[int] = ..., data: _Optional[str] = ..., second_pass: bool = ..., marks: _Optional[_Iterable[int]] = ..., summary: bool = ..., in_order: bool = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ..., classes: _Optional[_Union[Labels, _Mapping]] = ..., most_shards: _Optional[int] = ..., rows: _Optional[int] = ..., joined: _Optional[int] = ..., model: _Optional[_Union[ModelMark, _Mapping]] = ...) -> None: ...
 
 class OpenReply(_message.Message):
-    __slots__ = ("shards", "streams", "second_pass", "summary", "in_order", "leases")
+    __slots__ = ("shards", "streams", "second_pass", "summary", "in_order", "leases", "joined")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     SECOND_PASS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     IN_ORDER_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
     shards: int
     streams: _containers.RepeatedCompositeFieldContainer[Stream]
     second_pass: bool
     summary: bool
     in_order: bool
     leases: bool
-    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., second_pass: bool = ..., summary: bool = ..., in_order: bool = ..., leases: bool = ...) -> None: ...
+    joined: int
+    def __init__(self, shards: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ..., second_pass: bool = ..., summary: bool = ..., in_order: bool = ..., leases: bool = ..., joined: _Optional[int] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("count", "weight", "variance", "mean", "matrix", "lost", "unbiased")
@@ -376,8 +401,18 @@ class Regression(_message.Message):
     independent: float
     def __init__(self, directions: _Optional[_Union[Tensor, _Mapping]] = ..., variances: _Optional[_Union[Tensor, _Mapping]] = ..., cross: _Optional[_Union[Tensor, _Mapping]] = ..., target_mean: _Optional[_Union[Tensor, _Mapping]] = ..., weight: _Optional[float] = ..., ridges: _Optional[_Union[Tensor, _Mapping]] = ..., class_weights: _Optional[_Union[Tensor, _Mapping]] = ..., independent: _Optional[float] = ...) -> None: ...
 
+class Trail(_message.Message):
+    __slots__ = ("rows", "spans", "full")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    spans: bytes
+    full: bool
+    def __init__(self, rows: _Optional[int] = ..., spans: _Optional[bytes] = ..., full: bool = ...) -> None: ...
+
 class Cache(_message.Message):
-    __slots__ = ("stream", "summary", "labels", "samples", "validation", "by_class", "clock", "gradient", "codes", "custom", "findings")
+    __slots__ = ("stream", "summary", "labels", "samples", "validation", "by_class", "clock", "gradient", "codes", "custom", "findings", "trail")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -389,6 +424,7 @@ class Cache(_message.Message):
     CODES_FIELD_NUMBER: _ClassVar[int]
     CUSTOM_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    TRAIL_FIELD_NUMBER: _ClassVar[int]
     stream: str
     summary: Summary
     labels: Labels
@@ -400,7 +436,8 @@ class Cache(_message.Message):
     codes: Summary
     custom: bytes
     findings: Findings
-    def __init__(self, stream: _Optional[str] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., samples: _Optional[_Union[Tensor, _Mapping]] = ..., validation: _Optional[_Union[Sample, _Mapping]] = ..., by_class: _Optional[_Iterable[_Union[Summary, _Mapping]]] = ..., clock: _Optional[int] = ..., gradient: _Optional[_Union[Gradient, _Mapping]] = ..., codes: _Optional[_Union[Summary, _Mapping]] = ..., custom: _Optional[bytes] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ...) -> None: ...
+    trail: Trail
+    def __init__(self, stream: _Optional[str] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., samples: _Optional[_Union[Tensor, _Mapping]] = ..., validation: _Optional[_Union[Sample, _Mapping]] = ..., by_class: _Optional[_Iterable[_Union[Summary, _Mapping]]] = ..., clock: _Optional[int] = ..., gradient: _Optional[_Union[Gradient, _Mapping]] = ..., codes: _Optional[_Union[Summary, _Mapping]] = ..., custom: _Optional[bytes] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., trail: _Optional[_Union[Trail, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("dropped_rows", "compute_seconds", "network_seconds", "reconnects")
@@ -437,7 +474,7 @@ class Want(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., built: _Optional[int] = ..., regression: bool = ...) -> None: ...
 
 class PushRequest(_message.Message):
-    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report", "wait", "shards")
+    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report", "wait", "shards", "run", "most_rows")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -452,6 +489,8 @@ class PushRequest(_message.Message):
     REPORT_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    MOST_ROWS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     slot: str
@@ -466,7 +505,9 @@ class PushRequest(_message.Message):
     report: Report
     wait: bool
     shards: int
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., wait: bool = ..., shards: _Optional[int] = ...) -> None: ...
+    run: str
+    most_rows: int
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., wait: bool = ..., shards: _Optional[int] = ..., run: _Optional[str] = ..., most_rows: _Optional[int] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("total", "data")
@@ -541,7 +582,7 @@ class Model(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., basis: _Optional[_Union[LiveBasis, _Mapping]] = ..., head: _Optional[_Union[LiveHead, _Mapping]] = ..., custom: _Optional[bytes] = ...) -> None: ...
 
 class PushReply(_message.Message):
-    __slots__ = ("outcome", "phase", "clocks", "models", "draft_id", "draft", "trouble")
+    __slots__ = ("outcome", "phase", "clocks", "models", "draft_id", "draft", "trouble", "twin")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OUTCOME_UNSPECIFIED: _ClassVar[PushReply.Outcome]
@@ -566,6 +607,7 @@ class PushReply(_message.Message):
     DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
+    TWIN_FIELD_NUMBER: _ClassVar[int]
     outcome: PushReply.Outcome
     phase: Phase
     clocks: _containers.ScalarMap[str, int]
@@ -573,7 +615,8 @@ class PushReply(_message.Message):
     draft_id: str
     draft: bytes
     trouble: str
-    def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ...) -> None: ...
+    twin: str
+    def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ..., twin: _Optional[str] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
     __slots__ = ("protocol", "job", "site", "worker", "seconds", "held", "workers", "next", "phase", "step_seconds", "running_seconds", "sticky")
@@ -622,17 +665,21 @@ class LeaseReply(_message.Message):
     def __init__(self, held: _Optional[_Iterable[int]] = ..., due: _Optional[_Iterable[int]] = ..., shards: _Optional[int] = ..., workers: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., draft_id: _Optional[str] = ..., trouble: _Optional[str] = ...) -> None: ...
 
 class ClaimRequest(_message.Message):
-    __slots__ = ("protocol", "job", "slot")
+    __slots__ = ("protocol", "job", "slot", "joined", "run")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     slot: str
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ...) -> None: ...
+    joined: int
+    run: str
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., joined: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...
 
 class ClaimReply(_message.Message):
-    __slots__ = ("epoch", "progress", "caches", "others")
+    __slots__ = ("epoch", "progress", "caches", "others", "slot", "rows")
     class OthersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -644,11 +691,15 @@ class ClaimReply(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     CACHES_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     progress: Progress
     caches: _containers.RepeatedCompositeFieldContainer[Cache]
     others: _containers.ScalarMap[str, int]
-    def __init__(self, epoch: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., others: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    slot: str
+    rows: int
+    def __init__(self, epoch: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., others: _Optional[_Mapping[str, int]] = ..., slot: _Optional[str] = ..., rows: _Optional[int] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
     __slots__ = ("protocol", "job", "partial", "summary", "part")
@@ -664,8 +715,16 @@ class ExportRequest(_message.Message):
     part: bool
     def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., partial: bool = ..., summary: bool = ..., part: bool = ...) -> None: ...
 
+class Roster(_message.Message):
+    __slots__ = ("unfinished", "rewound")
+    UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    REWOUND_FIELD_NUMBER: _ClassVar[int]
+    unfinished: _containers.RepeatedScalarFieldContainer[str]
+    rewound: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, unfinished: _Optional[_Iterable[str]] = ..., rewound: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class ExportReply(_message.Message):
-    __slots__ = ("result", "summary", "bases", "names", "columns", "targets", "spread")
+    __slots__ = ("result", "summary", "bases", "names", "columns", "targets", "spread", "roster")
     class BasesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -680,6 +739,7 @@ class ExportReply(_message.Message):
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     SPREAD_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
     result: bytes
     summary: bytes
     bases: _containers.ScalarMap[str, str]
@@ -687,7 +747,8 @@ class ExportReply(_message.Message):
     columns: _containers.RepeatedScalarFieldContainer[str]
     targets: _containers.RepeatedScalarFieldContainer[str]
     spread: Spread
-    def __init__(self, result: _Optional[bytes] = ..., summary: _Optional[bytes] = ..., bases: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
+    roster: Roster
+    def __init__(self, result: _Optional[bytes] = ..., summary: _Optional[bytes] = ..., bases: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Union[Labels, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("protocol", "job")
@@ -736,7 +797,7 @@ class StreamStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., width: _Optional[int] = ..., rows: _Optional[int] = ..., version: _Optional[int] = ..., updated_at: _Optional[float] = ..., update_seconds: _Optional[float] = ..., updates: _Optional[int] = ..., failed_updates: _Optional[int] = ..., error: _Optional[str] = ..., rank: _Optional[int] = ..., orthogonality_defect: _Optional[float] = ..., captured_variance: _Optional[float] = ..., reconstruction_error: _Optional[float] = ..., basis_drift: _Optional[float] = ..., excited_rank: _Optional[int] = ..., smallest_singular_value: _Optional[float] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "rows", "pushed_at", "seen_at", "age", "weight", "live", "finished", "report")
+    __slots__ = ("name", "rows", "pushed_at", "seen_at", "age", "weight", "live", "finished", "report", "twin", "outlier")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     PUSHED_AT_FIELD_NUMBER: _ClassVar[int]
@@ -746,6 +807,8 @@ class WorkerStatus(_message.Message):
     LIVE_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
+    TWIN_FIELD_NUMBER: _ClassVar[int]
+    OUTLIER_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     pushed_at: float
@@ -755,7 +818,9 @@ class WorkerStatus(_message.Message):
     live: bool
     finished: bool
     report: Report
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., pushed_at: _Optional[float] = ..., seen_at: _Optional[float] = ..., age: _Optional[int] = ..., weight: _Optional[float] = ..., live: bool = ..., finished: bool = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+    twin: str
+    outlier: str
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., pushed_at: _Optional[float] = ..., seen_at: _Optional[float] = ..., age: _Optional[int] = ..., weight: _Optional[float] = ..., live: bool = ..., finished: bool = ..., report: _Optional[_Union[Report, _Mapping]] = ..., twin: _Optional[str] = ..., outlier: _Optional[str] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("name", "phase", "trouble", "pushed_bytes", "streams", "workers", "spread")
@@ -801,20 +866,37 @@ class StatusReply(_message.Message):
     def __init__(self, now: _Optional[float] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., pushes: _Optional[_Mapping[str, int]] = ..., memory_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., checkpointed_at: _Optional[float] = ..., checkpoint_error: _Optional[str] = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
-    __slots__ = ("protocol", "job", "check_only")
+    __slots__ = ("protocol", "job", "check_only", "site")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     check_only: bool
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., check_only: bool = ...) -> None: ...
+    site: str
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., check_only: bool = ..., site: _Optional[str] = ...) -> None: ...
 
 class DeleteReply(_message.Message):
     __slots__ = ("spread",)
     SPREAD_FIELD_NUMBER: _ClassVar[int]
     spread: Spread
     def __init__(self, spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
+
+class Deletions(_message.Message):
+    __slots__ = ("entries",)
+    class Entry(_message.Message):
+        __slots__ = ("job", "site", "at")
+        JOB_FIELD_NUMBER: _ClassVar[int]
+        SITE_FIELD_NUMBER: _ClassVar[int]
+        AT_FIELD_NUMBER: _ClassVar[int]
+        job: str
+        site: str
+        at: int
+        def __init__(self, job: _Optional[str] = ..., site: _Optional[str] = ..., at: _Optional[int] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[Deletions.Entry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[Deletions.Entry, _Mapping]]] = ...) -> None: ...
 
 class JobRecord(_message.Message):
     __slots__ = ("sites", "models", "draft", "draft_id", "result", "summary")
