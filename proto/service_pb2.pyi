@@ -402,14 +402,12 @@ class Regression(_message.Message):
     def __init__(self, directions: _Optional[_Union[Tensor, _Mapping]] = ..., variances: _Optional[_Union[Tensor, _Mapping]] = ..., cross: _Optional[_Union[Tensor, _Mapping]] = ..., target_mean: _Optional[_Union[Tensor, _Mapping]] = ..., weight: _Optional[float] = ..., ridges: _Optional[_Union[Tensor, _Mapping]] = ..., class_weights: _Optional[_Union[Tensor, _Mapping]] = ..., independent: _Optional[float] = ...) -> None: ...
 
 class Trail(_message.Message):
-    __slots__ = ("rows", "spans", "full")
+    __slots__ = ("rows", "spans")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
-    FULL_FIELD_NUMBER: _ClassVar[int]
     rows: int
     spans: bytes
-    full: bool
-    def __init__(self, rows: _Optional[int] = ..., spans: _Optional[bytes] = ..., full: bool = ...) -> None: ...
+    def __init__(self, rows: _Optional[int] = ..., spans: _Optional[bytes] = ...) -> None: ...
 
 class Cache(_message.Message):
     __slots__ = ("stream", "summary", "labels", "samples", "validation", "by_class", "clock", "gradient", "codes", "custom", "findings", "trail")
