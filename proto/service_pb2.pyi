@@ -617,7 +617,14 @@ class PushReply(_message.Message):
     def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ..., twin: _Optional[str] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
-    __slots__ = ("protocol", "job", "site", "worker", "seconds", "held", "workers", "next", "phase", "step_seconds", "running_seconds", "sticky")
+    __slots__ = ("protocol", "job", "site", "worker", "seconds", "held", "workers", "next", "step", "paces", "running_seconds", "sticky")
+    class PacesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     SITE_FIELD_NUMBER: _ClassVar[int]
@@ -626,8 +633,8 @@ class LeaseRequest(_message.Message):
     HELD_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     NEXT_FIELD_NUMBER: _ClassVar[int]
-    PHASE_FIELD_NUMBER: _ClassVar[int]
-    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PACES_FIELD_NUMBER: _ClassVar[int]
     RUNNING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STICKY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
@@ -638,29 +645,27 @@ class LeaseRequest(_message.Message):
     held: _containers.RepeatedScalarFieldContainer[int]
     workers: int
     next: int
-    phase: Phase
-    step_seconds: float
+    step: str
+    paces: _containers.ScalarMap[str, float]
     running_seconds: float
     sticky: bool
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., site: _Optional[str] = ..., worker: _Optional[str] = ..., seconds: _Optional[float] = ..., held: _Optional[_Iterable[int]] = ..., workers: _Optional[int] = ..., next: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., step_seconds: _Optional[float] = ..., running_seconds: _Optional[float] = ..., sticky: bool = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., site: _Optional[str] = ..., worker: _Optional[str] = ..., seconds: _Optional[float] = ..., held: _Optional[_Iterable[int]] = ..., workers: _Optional[int] = ..., next: _Optional[int] = ..., step: _Optional[str] = ..., paces: _Optional[_Mapping[str, float]] = ..., running_seconds: _Optional[float] = ..., sticky: bool = ...) -> None: ...
 
 class LeaseReply(_message.Message):
-    __slots__ = ("held", "due", "shards", "workers", "phase", "draft_id", "trouble")
+    __slots__ = ("held", "due", "shards", "workers", "phase", "trouble")
     HELD_FIELD_NUMBER: _ClassVar[int]
     DUE_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
-    DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
     held: _containers.RepeatedScalarFieldContainer[int]
     due: _containers.RepeatedScalarFieldContainer[int]
     shards: int
     workers: int
     phase: Phase
-    draft_id: str
     trouble: str
-    def __init__(self, held: _Optional[_Iterable[int]] = ..., due: _Optional[_Iterable[int]] = ..., shards: _Optional[int] = ..., workers: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., draft_id: _Optional[str] = ..., trouble: _Optional[str] = ...) -> None: ...
+    def __init__(self, held: _Optional[_Iterable[int]] = ..., due: _Optional[_Iterable[int]] = ..., shards: _Optional[int] = ..., workers: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., trouble: _Optional[str] = ...) -> None: ...
 
 class ClaimRequest(_message.Message):
     __slots__ = ("protocol", "job", "slot", "joined", "run")
@@ -821,7 +826,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., pushed_at: _Optional[float] = ..., seen_at: _Optional[float] = ..., age: _Optional[int] = ..., weight: _Optional[float] = ..., live: bool = ..., finished: bool = ..., report: _Optional[_Union[Report, _Mapping]] = ..., twin: _Optional[str] = ..., outlier: _Optional[str] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("name", "phase", "trouble", "pushed_bytes", "streams", "workers", "spread")
+    __slots__ = ("name", "phase", "trouble", "pushed_bytes", "streams", "workers", "spread", "moved_shards")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
@@ -829,6 +834,7 @@ class JobStatus(_message.Message):
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     SPREAD_FIELD_NUMBER: _ClassVar[int]
+    MOVED_SHARDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     phase: Phase
     trouble: str
@@ -836,7 +842,8 @@ class JobStatus(_message.Message):
     streams: _containers.RepeatedCompositeFieldContainer[StreamStatus]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     spread: Spread
-    def __init__(self, name: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., trouble: _Optional[str] = ..., pushed_bytes: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ...) -> None: ...
+    moved_shards: int
+    def __init__(self, name: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., trouble: _Optional[str] = ..., pushed_bytes: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., spread: _Optional[_Union[Spread, _Mapping]] = ..., moved_shards: _Optional[int] = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("now", "jobs", "pushes", "memory_bytes", "memory_limit", "checkpointed_at", "checkpoint_error")

@@ -80,6 +80,12 @@ class Hub:
             log.info("opened job %r", job.name)
         return reply
 
+    def lease(self, request: pb.LeaseRequest) -> pb.LeaseReply:
+        with self._lock:
+            if not isinstance(job := self._job(request.protocol, request.job), FitJob):
+                raise InputError(f"job {job.name!r} is live, so it has no shards")
+            return job.lease(request, self._now())  # type: ignore[attr-defined,no-any-return]
+
     def claim(self, request: pb.ClaimRequest) -> pb.ClaimReply:
         with self._lock:
             job, now = self._job(request.protocol, request.job), self._now()
