@@ -25,6 +25,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 Rows = Annotated[list[str], typer.Argument(help=o.ROWS)]
+Servers = Annotated[
+    str, option("HOST:PORT, or several with commas between.", envvar="EIGENSTREAM_SERVER")
+]
 ResultFile = Annotated[
     Path, typer.Argument(help="A file from fit, fit-head or export.", parser=locate)
 ]
@@ -143,14 +146,14 @@ def serve(
 @app.command()
 @o.grouped
 def status(
-    server: o.Server,
+    server: Servers,
     job: Annotated[str, option("Show only this job.")] = "",
     watch: Annotated[bool, option("Refresh every second.", None, "--watch")] = False,
     json: Annotated[bool, option("Print JSON, one line each time.", None, "--json")] = False,
     *,
     access: Access,
 ) -> None:
-    """Show a server's jobs, streams and workers."""
+    """Show the servers' jobs, streams and workers."""
     from eigenstream.launch.status import show_status
 
     show_status(server, access, job, watch=watch, as_json=json)
@@ -159,11 +162,16 @@ def status(
 @app.command()
 @o.grouped
 def export(
-    server: o.Server,
+    server: Servers,
     job: o.JobName,
     out: o.Out,
     partial: Annotated[
-        bool, option("Take an unfinished fit's rows so far.", None, "--partial")
+        bool,
+        option(
+            "Take an unfinished fit's rows so far, or the streams of the servers that answer.",
+            None,
+            "--partial",
+        ),
     ] = False,
     basis: Annotated[Path | None, o.location("The --basis that its heads were fitted on.")] = None,
     *,
@@ -178,11 +186,11 @@ def export(
 @app.command()
 @o.grouped
 def delete(
-    server: o.Server,
+    server: Servers,
     job: o.JobName,
     access: Access,
 ) -> None:
-    """Remove a job and its checkpoints from a server."""
+    """Remove a job and its checkpoints from its servers."""
     from eigenstream.launch.jobs import delete_job
 
     delete_job(server, access, job)

@@ -1,50 +1,56 @@
-"""The `export` and `delete` commands."""
+"""The `export` and `delete` commands. They need no torch before the servers have been called."""
 
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from eigenstream.core.errors import InputError
-from eigenstream.core.subspace.result import Subspace
+from eigenstream.core.errors import EigenstreamError, UnavailableError
 from eigenstream.launch.console import say
-from eigenstream.launch.destinations import check_result_place
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
-from eigenstream.proto.heads import read_labels
 from eigenstream.proto.link import PROTOCOL
-from eigenstream.store.atomic import check_not_among
-from eigenstream.store.results import Result, load
-from eigenstream.store.summaries import completed
-from eigenstream.worker.client.remote import Remote
+from eigenstream.worker.client.servers import Outcome, Servers, failures, replies_among, together
 
 
 def export_job(
-    address: str, access: Access, job: str, out: Path, partial: bool, basis: Path | None
+    addresses: str, access: Access, job: str, out: Path, partial: bool, basis: Path | None
 ) -> None:
-    check_not_among(out, [basis] if basis else [])
-    check_result_place(out)
-    with closing(Remote(address, access)) as link:
-        reply = link.export(pb.ExportRequest(protocol=PROTOCOL, job=job, partial=partial))
-    if not (result := Result.from_bytes(reply.result)):
-        raise InputError(f"every row of job {job!r} is of one class, so it has no head")
-    result = completed(result, _bases(job, reply.bases, basis), read_labels(reply.names))
-    result.named(reply.columns, reply.targets).save(out)
+    request = pb.ExportRequest(protocol=PROTOCOL, job=job, partial=partial, part=True)
+    with closing(Servers(addresses, access)) as servers:
+        wait = servers.begin(lambda link: link.export(request))
+        from eigenstream.launch import exports  # torch loads while the servers solve
+
+        exports.check_place(out, basis)
+        exports.save(job, wait(), out, basis, partial=partial)
     say(f"wrote {out}")
 
 
-def delete_job(address: str, access: Access, job: str) -> None:
-    with closing(Remote(address, access)) as link:
-        link.delete(pb.DeleteRequest(protocol=PROTOCOL, job=job))
-    say(f"deleted job {job!r}")
+def delete_job(addresses: str, access: Access, job: str) -> None:
+    """It can be run again after a failure, until no server has the job."""
+    with closing(Servers(addresses, access)) as servers:
+
+        def ask(*, check_only: bool) -> dict[str, Outcome[pb.DeleteReply]]:
+            request = pb.DeleteRequest(protocol=PROTOCOL, job=job, check_only=check_only)
+            return servers.ask(lambda link: link.delete(request))
+
+        if len(servers.links) > 1:
+            # No part goes while a server would refuse. But one that is down may never be back.
+            errors = failures(ask(check_only=True)).items()
+            if refusals := {k: e for k, e in errors if not isinstance(e, UnavailableError)}:
+                raise together(refusals)
+        _report(f"job {job!r}", ask(check_only=False))
 
 
-def _bases(job: str, wanted: Mapping[str, str], path: Path | None) -> dict[str, Subspace]:
-    """The subspace in front of each head. The server has only their fingerprints."""
-    if path is None:
-        if wanted:
-            raise InputError(f"job {job!r} was fitted with --basis; give export that file too")
-        return {}
-    given = {s.fingerprint: s for s in load(path).values() if isinstance(s, Subspace)}
-    if not wanted or not set(wanted.values()) <= given.keys():
-        raise InputError(f"job {job!r} was not fitted on the basis in {path}")
-    return {name: given[source] for name, source in wanted.items()}
+def _report(what: str, outcomes: Mapping[str, Outcome[pb.DeleteReply]]) -> None:
+    replies = replies_among(outcomes)
+    if errors := failures(outcomes):
+        raise EigenstreamError(
+            f"deleted {what} only on {', '.join(replies)}, so run this again: {together(errors)}"
+        )
+    spreads = [reply.spread for reply in replies.values()]
+    places = {spread.place for spread in spreads}
+    if len(outcomes) < len(servers := max((spread.servers for spread in spreads), key=len)):
+        rest = ",".join(server for place, server in enumerate(servers) if place not in places)
+        say(f"deleted {what} on {', '.join(replies)}; it may still be on {rest}")
+    else:
+        say(f"deleted {what}")

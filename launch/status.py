@@ -4,62 +4,83 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from shlex import quote
 from typing import Any
 
 from google.protobuf.message import Message
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
+from eigenstream.core.checks import listed
 from eigenstream.core.errors import UnavailableError
 from eigenstream.launch.console import size
+from eigenstream.launch.overview import Overview, SeenJob
 from eigenstream.launch.tables import line, table
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
 from eigenstream.proto.link import PROTOCOL
-from eigenstream.worker.client.remote import Remote
+from eigenstream.worker.client.servers import Servers
 
 _SHOWN = 24  # rows of each table; --json has them all
 
 
-def show_status(address: str, access: Access, job: str, *, watch: bool, as_json: bool) -> None:
+def show_status(addresses: str, access: Access, job: str, *, watch: bool, as_json: bool) -> None:
+    """It shows the servers that answer, and then fails if any did not."""
     request = pb.StatusRequest(protocol=PROTOCOL, job=job)
-    with closing(Remote(address, access)) as link:
-        status = link.status(request)
+    with closing(Servers(addresses, access)) as servers:
+
+        def look() -> Overview:
+            return Overview.of(servers.ask(lambda link: link.status(request)))
+
+        overview = look()
         if as_json:
-            print(json.dumps(_plain(status)), flush=True)
+            print(json.dumps(_document(overview)), flush=True)
             while watch:
                 time.sleep(1)
-                print(json.dumps(_plain(link.status(request))), flush=True)
+                print(json.dumps(_document(look())), flush=True)
         elif not watch:
-            Console().print(picture(status))
+            Console().print(picture(overview))
         else:
-            with Live(picture(status)) as live:
+            with Live(picture(overview)) as live:
                 while True:
                     time.sleep(1)
                     try:
-                        live.update(picture(link.status(request)))
+                        live.update(picture(look()))
                     except UnavailableError as error:
                         live.update(line(str(error), "red"))
+    if overview.errors:
+        raise UnavailableError(f"no status from {', '.join(overview.errors)}")
 
 
-def picture(status: pb.StatusReply) -> RenderableType:
-    pushes = ", ".join(f"{count:,} {name}" for name, count in sorted(status.pushes.items()))
+def picture(overview: Overview) -> RenderableType:
+    parts: list[RenderableType] = []
+    several = len(overview.replies) + len(overview.errors) > 1
+    for address, reply in overview.replies.items():
+        parts += _server(reply, f"{address}: " * several)
+    parts += [line(f"{address}: {error}", "red") for address, error in overview.errors.items()]
+    for job in overview.jobs:
+        parts += _job(job, overview.now)
+    return Group(*parts) if overview.jobs else Group(*parts, line("no jobs"))
+
+
+def _server(status: pb.StatusReply, name: str) -> Iterator[RenderableType]:
+    pushes = ", ".join(f"{count:,} {kind}" for kind, count in sorted(status.pushes.items()))
     facts = f"memory {size(status.memory_bytes)} of {size(status.memory_limit)}; pushes: {pushes}"
     if status.HasField("checkpointed_at"):
         facts += f"; saved {status.now - status.checkpointed_at:.0f} s ago"
-    parts: list[RenderableType] = [line(facts)]
+    yield line(name + facts)
     if status.checkpoint_error:
-        parts.append(line(status.checkpoint_error, "red"))
-    for job in status.jobs:
-        parts += _job(job, status.now)
-    return Group(*parts) if status.jobs else Group(*parts, line("no jobs"))
+        yield line(name + status.checkpoint_error, "red")
 
 
-def _job(job: pb.JobStatus, now: float) -> Iterator[RenderableType]:
+def _job(seen: SeenJob, now: float) -> Iterator[RenderableType]:
+    job = seen.status
     live = sum(worker.live for worker in job.workers)
     yield line("")
     facts = f"{_phase(job.phase)}, {live} live, {size(job.pushed_bytes)} received"
     yield line(f"{job.name}: {facts}", "bold")
+    if seen.unseen:
+        yield line(f"this leaves out its streams on {', '.join(seen.unseen)}", "red")
     if job.trouble:
         failed = job.phase == pb.PHASE_FAILED
         yield line(job.trouble if failed else f"waiting for {job.trouble}", "red")
@@ -88,15 +109,36 @@ def _job(job: pb.JobStatus, now: float) -> Iterator[RenderableType]:
         if len(rows) > _SHOWN:
             yield line(f"and {len(rows) - _SHOWN} more")
     yield from (line(f"{s.name}: {s.error}", "red") for s in job.streams if s.error)
+    for worker in job.workers:
+        if worker.outlier:
+            words = f"{worker.name} has values that swamp the other rows of {worker.outlier}"
+            yield line(f"{words}; remove it with delete --site {quote(worker.name)}", "red")
+    silent = [worker.name for worker in job.workers if not (worker.finished or worker.live)]
+    if silent and job.phase == pb.PHASE_LIVE:
+        yield line(f"{listed(silent)} never finished, so some rows may be missing", "red")
 
 
 def _seen(worker: pb.WorkerStatus, now: float) -> str:
     state = ", finished" if worker.finished else "" if worker.live else ", silent"
-    return f"{now - worker.seen_at:.0f} s ago{state}"
+    twin = f", repeats {worker.twin}" if worker.twin else ""
+    return f"{now - worker.seen_at:.0f} s ago{state}{twin}"
 
 
 def _phase(phase: pb.Phase) -> str:
     return pb.Phase.Name(phase).removeprefix("PHASE_").lower()
+
+
+def _document(overview: Overview) -> dict[str, Any]:
+    """As for one server that held all the jobs, with each server's own figures under `servers`."""
+    document: dict[str, Any] = _plain(overview.total())
+    for seen in overview.jobs:
+        document["jobs"].append(_plain(seen.status) | {"unseen_servers": seen.unseen})
+    answered = {address: _plain(reply) for address, reply in overview.replies.items()}
+    for figures in answered.values():
+        jobs = figures["jobs"]
+        figures["jobs"] = {job["name"]: [s["name"] for s in job["streams"]] for job in jobs}
+    failed = {address: {"error": str(error)} for address, error in overview.errors.items()}
+    return document | {"servers": answered | failed}
 
 
 def _plain(value: Any) -> Any:

@@ -6,9 +6,13 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
+from eigenstream.core.checks import at_most
 from eigenstream.core.errors import InputError
+
+MAX_SERVERS = 64  # for one live job
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,21 @@ class Access:
         )
 
 
+def split_addresses(addresses: str) -> tuple[str, ...]:
+    """The servers in a list with commas, spelt one way and sorted, as its order means nothing."""
+    if not isinstance(addresses, str):
+        raise InputError(f"give servers as one string, such as 'a:7750,b:7750', not {addresses!r}")
+    at_most("the number of servers", addresses.count(",") + 1, MAX_SERVERS)
+    pairs = sorted(split_address(each.strip().lower()) for each in addresses.split(","))
+    found = tuple(f"{host}:{port}" for host, port in pairs)
+    if twice := [first for first, second in pairwise(found) if first == second]:
+        raise InputError(f"the list of servers names {twice[0]} twice")
+    return found
+
+
 def split_address(address: str) -> tuple[str, int]:
+    if "," in address:
+        raise InputError(f"give one HOST:PORT, not {address!r}; only a live job can use several")
     found = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})", address)
     if found is None or int(found[2]) > 65535:
         raise InputError(f"{address!r} is not HOST:PORT")

@@ -175,7 +175,7 @@ def _outline(job: Job) -> tuple[object, object]:
     """Values that change with a job's record: one with its shape, and one with its models."""
     sites = [site.ByteSize() for site in job.sites.values()] if isinstance(job, FitJob) else []
     versions = [stream.live and stream.live.version for stream in job.streams.values()]
-    return (job.phase, sites, len(job.streams)), versions
+    return (job.phase, sites, len(job.streams), job.spread), versions
 
 
 def _admitted(growth: int) -> None:

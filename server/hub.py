@@ -32,6 +32,7 @@ from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
 from eigenstream.server.live_job import LiveJob
 from eigenstream.server.slot import LIVE_SECONDS
+from eigenstream.server.spread import Offers, export_part
 from eigenstream.server.updates import Updates
 
 log = logging.getLogger("eigenstream.server")
@@ -57,7 +58,7 @@ class Hub:
         self.changed = threading.Event()  # wakes the update loop
         self._checkpoints, self._device, self._now = checkpoints, device, clock
         self._lock = threading.Lock()
-        self._updates = Updates(self._lock, clock)
+        self._updates, self._offers = Updates(self._lock, clock), Offers()
         self._pushes = Counter(dict.fromkeys([*_OUTCOMES.values(), "refused"], 0))
         self._jobs = checkpoints.load(self._device, clock()) if checkpoints else {}
 
@@ -67,7 +68,8 @@ class Hub:
         at_most("the number of streams in a job", len(request.streams), MAX_STREAMS)
         at_most("the length of a data fingerprint", len(request.data), 200)
         specs = [StreamSpec.from_message(stream) for stream in request.streams]
-        if not specs or len({spec.name for spec in specs}) < len(specs):
+        needs_streams = request.sites or not request.HasField("spread")
+        if (needs_streams and not specs) or len({spec.name for spec in specs}) < len(specs):
             raise InputError("a job needs one or more streams, with distinct names")
         with self._lock:
             fresh = FitJob(request) if request.sites else LiveJob(request.job)
@@ -85,6 +87,12 @@ class Hub:
             if not isinstance(job := self._job(request.protocol, request.job), FitJob):
                 raise InputError(f"job {job.name!r} is live, so it has no shards")
             return job.lease(request, self._now())  # type: ignore[attr-defined,no-any-return]
+
+    def place(self, request: pb.PlaceRequest) -> pb.Spread:
+        _check_protocol(request.protocol)
+        with self._lock:
+            job = self._jobs.get(request.job)
+        return self._offers.place(request, job, self._now())
 
     def claim(self, request: pb.ClaimRequest) -> pb.ClaimReply:
         with self._lock:
@@ -147,7 +155,7 @@ class Hub:
         with self._lock:
             if isinstance(job := self._job(request.protocol, request.job), FitJob):
                 job.begin_export(request, reply)
-        reply.result = self._updates.solve(job)
+        export_part(job, request, reply, self._updates.solve)
         return reply
 
     def status(self, request: pb.StatusRequest) -> pb.StatusReply:
@@ -171,12 +179,14 @@ class Hub:
                 raise ConflictError(
                     f"{busy[0].name!r} is still feeding job {job.name!r}; stop it first"
                 )
+        if request.check_only:
+            return pb.DeleteReply(spread=job.spread)
         if self._checkpoints:
             self._checkpoints.remove(job)
         with self._lock:
             self._jobs.pop(job.name, None)
         log.info("deleted job %r", job.name)
-        return pb.DeleteReply()
+        return pb.DeleteReply(spread=job.spread)
 
     def count_refusal(self) -> None:
         with self._lock:

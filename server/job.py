@@ -29,6 +29,7 @@ class Job(ABC):
 
     phase: pb.Phase
     expected_sites = 0  # zero for a live job
+    spread: pb.Spread | None = None  # for a live job on several servers; rebound, never changed
 
     def __init__(self, name: str) -> None:
         self.name = name

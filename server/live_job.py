@@ -6,8 +6,9 @@ from eigenstream.core.checks import at_most
 from eigenstream.core.method import Contribution
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name
-from eigenstream.server.job import Job
+from eigenstream.server.job import Admit, Job
 from eigenstream.server.slot import Slot
+from eigenstream.server.spread import settled
 
 _FADED = 2.0**-30  # an age weight of a billionth, which no float32 answer would notice
 _MISSED_SECONDS = 900.0  # a faded slot stays this long, so that its worker's silence is noticed
@@ -18,6 +19,17 @@ class LiveJob(Job):
     """Makes a slot for each new worker, and drops those that have faded away."""
 
     phase = pb.PHASE_LIVE
+
+    def join(
+        self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
+    ) -> pb.OpenReply:
+        spread = settled(self, request)
+        reply = super().join(request, specs, now, admit)
+        self.spread = spread
+        return reply
+
+    def record(self) -> pb.JobRecord:
+        return pb.JobRecord(sites=[pb.OpenRequest(job=self.name, spread=self.spread)])
 
     def slot(self, name: str) -> Slot:
         if name in self.slots:

@@ -12,6 +12,8 @@ def describe(job: Job, now: float) -> pb.JobStatus:
     status = pb.JobStatus(
         name=job.name, phase=job.phase, trouble=job.trouble(now), pushed_bytes=job.pushed_bytes
     )
+    if job.spread:
+        status.spread.CopyFrom(pb.Spread(servers=job.spread.servers, place=job.spread.place))
     status.streams.extend(map(_stream, job.streams.values()))
     slots = [slot for _, slot in sorted(job.slots.items())]
     workers = [_worker(job, slot, now) for slot in slots]

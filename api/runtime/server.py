@@ -1,4 +1,4 @@
-"""The coordinator for a live worker of a job on a server."""
+"""The coordinator for a live worker of a job on one server or several."""
 
 import logging
 import os
@@ -10,27 +10,26 @@ from functools import partial
 from typing import Any, NoReturn
 
 from eigenstream.core.errors import EigenstreamError, InputError
+from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import check_name
 from eigenstream.runtime.coordinator import Coordinator, Start
 from eigenstream.runtime.ranks import RankGroup
 from eigenstream.store.results import Result
-from eigenstream.worker.client.scoring import publish_scores
-from eigenstream.worker.client.slot import SlotClient
 from eigenstream.worker.client.stream import WorkerStream
-from eigenstream.worker.client.uplink import Pace, Uplink, retrying
+from eigenstream.worker.client.uplink import Pace
 
 log = logging.getLogger("eigenstream")
 
 
 class ServerCoordinator(Coordinator):
-    """Pushes and pulls in the background. The server may start after the worker does."""
+    """Pushes and pulls in the background. A server may start after the worker does."""
 
     def __init__(
         self, ranks: RankGroup, server: str, job: str | None, pace: Pace, worker: str | None = None
     ) -> None:
-        from eigenstream.worker.client.remote import Remote
+        from eigenstream.worker.client.uplinks import Uplinks  # which imports gRPC
 
         super().__init__(ranks)
         if job is None:  # a default name would pool this run with every earlier one
@@ -38,10 +37,9 @@ class ServerCoordinator(Coordinator):
         self.worker = worker or f"{socket.gethostname()[:60]}-{secrets.token_hex(4)}"
         check_name("job", job)
         check_name("worker", self.worker)
-        self._link, self._given = Remote(server), dict[str, Any]()
         opening = pb.OpenRequest(protocol=PROTOCOL, job=job)
-        self._uplink = Uplink(SlotClient(self._link, opening, self.worker), pace)
-        weakref.finalize(self, _hang_up, self._uplink, self._link.close, os.getpid())
+        self._uplinks, self._given = Uplinks(server, opening, self.worker, pace), dict[str, Any]()
+        weakref.finalize(self, _hang_up, self._uplinks.hang_up, os.getpid())
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a worker with a server cannot be copied; save its state_dict")
@@ -49,9 +47,9 @@ class ServerCoordinator(Coordinator):
     def add(self, stream: WorkerStream) -> None:
         check_name("stream", stream.spec.name)
         super().add(stream)
-        self._uplink.client.name = self.worker or ""  # a loaded state may have brought its own
-        self._uplink.add(stream)
-        self._uplink.start()
+        for uplink in self._uplinks.all:
+            uplink.client.name = self.worker or ""  # a loaded state may have brought its own
+        self._uplinks.add(stream)
 
     def latest(self, name: str, *, hold: bool = False, start: Start = None) -> Any:
         def newer(holds: list[bool]) -> Any:
@@ -63,43 +61,33 @@ class ServerCoordinator(Coordinator):
         return self.ranks.agree(lambda: hold, newer)
 
     def result(self) -> Result:
-        self.ranks.agree(self._flush, lambda _: None)  # so that each rank scores the head of all
-        return self.ranks.agree(lambda: self._score(self.timeout), self._export)
+        """Each rank scores the heads of all ranks' rows, so for heads the ranks meet twice."""
+        settings = (stream.spec.method.settings for stream in self.streams.values())
+        twice = self.ranks.place[1] > 1 and any(isinstance(s, HeadSettings) for s in settings)
+        score = partial(self._uplinks.score, self.timeout)
+        export = partial(self._uplinks.export, self.timeout)
+
+        def push() -> bool:
+            (self._uplinks.flush if twice else self._uplinks.score)(self.timeout)
+            return twice
+
+        first = self.ranks.agree(push, lambda again: None if any(again) else export())
+        return self.ranks.agree(score, lambda _: export()) if first is None else first
 
     def catch_up(self) -> None:
-        self.ranks.agree(
-            self._flush, self._export
-        )  # has the server step on all that it holds, or say why it cannot
-        self._flush()
+        flush = partial(self._uplinks.flush, self.timeout)
+        self.ranks.agree(flush, lambda _: self._uplinks.step(self.timeout))
+        flush()
 
     def close(self, *, flush: bool = True) -> None:
-        self._uplink.close()
+        self._uplinks.stop()
         try:
-            if flush and self.streams and self._uplink.error is None:
-                self._score(patience=0)
-                self._uplink.mark(pb.Progress(collected=True))
-                self._uplink.flush(patience=0)
+            if flush:
+                self._uplinks.leave(patience=0)
         except EigenstreamError as error:
             log.warning("the last rows did not reach the server: %s", error)
 
-    def _flush(self) -> None:
-        if self.streams:
-            self._uplink.flush(self.timeout)
 
-    def _score(self, patience: float) -> None:
-        """For the heads whose result is all that is wanted of them."""
-        unfollowed = [stream for stream in self.streams.values() if not stream.pulls]
-        if publish_scores(unfollowed, partial(self._uplink.flush, patience, wait=True)):
-            self._uplink.remark()
-            self._uplink.flush(patience)
-
-    def _export(self, _: object) -> Result:
-        request = pb.ExportRequest(protocol=PROTOCOL, job=self._uplink.client.job)
-        return Result.from_bytes(retrying(lambda: self._link.export(request), self.timeout).result)
-
-
-def _hang_up(uplink: Uplink, close: Callable[[], None], pid: int) -> None:
-    if os.getpid() == pid:  # a forked child has no use for the channel, and must not touch it
-        uplink.close()
-        close()
-        uplink.join()
+def _hang_up(hang_up: Callable[[], None], pid: int) -> None:
+    if os.getpid() == pid:  # a forked child has no use for the channels, and must not touch them
+        hang_up()

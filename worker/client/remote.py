@@ -62,6 +62,9 @@ class Remote:
     def open(self, request: pb.OpenRequest) -> pb.OpenReply:
         return self._call("Open", request.SerializeToString(), pb.OpenReply)
 
+    def place(self, request: pb.PlaceRequest) -> pb.Spread:
+        return self._call("Place", request.SerializeToString(), pb.Spread)
+
     def claim(self, request: pb.ClaimRequest) -> pb.ClaimReply:
         return self._call("Claim", request.SerializeToString(), pb.ClaimReply, _SOLVE_SECONDS)
 
