@@ -150,6 +150,7 @@ def _handlers(hub: Hub, token: str) -> grpc.GenericRpcHandler:
     handlers = {
         "Open": unary(hub.open, pb.OpenRequest),
         "Place": unary(hub.place, pb.PlaceRequest),
+        "Lease": unary(hub.lease, pb.LeaseRequest),
         "Claim": unary(hub.claim, pb.ClaimRequest),
         "Push": grpc.unary_unary_rpc_method_handler(guarded(push, pushing=True)),
         "PushInPieces": grpc.stream_unary_rpc_method_handler(guarded(push_in_pieces, pushing=True)),

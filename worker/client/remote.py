@@ -65,6 +65,9 @@ class Remote:
     def place(self, request: pb.PlaceRequest) -> pb.Spread:
         return self._call("Place", request.SerializeToString(), pb.Spread)
 
+    def lease(self, request: pb.LeaseRequest) -> pb.LeaseReply:
+        return self._call("Lease", request.SerializeToString(), pb.LeaseReply)
+
     def claim(self, request: pb.ClaimRequest) -> pb.ClaimReply:
         return self._call("Claim", request.SerializeToString(), pb.ClaimReply, _SOLVE_SECONDS)
 
