@@ -12,7 +12,10 @@ from typing import Any, ClassVar, Protocol, Self
 
 from eigenstream.core.accumulator import Accumulator
 from eigenstream.core.errors import IncompleteError
+from eigenstream.core.footprint import Footprint, Load
 from eigenstream.core.linalg.precision import isolated
+
+_NEGLIGIBLE = 1e-200  # a weight so near to underflow that others' ratios to it would be lost
 
 
 class Settings(Protocol):
@@ -103,6 +106,14 @@ class Method[S: Settings, Live, Answer](ABC):
     def wire_bytes(self) -> int:
         return self.nbytes
 
+    def footprint(self, load: Load) -> Footprint:
+        """The memory that a server needs for such a stream."""
+        return Footprint.around(self.nbytes, self.wire_bytes)
+
+    def solve_from(self, contributions: Contributions, live: Live, last: Answer) -> Answer:
+        """`solve`, which may start from the answer to earlier contributions."""
+        return self.solve(contributions, live)
+
     def draft(self, contributions: Contributions, live: Live) -> Answer:
         """The answer that a fit's second pass starts from."""
         return self.solve(contributions, live)
@@ -137,6 +148,7 @@ class StreamState:
     contributions: Contributions
     clock: int = 0
     live: Any = None
+    last: Any = None  # an earlier answer, unless this one must repeat exactly
 
     @isolated()
     def step(self) -> Any:
@@ -154,11 +166,17 @@ class StreamState:
             )
         if draft is not None:
             return self.method.refine(aged, self.live, draft)
+        if self.last is not None:
+            return self.method.solve_from(aged, self.live, self.last)
         return (self.method.draft if drafting else self.method.solve)(aged, self.live)
 
     def _aged(self) -> Contributions:
-        settings = self.method.settings
-        return {name: part.aged(self.clock, settings) for name, part in self.contributions.items()}
+        """If every worker lags the clock by too much to count, ages run from the newest one."""
+        parts, settings = self.contributions, self.method.settings
+        newest = max((part.clock for part in parts.values() if part.weight), default=self.clock)
+        heard = age_weight(max(self.clock - newest, 0), settings.half_life, settings.max_age)
+        clock = self.clock if heard > _NEGLIGIBLE else newest
+        return {name: part.aged(clock, settings) for name, part in parts.items()}
 
 
 def _has_weight(contributions: Contributions) -> bool:
