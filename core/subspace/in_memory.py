@@ -88,16 +88,18 @@ def fit(
 def instead_of_sketch(
     settings: SubspaceSettings, summary: Summary, draft: Subspace
 ) -> SubspaceSettings | None:
-    """The settings of a covariance, if `auto` can afford one and the sketch has done badly.
+    """The settings of a covariance, if `auto` can afford one and the sketch has done badly."""
+    allowed = settings.method == "auto" and settings.width <= _AFFORDABLE_WIDTH
+    return replace(settings, exact=True, height=0) if allowed and is_rough(summary, draft) else None
 
-    On a flat spectrum it loses much along its weaker components, and then misses the best ones.
-    """
-    if settings.method != "auto" or settings.width > _AFFORDABLE_WIDTH or summary.lost is None:
-        return None
+
+def is_rough(sketch: Summary, draft: Subspace) -> bool:
+    """On a flat spectrum a sketch loses much along its weaker components, and misses the best."""
+    if sketch.lost is None:
+        return False
     weaker = slice(draft.rank // 2, draft.rank)
-    lost = energy(summary.lost.double() @ draft.components[weaker].to(summary.mean).T)
-    rough = float(lost) > _BEARABLE_LOSS * float(draft.explained_variance[weaker].sum())
-    return replace(settings, exact=True, height=0) if rough else None
+    lost = energy(sketch.lost.double() @ draft.components[weaker].to(sketch.mean).T)
+    return float(lost) > _BEARABLE_LOSS * float(draft.explained_variance[weaker].sum())
 
 
 def _batches(rows: Tensor, weights: Tensor | None, size: int) -> Iterator[Batch]:
