@@ -68,9 +68,9 @@ def orthonormal_rows(rows: Tensor) -> Tensor:
     return basis.contiguous()
 
 
-def outside(rows: Tensor, basis: Tensor) -> Tensor:
+def outside(rows: Tensor, basis: Tensor, passes: int = 2) -> Tensor:
     """The rows less their parts along orthonormal ones. Two passes leave less rounding."""
-    for _ in range(2):
+    for _ in range(passes):
         rows = rows - matmul(matmul(rows, basis.T), basis)
     return rows
 

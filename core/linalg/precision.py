@@ -1,7 +1,7 @@
 """Precision: which type to work in, which settings to shut out, and which rows are finite."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -32,6 +32,11 @@ def working_type(dtype: torch.dtype) -> torch.dtype:
     """The narrower of float32 and float64 that holds values of this type."""
     wide = dtype.itemsize > (4 if dtype.is_floating_point else 2)
     return torch.float64 if wide else torch.float32
+
+
+def widest(tensors: Iterable[Tensor]) -> torch.dtype:
+    """The `working_type` that holds all these."""
+    return working_type(max((each.dtype for each in tensors), key=lambda dtype: dtype.itemsize))
 
 
 def wider(dtype: torch.dtype) -> torch.dtype:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
 from eigenstream.core.linalg.draws import integers
+from eigenstream.core.linalg.precision import widest
 from eigenstream.core.linalg.products import gram
 from eigenstream.core.transfers import numbers
 
@@ -39,10 +40,16 @@ def signed_sums(by_label: Tensor) -> Tensor:
 
 def pooled(parts: Tensor, shares: Sequence[float], seed: int) -> Tensor:
     """Several parts' lost rows as one set. The parts may have drawn alike, so each gets signs."""
-    ones = (1,) * (parts.ndim - 3)
-    signs = integers((len(parts), *ones, LOST_ROWS, 1), 2, seed, parts.device)
-    roots = numbers([math.sqrt(share) for share in shares], parts.device).view(-1, *ones, 1, 1)
-    return (parts * roots.where(signs > 0, -roots).to(parts)).sum(0)
+    factors = _factors(shares, seed, parts.device).view(-1, *(1,) * (parts.ndim - 3), LOST_ROWS, 1)
+    return (parts * factors.to(parts)).sum(0)
+
+
+def pooled_in_turn(parts: Sequence[Tensor], shares: Sequence[float], seed: int) -> Tensor:
+    """`pooled`, for more parts than it would do to stack."""
+    total = parts[0].new_zeros(parts[0].shape, dtype=widest(parts))
+    for part, factors in zip(parts, _factors(shares, seed, total.device).to(total), strict=True):
+        total.addcmul_(part, factors)
+    return total
 
 
 def lost_covariance(codes: Tensor) -> Tensor:
@@ -63,6 +70,12 @@ def lost_covariance(codes: Tensor) -> Tensor:
     correlation = (covariance * scale * scale[:, None]).fill_diagonal_(0)
     chance = rank * (rank - 1) / len(codes) / correlation.square().sum().clamp_min(1e-300)
     return (correlation * (1 - chance).clamp_min(0)).fill_diagonal_(1) * spread * spread[:, None]
+
+
+def _factors(shares: Sequence[float], seed: int, device: torch.device) -> Tensor:
+    signs = integers((len(shares), LOST_ROWS, 1), 2, seed, device)
+    roots = numbers([math.sqrt(share) for share in shares], device).view(-1, 1, 1)
+    return roots.where(signs > 0, -roots)
 
 
 @cache

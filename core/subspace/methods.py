@@ -16,6 +16,7 @@ from torch import Tensor
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.devices import has_kernels
 from eigenstream.core.errors import IncompleteError
+from eigenstream.core.footprint import Footprint, Load
 from eigenstream.core.linalg import polar
 from eigenstream.core.linalg.decompose import descending_eigh
 from eigenstream.core.linalg.precision import fits_float32
@@ -24,13 +25,13 @@ from eigenstream.core.subspace import tracking
 from eigenstream.core.subspace.covariance import RESOLVED_SHARE, Covariance
 from eigenstream.core.subspace.gradient import GradientAccumulator
 from eigenstream.core.subspace.lost import LOST_ROWS, lost_covariance
+from eigenstream.core.subspace.pooling import solve_bytes, solve_pooled
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.sketch import Sketch
-from eigenstream.core.subspace.solve import assemble, eigensolve, rayleigh_ritz
+from eigenstream.core.subspace.solve import assemble, rayleigh_ritz
 from eigenstream.core.subspace.summary import Summary, pool, pool_means
 from eigenstream.core.subspace.tracking import LiveBasis
-from eigenstream.core.subspace.truncation import pool_within
 from eigenstream.core.transfers import to_device, to_host
 
 if TYPE_CHECKING:
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 
 _ESCAPE_PERIOD = 8  # a search costs about two steps, so one in eight adds a quarter
 _SETTLED = 1e-3  # a row that turns by this angle gains about a millionth of its variance
-_STACKED_SKETCHES = 8  # as many as are pooled by one eigensolve, whose cost is cubic
 
 
 def subspace_method(settings: SubspaceSettings) -> SubspaceMethod:
@@ -90,6 +90,19 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
             "basis_drift": model.drift if isinstance(model, LiveBasis) else 0.0,
         }
 
+    def footprint(self, load: Load) -> Footprint:
+        """A server keeps the live basis and the last answer."""
+        width, rank = self.settings.width, self.settings.rank
+        basis = (rank + 1) * width * self.settings.dtype.itemsize + 8 * rank**2
+        # A polar step, or tidying an answer, makes several float64 bases. Means are pooled whole.
+        usual = 8 * (10 * rank * (width + rank) + 4 * load.workers * width)
+        work = usual + self._work_bytes(load.workers)
+        return Footprint(self.nbytes, self.wire_bytes, 2 * basis, basis, work)
+
+    @abstractmethod
+    def _work_bytes(self, workers: int) -> int:
+        """What a step or a solve copies of so many contributions."""
+
     def __getstate__(self) -> dict[str, Any]:
         return {"settings": self.settings}  # a copy captures graphs of its own
 
@@ -140,12 +153,11 @@ class SummaryRule(SubspaceMethod):
         return replace(live, basis=basis).successor(rows, gram, mean, float(variance))
 
     def draft(self, contributions: Contributions, live: Any) -> Subspace:
-        parts, height = _summaries(contributions), _STACKED_SKETCHES * self.settings.height
-        pooled = pool(parts) if self.settings.exact else pool_within(parts, height)
-        settings = self.settings
-        if settings.share and settings.exact and not pooled.dense:  # few rows span few components
-            settings = replace(settings, rank=min(settings.rank, pooled.height))
-        return eigensolve(pooled, settings)
+        return solve_pooled(_summaries(contributions), self.settings)
+
+    def solve_from(self, contributions: Contributions, live: Any, last: Subspace) -> Subspace:
+        found = solve_pooled(_summaries(contributions), self.settings, last.components)
+        return found.covering(self.settings.share)
 
     def settled(self, live: LiveBasis) -> bool:
         return live.drift < _SETTLED
@@ -163,6 +175,15 @@ class SummaryRule(SubspaceMethod):
     def wire_bytes(self) -> int:
         dense = self.settings.exact and not self.settings.height
         return self.nbytes // 2 if dense else self.nbytes  # one triangle travels
+
+    def _work_bytes(self, workers: int) -> int:
+        settings = self.settings
+        each = (settings.height or settings.width) * settings.width
+        stacked = each if settings.exact and not settings.height else tracking._STACKED
+        # A search outside the basis makes three float64 copies of a stack.
+        step = 28 * min(workers * each, max(stacked, each))
+        codes = 16 * workers * LOST_ROWS * settings.rank * (not settings.exact)
+        return max(step + codes, solve_bytes(settings, workers))
 
 
 class PlainRule(SubspaceMethod):
@@ -199,6 +220,9 @@ class PlainRule(SubspaceMethod):
     @property
     def nbytes(self) -> int:
         return self.settings.width * (8 + self.settings.rank * self.settings.dtype.itemsize)
+
+    def _work_bytes(self, workers: int) -> int:
+        return workers * self.nbytes  # a GPU stacks the gradients
 
     def _centre(self, contributions: Contributions) -> Summary:
         """Only gradients age. The mean and the total variance are those of all the rows."""

@@ -21,6 +21,8 @@ from eigenstream.core.subspace.truncation import leading_codes
 
 def eigensolve(summary: Summary, settings: SubspaceSettings) -> Subspace:
     """The leading components of a pooled summary, with the variance that its lost rows add."""
+    if settings.share and settings.exact and not summary.dense:  # few rows span few components
+        settings = replace(settings, rank=min(settings.rank, summary.height))
     rank = settings.rank
     about = summary if settings.center else summary.uncentred()
     if about.dense:
@@ -33,6 +35,18 @@ def eigensolve(summary: Summary, settings: SubspaceSettings) -> Subspace:
     if graded := _blurred(values, about, summary.count - settings.center):
         least = _resolution(settings.dtype, sketched=not settings.exact)
         values, basis = graded_eigh(about.matrix, about.dense, rank, least)
+    return with_lost_variance(basis, values, summary, settings, graded=graded)
+
+
+def with_lost_variance(
+    basis: Tensor,
+    values: Tensor,
+    summary: Summary,
+    settings: SubspaceSettings,
+    *,
+    graded: bool = False,
+) -> Subspace:
+    """`assemble`, for eigenvalues that lack what the summary's lost rows stand for."""
     if summary.lost is not None:
         lacking = lost_covariance(summary.lost.double() @ basis.T)
         values, basis = _turned(values.diag() + lacking, basis, graded)

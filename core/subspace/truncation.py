@@ -62,12 +62,14 @@ def pool_within(parts: Sequence[Summary], height: int) -> Summary:
 
     Neighbours are merged in a tree that keeps half that height, so the time is linear in the
     number of parts, and whatever is dropped lies far below the rows that any one part holds.
+    Nothing is dropped where a covariance is no larger than that.
     """
-    tall = sum(part.height + 1 for part in parts) > height
-    if not tall or len(parts) <= 2 or parts[0].width <= height or any(p.dense for p in parts):
+    if len(parts) <= 2 or sum(part.height + 1 for part in parts if not part.dense) <= height:
         return pool(parts)
+    whole = parts[0].width <= height or any(part.dense for part in parts)
     halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    return pool([truncated(pool_within(half, height), height // 2) for half in halves])
+    pooled = (pool_within(half, height) for half in halves)
+    return pool([half if whole else truncated(half, height // 2) for half in pooled])
 
 
 def _projected(summary: Summary, codes: Tensor) -> Summary:
