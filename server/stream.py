@@ -6,6 +6,7 @@ from typing import Any
 
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import StreamSpec
+from eigenstream.server.last_answer import LastAnswer
 
 _SETTLING_UPDATES = 32  # at half a power step each, enough for any gap that matters
 _SETTLING_PAUSE = 0.02  # seconds between those, which leaves room for other streams
@@ -29,6 +30,7 @@ class Stream:
         self.health = pb.StreamStatus()  # the updates' counts, times and last error
         self.owed = 0  # updates to run, unless the model settles first
         self.wanted_at, self.rest_until = -math.inf, 0.0
+        self.answer = LastAnswer()
 
     @property
     def behind(self) -> bool:
