@@ -37,6 +37,10 @@ class Stream:
         """Whether the model lacks some contribution."""
         return self.owed == _SETTLING_UPDATES or bool(self.health.error)
 
+    @property
+    def ever_pulled(self) -> bool:
+        return self.wanted_at > -math.inf
+
     def touch(self, now: float) -> None:
         """Note new contributions. However many come before the next update, they share it."""
         if not self.owed:
