@@ -1,10 +1,13 @@
 """Collective calls among the ranks of a process group. None runs in a hook or in the background."""
 
 import os
+import secrets
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch.distributed as dist
@@ -61,15 +64,44 @@ class RankGroup:
                 self._group = weakref.ref(group := dist.new_group(backend="gloo", timeout=timeout))
             return group
         # Under torchrun with no process group: make one for this call, under keys of its own.
-        store = next(dist.rendezvous("env://", timeout=timeout))[0]
-        turn = (store.add("eigenstream/arrivals", 1) - 1) // world
-        store = dist.PrefixStore(f"eigenstream/{turn}", store)
+        store = fresh_store(_torchruns_store(timeout), rank, world, timeout)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
         stack.callback(dist.destroy_process_group)
         return None
 
 
 ALONE = RankGroup(pooled=False, timeout=180.0)
+
+
+def fresh_store(store: "dist.Store", rank: int, world: int, timeout: timedelta) -> "dist.Store":
+    """An empty part of the store, the same for all the ranks that call this now.
+
+    torchrun's store keeps the keys of ranks that have died, and its nodes do not count restarts
+    alike. So rank 0 makes up a new name, and sends it in answer to each rank's own new greeting.
+    """
+    store, own = dist.PrefixStore("eigenstream", store), secrets.token_hex(16)
+    if rank:
+        store.set(f"hello/{rank}", own)
+        store.wait([f"answer/{own}"], timeout)
+        name = store.get(f"answer/{own}").decode()
+        store.set(f"thanks/{name}/{rank}", "")
+        return dist.PrefixStore(name, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    for other in range(1, world):
+        while not store.check([f"thanks/{own}/{other}"]):
+            if time.monotonic() > deadline:
+                raise dist.DistStoreError(f"rank {other} did not come")
+            if store.check([hello := f"hello/{other}"]):
+                store.set(f"answer/{store.get(hello).decode()}", own)
+            time.sleep(0.002)
+    return dist.PrefixStore(own, store)
+
+
+@cache
+def _torchruns_store(timeout: timedelta) -> "dist.Store":
+    """It is kept, since rank 0 may be its host, and the others may be quicker to the next call."""
+    store: dist.Store = next(dist.rendezvous("env://", timeout=timeout))[0]
+    return store
 
 
 def _attempt(call: Callable[[], Any]) -> Any:
