@@ -41,11 +41,22 @@ def size(nbytes: float) -> str:
     return decimal(int(nbytes))
 
 
+class _PlainFormatter(logging.Formatter):
+    """Keeps each event on one line, so that no name can pass for another event."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        """A traceback keeps its lines, indented under the event."""
+        return "\n  ".join(map(printable, super().format(record).split("\n")))
+
+
 def show_logs(*, timed: bool) -> None:
     """Warnings alone for a command; every event, with its time, for a server."""
     log, handler = logging.getLogger("eigenstream"), logging.StreamHandler()
     style = "%(asctime)s %(levelname)s %(message)s" if timed else "warning: %(message)s"
-    handler.setFormatter(logging.Formatter(style))
+    handler.setFormatter(_PlainFormatter(style))
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO if timed else logging.WARNING)
 

@@ -23,7 +23,8 @@ def spectra(named: Mapping[str, Tensor], label: str, path: Path) -> None:
         scale = "log" if any(values.any() for values in named.values()) else "linear"
         axes.set(xlabel="component", ylabel=label, yscale=scale)
         if 1 < len(named) <= 16:
-            for text in axes.legend(lines, list(named), fontsize="small").get_texts():
+            names = [printable(name) for name in named]
+            for text in axes.legend(lines, names, fontsize="small").get_texts():
                 text.set_parse_math(False)
 
 

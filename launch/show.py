@@ -29,7 +29,7 @@ def show_result(path: Path, stream: str | None, plot: Path | None) -> None:
     subspaces = {name: found for name in names if isinstance(found := result[name], Subspace)}
     heads = {name: head for name, head in heads_of(result).items() if name in names}
     if result.lacking:
-        warning = f"A partial result: the fit was still waiting for {result.lacking}."
+        warning = f"A partial result: it lacks {result.lacking}."
         console.print(line(warning, "red"))
     if result.notice:
         console.print(line(f"Warning: {result.notice}.", "yellow"))
