@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from google.protobuf.message import Message
+
 from eigenstream.core.errors import EigenstreamError
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.worker.client.servers import Outcome, failures, replies_among
@@ -56,7 +58,7 @@ class Overview:
 
 def _shift(reply: pb.StatusReply, seconds: float) -> None:
     """Move its times to another server's clock. Zero stands for never."""
-    timed = [(reply, "now"), (reply, "checkpointed_at")]
+    timed: list[tuple[Message, str]] = [(reply, "now"), (reply, "checkpointed_at")]
     for job in reply.jobs:
         timed += [(stream, "updated_at") for stream in job.streams]
         timed += [(worker, name) for worker in job.workers for name in ("pushed_at", "seen_at")]
