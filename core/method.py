@@ -110,9 +110,11 @@ class Method[S: Settings, Live, Answer](ABC):
         """The memory that a server needs for such a stream."""
         return Footprint.around(self.nbytes, self.wire_bytes)
 
-    def solve_from(self, contributions: Contributions, live: Live, last: Answer) -> Answer:
-        """`solve`, which may start from the answer to earlier contributions."""
-        return self.solve(contributions, live)
+    def solve_from(
+        self, contributions: Contributions, live: Live, start: Any
+    ) -> tuple[Answer, Any]:
+        """`solve`, and a start that will speed up the next one. The first one's start is None."""
+        return self.solve(contributions, live), None
 
     def draft(self, contributions: Contributions, live: Live) -> Answer:
         """The answer that a fit's second pass starts from."""
@@ -148,7 +150,6 @@ class StreamState:
     contributions: Contributions
     clock: int = 0
     live: Any = None
-    last: Any = None  # an earlier answer, unless this one must repeat exactly
 
     @isolated()
     def step(self) -> Any:
@@ -159,16 +160,23 @@ class StreamState:
     @isolated()
     def solve(self, *, drafting: bool = False, draft: Any = None) -> Any:
         """The answer. A fit with two passes asks for a draft first, and then gives it back."""
+        aged = self._solvable()
+        if draft is not None:
+            return self.method.refine(aged, self.live, draft)
+        return (self.method.draft if drafting else self.method.solve)(aged, self.live)
+
+    @isolated()
+    def solve_from(self, start: Any) -> tuple[Any, Any]:
+        """The answer and the next start. The last digits then depend on the earlier solves."""
+        return self.method.solve_from(self._solvable(), self.live, start)
+
+    def _solvable(self) -> Contributions:
         aged = self._aged()
         if not (self.live if self.method.iterative else _has_weight(aged)):
             raise IncompleteError(
                 f"{self.name!r} has no rows yet, or only masked or non-finite ones"
             )
-        if draft is not None:
-            return self.method.refine(aged, self.live, draft)
-        if self.last is not None:
-            return self.method.solve_from(aged, self.live, self.last)
-        return (self.method.draft if drafting else self.method.solve)(aged, self.live)
+        return aged
 
     def _aged(self) -> Contributions:
         """If every worker lags the clock by too much to count, ages run from the newest one."""

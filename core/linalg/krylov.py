@@ -56,24 +56,27 @@ def krylov_height(count: int) -> int:
 
 
 def leading_rows(stack: Stack, start: Tensor, count: int, excess: float) -> Tensor | None:
-    """The `count` leading right singular vectors times their values, as float64 rows.
+    """The leading right singular vectors times their values: `start_height` float64 rows.
 
-    The stack is scaled to a total of one, of which the rows leave out about `excess` more than the
-    best ones do, at most. It is None if a value is too small for an eigensolve to resolve.
+    The stack's squares must add up to at most one, and what they lack of that counts as left out.
+    The first `count` rows leave out about `excess` more than the best ones do, at most. It is None
+    if one of their values is too small for an eigensolve to resolve.
     """
     for seed in range(_STARTS):
         scouts = noise((start_height(count) + _SCOUTS - len(start), start.shape[1]), seed)
-        first = torch.cat([start, to_device(scouts, start.device).to(start)])
-        history: list[Tensor] = []
-        for values, turn, sums in _steps(stack, first, count):
+        steps = _steps(stack, torch.cat([start, to_device(scouts, start.device).to(start)]), count)
+        history = [next(steps)[0]]
+        for values, turn, sums in steps:  # noqa: B007  # the last ones make the rows
             history.append(values)
-            if not values[count - 1] > BLURRED and len(history) > 1:
+            if not values[count - 1] > BLURRED:
                 return None
-            if len(history) > 1 and _converged(history, count, excess):
-                return turn[:count] @ sums.double()
+            if converged := _converged(history, count, excess):
+                break
         rows = turn[: start_height(count)] @ sums.double()
+        if converged:
+            break
         start = rows.to(start)
-    return rows[:count]
+    return rows
 
 
 def _step_height(count: int) -> int:

@@ -91,13 +91,13 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
         }
 
     def footprint(self, load: Load) -> Footprint:
-        """A server keeps the live basis and the last answer."""
+        """A server keeps the live basis, the last answer, and a start of up to twice its size."""
         width, rank = self.settings.width, self.settings.rank
         basis = (rank + 1) * width * self.settings.dtype.itemsize + 8 * rank**2
         # A polar step, or tidying an answer, makes several float64 bases. Means are pooled whole.
         usual = 8 * (10 * rank * (width + rank) + 4 * load.workers * width)
         work = usual + self._work_bytes(load.workers)
-        return Footprint(self.nbytes, self.wire_bytes, 2 * basis, basis, work)
+        return Footprint(self.nbytes, self.wire_bytes, 4 * basis + 64 * width, basis, work)
 
     @abstractmethod
     def _work_bytes(self, workers: int) -> int:
@@ -153,11 +153,13 @@ class SummaryRule(SubspaceMethod):
         return replace(live, basis=basis).successor(rows, gram, mean, float(variance))
 
     def draft(self, contributions: Contributions, live: Any) -> Subspace:
-        return solve_pooled(_summaries(contributions), self.settings)
+        return solve_pooled(_summaries(contributions), self.settings)[0]
 
-    def solve_from(self, contributions: Contributions, live: Any, last: Subspace) -> Subspace:
-        found = solve_pooled(_summaries(contributions), self.settings, last.components)
-        return found.covering(self.settings.share)
+    def solve_from(
+        self, contributions: Contributions, live: Any, start: Tensor | None
+    ) -> tuple[Subspace, Tensor | None]:
+        found, start = solve_pooled(_summaries(contributions), self.settings, start)
+        return found.covering(self.settings.share), start
 
     def settled(self, live: LiveBasis) -> bool:
         return live.drift < _SETTLED

@@ -16,7 +16,6 @@ from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.solve import eigensolve, with_lost_variance
 from eigenstream.core.subspace.summary import Summary, pool_means
 from eigenstream.core.subspace.truncation import largest_rows, pool_within
-from eigenstream.core.transfers import to_device
 
 _STACKED_SKETCHES = 8  # as many as are pooled by one eigensolve, whose cost is cubic
 # Sampling leaves the best basis for n rows an excess residual of about k/n on any others. Iteration
@@ -25,9 +24,9 @@ _SHARE_OF_SAMPLING, _LEAST_EXCESS, _MOST_EXCESS = 0.3, 2e-5, 3e-4
 
 
 def solve_pooled(
-    parts: Sequence[Summary], settings: SubspaceSettings, known: Tensor | None = None
-) -> Subspace:
-    """Every component up to the rank. `known` ones, of an earlier answer, only save time.
+    parts: Sequence[Summary], settings: SubspaceSettings, start: Tensor | None = None
+) -> tuple[Subspace, Tensor | None]:
+    """Every component up to the rank, and a `start` that saves time if the rows change little.
 
     Many wide sketches are iterated on. Eigensolves serve for few or narrow ones, for covariances,
     and for values that iteration cannot resolve: those of graded columns, or past the rows' rank.
@@ -35,10 +34,10 @@ def solve_pooled(
     rows, least = sum(part.height + 1 for part in parts), krylov_height(settings.rank)
     sketches = not settings.exact and len(parts) > 1 and not any(part.dense for part in parts)
     large = sketches and min(rows, settings.width) > least
-    if large and (found := _iterated(parts, settings, known)):
+    if large and (found := _iterated(parts, settings, start)):
         return found
     height = settings.width if settings.exact else _STACKED_SKETCHES * settings.height
-    return eigensolve(pool_within(parts, height), settings)
+    return eigensolve(pool_within(parts, height), settings), None
 
 
 def solve_bytes(settings: SubspaceSettings, workers: int) -> int:
@@ -57,8 +56,8 @@ def solve_bytes(settings: SubspaceSettings, workers: int) -> int:
 
 
 def _iterated(
-    parts: Sequence[Summary], settings: SubspaceSettings, known: Tensor | None
-) -> Subspace | None:
+    parts: Sequence[Summary], settings: SubspaceSettings, start: Tensor | None
+) -> tuple[Subspace, Tensor] | None:
     centre, shares, offsets = pool_means(parts)
     if not settings.center:
         offsets = torch.cat([offsets, centre.mean[None]])
@@ -70,15 +69,14 @@ def _iterated(
     scales = [math.sqrt(share) / spread for share in shares]
     stack = Stack([*factors, (offsets / spread).to(dtype)], [*scales, 1.0])
 
-    # The heaviest worker's leading rows are nearly the answer, if the others' data are like its.
-    heaviest = shares.index(max(shares))
-    start = largest_rows(factors[heaviest].to(dtype) * scales[heaviest], start_height(rank))
-    if known is not None:
-        start = torch.cat([to_device(known, start.device).to(dtype), start[len(known) :]])
+    if start is None:  # the heaviest worker's rows are nearly the answer, if the others are like it
+        heaviest = shares.index(max(shares))
+        start = largest_rows(factors[heaviest].to(dtype) * scales[heaviest], start_height(rank))
     excess = min(max(_SHARE_OF_SAMPLING * rank / centre.weight, _LEAST_EXCESS), _MOST_EXCESS)
-    if (rows := leading_rows(stack, start, rank, excess)) is None:
+    if (rows := leading_rows(stack, start.to(dtype), rank, excess)) is None:
         return None
     if lossy := [(s, p.lost) for s, p in zip(shares, parts, strict=True) if p.lost is not None]:
         own_shares, own_rows = zip(*lossy, strict=True)
         centre = replace(centre, lost=lost.pooled_in_turn(own_rows, own_shares, centre.count))
-    return with_lost_variance(cholesky_qr(rows), rows.square().sum(1) * total, centre, settings)
+    basis, values = cholesky_qr(rows[:rank]), rows[:rank].square().sum(1) * total
+    return with_lost_variance(basis, values, centre, settings), rows.to(dtype)
