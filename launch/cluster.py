@@ -1,7 +1,7 @@
 """Running a task to its result: in this process, on local workers, or as one rank of torchrun."""
 
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import torch
 
@@ -21,8 +21,9 @@ from eigenstream.store.atomic import Revision, check_not_among
 from eigenstream.store.malloc import tune_malloc
 from eigenstream.store.results import Result
 from eigenstream.worker.client.uplink import retrying
+from eigenstream.worker.tasks.fit_worker import work
 from eigenstream.worker.tasks.model import CorpusTask
-from eigenstream.worker.tasks.shards import FORMER_CAP, JobConfig, device_for, work
+from eigenstream.worker.tasks.shards import FORMER_CAP, JobConfig, device_for
 
 
 def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = None) -> None:
@@ -33,9 +34,11 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
     tune_malloc()
     if under_torchrun() and launch.workers:
         raise InputError("under torchrun each rank is a worker; leave --workers out")
-    ranks = Rendezvous(launch.patience) if under_torchrun() else None
+    contents = plan.data.contents() if under_torchrun() else ""
+    fit = f"{plan.settings}{plan.shape}{contents}{plan.out}{launch.job}"
+    ranks = Rendezvous(launch.patience, fit) if under_torchrun() else None
     if ranks and ranks.rank:
-        _follow(ranks, plan, access)
+        _follow(ranks, plan, contents, access)
         return
     out = None if plan.out == launch.summary else plan.out
     if out:
@@ -63,14 +66,14 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
         total = plan.rows if config.sites == 1 else None
         with data.unchanged(), showing_progress(lambda: job_reading(link, config.job), total):
             if ranks:
-                ranks.invite(Invitation(address, config, plan.shape, data.contents(), shared))
-                device = device_for(ranks.local_rank)
-                work(link, plan.task, config, 0, ranks.world, device, data.check)
-                ranks.part()
+                invitation = Invitation(address, config, plan.shape, contents, shared)
+                with ranks.inviting(invitation, config.lease):
+                    device = device_for(ranks.local_rank)
+                    work(link, plan.task, config, 0, ranks.world, device, data.check)
             elif processes:
                 from eigenstream.launch.local import run_workers
 
-                run_workers(processes, address, shared or access, plan.task, config, data)
+                run_workers(processes, link, address, shared or access, plan.task, config, data)
             else:
                 work(link, plan.task, config, 0, 1, device_for(0), data.check)
         exported = retrying(lambda: _exported(link, config), config.patience)
@@ -132,18 +135,21 @@ def _connect(stack: ExitStack, address: str, access: Access) -> Link:
     return stack.enter_context(closing(Remote(address, access)))
 
 
-def _follow(ranks: Rendezvous, plan: Plan, access: Access) -> None:
-    contents, invitation = plan.data.contents(), ranks.await_invitation()
-    if invitation.shape != plan.shape:
-        raise InputError(f"rank {ranks.rank} sees {plan.shape}, but rank 0 sees {invitation.shape}")
-    if invitation.contents != contents:
+def _follow(ranks: Rendezvous, plan: Plan, contents: str, access: Access) -> None:
+    from eigenstream.launch.followers import FollowerLink, JobDoneError
+
+    def objection(invitation: Invitation) -> str:
+        if invitation.shape != plan.shape:
+            return f"rank {ranks.rank} sees {plan.shape}, but rank 0 sees {invitation.shape}"
         where = "one of its files" if len(paths := plan.data.paths) > 1 else paths[0]
-        raise InputError(
+        return (invitation.contents != contents) * (
             f"rank {ranks.rank} sees other contents in {where} than rank 0 does; "
             "for different data on each machine, use sites"
         )
-    with ExitStack() as stack, plan.data.unchanged():
-        link = _connect(stack, invitation.address, invitation.access or access)
+
+    if (invitation := ranks.await_invitation(objection)) is None:
+        return
+    link = FollowerLink(invitation.address, invitation.access or access, ranks.is_done)
+    with closing(link), plan.data.unchanged(), suppress(JobDoneError):
         device = device_for(ranks.local_rank)
         work(link, plan.task, invitation.config, ranks.rank, ranks.world, device, plan.data.check)
-    ranks.part()

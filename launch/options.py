@@ -68,6 +68,19 @@ class Launch:
     wait: Annotated[
         float, option("Seconds to wait for a missing site or shard.", CLUSTER, min=0)
     ] = 3600.0
+    lease: Annotated[
+        float,
+        option("Seconds of silence after which a worker's shards move.", CLUSTER, min=0.1, max=1e6),
+    ] = 10.0
+    shards: Annotated[
+        int | None,
+        option(
+            "Parts to cut the rows into. By default, up to three a worker.",
+            CLUSTER,
+            min=1,
+            max=4096,
+        ),
+    ] = None
     reveal_rare_rows: Annotated[
         bool,
         option(

@@ -1,6 +1,7 @@
 """A fit that is ready to run, and the job that it becomes."""
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from eigenstream.core.heads.targets import Label
 from eigenstream.launch.options import Launch
 from eigenstream.launch.progress import job_status
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.access import split_address
 from eigenstream.proto.link import Link
 from eigenstream.store.identity import Fingerprint
 from eigenstream.store.results import Result
@@ -49,6 +51,10 @@ def check_launch(launch: Launch) -> None:
         raise InputError("a job with several sites needs --server, --job, --site and --expect")
     if launch.job and not launch.server:
         raise InputError("--job names a job on a server, so it needs --server")
+    if launch.server:
+        split_address(launch.server)
+    if math.isnan(launch.lease):
+        raise InputError("--lease takes a number of seconds")
 
 
 def job_config(plan: Plan, launch: Launch) -> JobConfig:
@@ -60,6 +66,8 @@ def job_config(plan: Plan, launch: Launch) -> JobConfig:
         sites=launch.expect,
         patience=launch.patience,
         wait=launch.wait,
+        lease=launch.lease,
+        shards=launch.shards,
         former_data=plan.data.former_digest,
         marks=() if launch.alone else plan.marks(),
         summary=summary,

@@ -1,27 +1,40 @@
 """A job over fixed shards of data, which ends with a result."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial, reduce
 from typing import Any
 
 from eigenstream.core.checks import at_most
-from eigenstream.core.errors import ConflictError, IncompleteError, InputError, NotFoundError
+from eigenstream.core.devices import bytes_in
+from eigenstream.core.errors import (
+    BusyError,
+    ConflictError,
+    IncompleteError,
+    InputError,
+    LimitError,
+    NotFoundError,
+    SupersededError,
+)
 from eigenstream.core.heads.targets import Label
 from eigenstream.core.merging import Part, check_mergeable, unlike_names
-from eigenstream.core.method import StreamState
+from eigenstream.core.method import Contribution, StreamState
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.encoding import write_fields
 from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name, shard_name
 from eigenstream.server.job import Admit, Job
+from eigenstream.server.leases import Leases
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.store.results import Result
 from eigenstream.store.summaries import of_fit
-from eigenstream.store.vocabulary import misleads
+from eigenstream.store.vocabulary import misleads, twins
 
 # What a checkpoint keeps of a site, with its marks and names.
-_SITE = ("job", "sites", "site", "shards", "data", "second_pass", "in_order")
+_SITE = ("job", "sites", "site", "shards", "data", "second_pass", "in_order", "rows")
+_AMPLE = 8  # times what every site would need with its spare shards, which must be free for them
 _MAX_FILES = 1_000_000
 
 
@@ -39,6 +52,12 @@ class FitJob(Job):
         self.draft = self.result = self.summary = b""
         self.draft_id = self.failure = ""
         self._absent, self._site_bytes = (-1.0, ""), 0
+        self._leases: dict[str, Leases] = {}
+        self._moved_before = 0  # under leases that have ended
+
+    @property
+    def moved_shards(self) -> int:
+        return self._moved_before + sum(leases.moved for leases in self._leases.values())
 
     def nbytes(self, slot_growth: int = 0) -> int:
         return self._site_bytes + (
@@ -48,7 +67,7 @@ class FitJob(Job):
     def join(
         self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
     ) -> pb.OpenReply:
-        reply = super().join(request, specs, now, admit)
+        request, reply = self._admitted(request, specs, now, admit)
         if self.phase == pb.PHASE_FAILED:  # running the command again tries the failed step again
             self.phase, self.failure = pb.PHASE_REFINE if self.draft else pb.PHASE_COLLECT, ""
         if request.site not in self.sites:
@@ -63,12 +82,57 @@ class FitJob(Job):
         for key in ("marks", "columns", "targets"):
             if not getattr(site, key):
                 getattr(site, key).extend(getattr(request, key))
-        if not site.names.ByteSize():
-            site.names.CopyFrom(request.names)
+        for key in ("names", "classes"):
+            if not getattr(site, key).ByteSize():
+                getattr(site, key).CopyFrom(getattr(request, key))
         self._site_bytes = sum(each.ByteSize() for each in self.sites.values())
         write_fields(reply, site, ("shards", "summary", "in_order"))
-        reply.second_pass = self.second_pass
+        reply.second_pass, reply.leases = self.second_pass, True
         return reply
+
+    def lease(self, request: pb.LeaseRequest, now: float) -> pb.LeaseReply:
+        """Hear from a site's worker, and tell it its shards. A job that is over has none."""
+        reply = pb.LeaseReply()
+        if not self.over:
+            if request.site not in self._leases:
+                self._leases[request.site] = Leases(self._slots_of(request.site), now)
+            reply = self._leases[request.site].renew(request, self.phase, self.finished, now)
+        reply.phase, reply.trouble = self.phase, self.trouble(now)
+        return reply
+
+    def accept(
+        self, request: pb.PushRequest, pushed: Mapping[str, Contribution], now: float, admit: Admit
+    ) -> None:
+        slot = self.slot(request.slot)
+        if request.shards not in (0, self.sites[slot.name.rpartition("/")[0]].shards):
+            raise SupersededError(f"job {self.name!r} has been begun again, with other shards")
+        held = slot.contributions if slot.progress.collected else {}
+        pushed = {name: _keeping(held.get(name), new) for name, new in pushed.items()}
+        super().accept(request, pushed, now, admit)
+
+    def drop(self, site: str, now: float) -> None:
+        """Remove a site, and all that came of its rows. The job waits for one in its place."""
+        if self.phase == pb.PHASE_DONE:
+            raise ConflictError(f"job {self.name!r} is done, so it can only be deleted whole")
+        for slot in self._slots_of(site):
+            del self.slots[slot.name]
+        del self.sites[site]
+        self._end_leases(site)
+        # Under the plain rule every gradient was taken at a basis that the site had moved.
+        rules = {
+            getattr(stream.spec.method.settings, "rule", "") for stream in self.streams.values()
+        }
+        for slot in self.slots.values() if self.draft or "plain" in rules else ():
+            _rewind(slot, to_start="plain" in rules)
+        self.phase, self.draft, self.draft_id, self.failure = pb.PHASE_COLLECT, b"", "", ""
+        self.slot_bytes = sum(slot.nbytes for slot in self.slots.values())
+        self._absent, self._site_bytes = (-1.0, ""), sum(s.ByteSize() for s in self.sites.values())
+        for stream in self.streams.values():
+            parts = self.state(stream).contributions.values()
+            stream.live, stream.shared, stream.clock = None, None, sum(p.count for p in parts)
+            for part in (part for part in parts if part.statistics):
+                stream.shared = stream.spec.method.reconcile(stream.shared, part.statistics)
+            stream.touch(now)
 
     def slot(self, name: str) -> Slot:
         if name not in self.slots:
@@ -136,6 +200,8 @@ class FitJob(Job):
 
     def advance(self, result: bytes, summary: bytes) -> None:
         """With no `result`, the job ends with its summary alone."""
+        if not self.ready():  # a site was dropped meanwhile
+            return
         if result and self._drafting:
             self.phase, self.draft = pb.PHASE_REFINE, result
             self.draft_id = hashlib.sha256(result).hexdigest()[:32]
@@ -161,6 +227,28 @@ class FitJob(Job):
     def _drafting(self) -> bool:
         return self.phase == pb.PHASE_COLLECT and self.second_pass
 
+    def _admitted(
+        self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
+    ) -> tuple[pb.OpenRequest, pb.OpenReply]:
+        """A new site gets spare shards only if they leave ample room for other sites and jobs."""
+        sites = self.expected_sites
+        wanted = request.shards < request.most_shards <= MAX_SLOTS // (2 * sites)
+        if wanted and request.shards and request.site not in self.sites:
+            finer = copy.copy(request)
+            finer.shards = request.most_shards
+            with suppress(LimitError, BusyError):
+                return finer, super().join(finer, specs, now, lambda n: admit(_AMPLE * sites * n))
+        return request, super().join(request, specs, now, admit)
+
+    def _slots_of(self, site: str) -> list[Slot]:
+        if site not in self.sites:
+            raise NotFoundError(f"job {self.name!r} has no site {site[:80]!r}")
+        return [self.slots[shard_name(site, shard)] for shard in range(self.sites[site].shards)]
+
+    def _end_leases(self, *sites: str) -> None:
+        ended = [self._leases.pop(site) for site in sites if site in self._leases]
+        self._moved_before += sum(leases.moved for leases in ended)
+
     def _answering(self) -> Callable[[StreamState], Any]:
         if self.ready() and self.draft:
             drafts = cache(partial(Result.from_bytes, self.draft))
@@ -177,6 +265,7 @@ class FitJob(Job):
             stream.live, stream.clock, stream.owed = None, answer.count, 0
         self.phase, self.result, self.summary, self.draft = pb.PHASE_DONE, result, summary, b""
         self.slots, self.slot_bytes = {}, 0
+        self._end_leases(*self.sites)
 
     def _missing(self, slots: list[Slot]) -> str:
         """Words for the missing sites, or else for these shards."""
@@ -198,15 +287,16 @@ class FitJob(Job):
         if (site := self.sites.get(request.site)) and site.data != request.data:
             raise self._conflict(f"other data at site {request.site!r}")
         self._check_beside_others(request)
+        absent = self.expected_sites - len(self.sites)  # each of which keeps room for one shard
         if site:
-            return shards
+            return shards + absent
         check_name("site", request.site)
         if not request.shards:
             raise InputError("a site needs at least one shard")
         if len(self.sites) == self.expected_sites:
             raise self._conflict(f"its {self.expected_sites} sites, without {request.site!r}")
         at_most("the number of shards", max(shards + request.shards, request.sites), MAX_SLOTS)
-        return shards + request.shards
+        return shards + request.shards + absent - 1
 
     def _check_beside_others(self, request: pb.OpenRequest) -> None:
         at_most("the number of a site's files", len(request.marks), _MAX_FILES)
@@ -226,6 +316,11 @@ class FitJob(Job):
                     f"only one of sites {site.site!r} and {request.site!r} names its targets, and "
                     "a number may be such a name or a code; save both as a ClassLabel, or neither"
                 )
+            if how := twins(_labels(site.classes), _labels(request.classes)):
+                raise ConflictError(
+                    f"sites {site.site!r} and {request.site!r} may spell one class two ways: "
+                    f"{how}; spell them alike"
+                )
             if not marks.isdisjoint(site.marks):
                 raise ConflictError(
                     f"site {request.site!r} has a file that site {site.site!r} has already given "
@@ -234,8 +329,34 @@ class FitJob(Job):
 
 
 def _named(site: pb.OpenRequest) -> dict[str, Sequence[Label]]:
-    labels: list[Label] = [*site.names.numbers, *site.names.texts]
-    return {"columns": site.columns, "targets": site.targets, "labels' names": labels}
+    return {"columns": site.columns, "targets": site.targets, "labels' names": _labels(site.names)}
+
+
+def _labels(message: pb.Labels) -> list[Label]:
+    return [*message.numbers, *message.texts]
+
+
+def _keeping(held: Contribution | None, new: Contribution) -> Contribution:
+    """A shard that moves in its second pass is pushed whole again, with the same rows.
+
+    Its statistics must stay the very same object, or a solver would begin its rounds again.
+    """
+    if held and held.measurement and new.statistics and new.count == held.count:
+        return replace(new, statistics=held.statistics, clock=held.clock)
+    return new
+
+
+def _rewind(slot: Slot, *, to_start: bool) -> None:
+    """To the end of its first pass, or to its start. A new epoch has its worker claim it again."""
+    parts = {} if to_start else slot.contributions
+    slot.contributions = {name: replace(part, measurement=None) for name, part in parts.items()}
+    slot.nbytes = sum(map(bytes_in, slot.contributions.values()))
+    place = pb.Progress(position=slot.progress.position, collected=slot.progress.collected)
+    slot.progress, slot.epoch, slot.sequence = (
+        pb.Progress() if to_start else place,
+        slot.epoch + 1,
+        0,
+    )
 
 
 def _whole(state: StreamState) -> Part:

@@ -31,6 +31,7 @@ from eigenstream.store.text import CODECS, format_of
 # Rows that are read together in a shuffled pass. Checkpoints count a shard's position in these,
 # along `golden_order`, so neither can change without a new format.
 CHUNK = 16
+_SMALL = 1 << 20  # values, which take no time to decode again
 _REMEDY = "choose the files to read with a glob"
 
 
@@ -111,6 +112,22 @@ class Dataset:
     @property
     def paths(self) -> list[Path]:
         return [file.path for file in self.files]
+
+    @property
+    def skips(self) -> bool:
+        """Whether a row may turn out to be missing."""
+        return any(file.skip_missing for file in self.files)
+
+    def splits(self, shards: int, readers: int) -> bool:
+        """Whether at most a quarter of a shard's reading would be to reach its start, or past it.
+
+        A lone reader takes the shards in order, and so goes on where it stopped.
+        """
+        if self.far and self._offsets[-1] < 4 * WINDOW * shards:
+            return False
+        lead_in = max(file.lead_in for file in self.files)
+        cheap = readers == 1 or lead_in * self.width <= _SMALL
+        return cheap or 4 * lead_in * shards <= self.count
 
     def check_order(self, remedy: str) -> None:
         """For work whose result depends on the order of the rows."""

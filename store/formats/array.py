@@ -56,6 +56,11 @@ class Array(ABC):
         return math.prod(self.shape[:-1]), self.shape[-1]
 
     @property
+    def lead_in(self) -> int:
+        """As in a `RowFile`."""
+        return self.matrix[0]
+
+    @property
     def row_type(self) -> torch.dtype:
         return tensor_of(np.empty(0, self.dtype)).dtype
 
@@ -67,6 +72,10 @@ class Array(ABC):
 @dataclass
 class ArrayRows(SequentialFile):
     array: Array
+
+    @property
+    def lead_in(self) -> int:
+        return self.array.lead_in
 
     def blocks(self, start: int) -> Iterator[NDArray[Any]]:
         return self.array.blocks(len(self.array.shape) - 1, start)

@@ -107,6 +107,11 @@ class RowFile(ABC):
         """Whether the format lets a few rows be read cheaply from anywhere."""
         return False
 
+    @property
+    def lead_in(self) -> int:
+        """The most rows that may have to be decoded to reach a given one."""
+        return 0 if self.seekable else self.count
+
     def read(self, runs: Sequence[Run], out: Tensor) -> Tensor | None:
         """Fill `out`. Under `skip_missing` a row with a null or NaN is zeros, and is flagged."""
         self.fill(runs, out)

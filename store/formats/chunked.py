@@ -21,6 +21,10 @@ class ChunkedArray(Array):
     name: str
     chunks: tuple[int, ...]
 
+    @property
+    def lead_in(self) -> int:
+        return self.chunks[0] * math.prod(self.shape[1:-1])
+
     def incomplete(self) -> InputError:
         array = f"{self.path}: {self.name!r}" if self.name else self.path
         return InputError(

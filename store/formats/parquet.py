@@ -51,6 +51,10 @@ class ParquetTable(BatchTable):
             # From afar, a look at the first vector would cost a request, and much of a small file.
             self._widths = _widths(groups[0], owners) if groups and is_far(self.path) else {}
 
+    @property
+    def lead_in(self) -> int:
+        return max(self._lengths, default=0)
+
     def check_expansion(self, names: Sequence[str]) -> None:
         check_expansion(self.path, self.expanded_size(names), self.selection.max_expansion)
 

@@ -63,6 +63,11 @@ class BatchTable(Table):
     def length(self) -> int:
         return self._length or 0
 
+    @property
+    def lead_in(self) -> int:
+        """As in a `RowFile`."""
+        return self.length
+
     @abstractmethod
     def _batches(self, names: Sequence[str], start: int, parsed: Sequence[str]) -> Iterator[Any]:
         """Each batch after its first row's index, from the one that holds `start` or earlier."""
@@ -256,6 +261,10 @@ class TableRows(SequentialFile):
     @property
     def vector_name(self) -> str:
         return "" if self.wide or not self.table.are_names(self.part) else self.part[0]
+
+    @property
+    def lead_in(self) -> int:
+        return self.table.lead_in
 
     def blocks(self, start: int) -> Iterator[NDArray[Any]]:
         return (rows for _, rows, _ in self.beside((), start))

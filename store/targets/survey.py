@@ -88,6 +88,20 @@ class RowTargets:
         except NonFiniteRowError as error:
             raise NonFiniteRowError(int(counts.nonzero()[error.row])) from None
 
+    def rarest(self, span: tuple[int, int], *, flags: bool) -> float:
+        """The fewest rows that count in a span: of a class or a flag's value in it, or in all."""
+        total, step = np.zeros(1), max(1, _PIECE_VALUES // self.values.width)
+        for start in range(*span, step):
+            stop = min(start + step, span[1])
+            with self.beside(Piece(torch.empty(stop - start, 0), [(start, stop)], 0)) as batch:
+                if isinstance(found := batch.targets, Classes):
+                    total = total + found.index.bincount(minlength=len(self.labels)).numpy()
+                elif flags and found is not None:
+                    total = total + torch.cat([found, 1 - found], 1).sum(0).numpy()
+                else:
+                    total = total + len(batch.rows)
+        return float(total[total > 0].min(initial=np.inf))
+
     def class_totals(self, nullable: Dataset | None, *, by_weight: bool) -> Sequence[float]:
         """Each class's rows, or their weight. Only a pass over `nullable` rows shows the nulls."""
         if nullable is None:

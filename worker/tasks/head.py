@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
@@ -23,15 +23,22 @@ from eigenstream.core.heads.targets import Classes
 from eigenstream.core.heads.worker_side import next_findings
 from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.transfers import to_device
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.heads import write_labels
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.dataset import Dataset, Piece
 from eigenstream.store.results import ROWS_STREAM
 from eigenstream.store.targets.spool import needing_room
 from eigenstream.store.targets.survey import RowTargets
 from eigenstream.worker.client.scoring import publish_scores
-from eigenstream.worker.tasks.shards import Shard
+from eigenstream.worker.tasks.shards import Shard, Split
+from eigenstream.worker.tasks.splitting import can_keep, head_bytes, worth_pushing
 
-_KEPT_BYTES = 1 << 29  # of a shard's features, which then stay on its device between the rounds
+_KEPT_BYTES = 1 << 29  # of a worker's features, which then stay on its device between the rounds
+# Each shard takes two calls a round. Their time is small beside that of so many rows on a CPU's
+# core or, with a server that may be far away, of so many products of a feature and a weight.
+_ROUND_ROWS, _ROUND_PRODUCTS = 4096, 1 << 28
+_RARE = 3  # rows of a class in a shard, which give none of them away
 _LONGEST_PAUSE = 0.1  # seconds
 _DOUBT = 5.0  # seconds before a trial is pulled anew, as a restarted server may reuse its version
 
@@ -46,17 +53,42 @@ class HeadTask:
     subspace: Subspace | None = None
     passes: int | None = None
     skips: bool = False  # whether a row may turn out to have no vector
+    _kept: dict[int, int] = field(default_factory=dict)  # the bytes that stay, for each shard
+
+    @property
+    def sticky(self) -> bool:
+        """Scoring needs only the sampled rows, which another worker would have to find again."""
+        return self.settings.loss == "squared"
+
+    def describe(self, opening: pb.OpenRequest) -> None:
+        opening.rows = self.dataset.count
+        write_labels(opening.classes, self.targets.labels)
+
+    def affords(self, split: Split) -> bool:
+        dataset, settings, classes = self.dataset, self.settings, len(self.targets.labels)
+        rows, nbytes = dataset.count / split.shards, head_bytes(settings, classes)
+        if settings.loss == "cross-entropy":
+            far = _ROUND_PRODUCTS / settings.width / (classes + settings.outputs)
+            least = max(_ROUND_ROWS, 0 if split.config.own_server else far)
+            if rows < least * (1 if split.device.type == "cpu" else 64):
+                return False
+        return (
+            settings.memory != "selected"  # whose samples, and so whose head, depend on the split
+            and worth_pushing(rows, dataset.width, nbytes, split.device)
+            and (not self._reads_again or can_keep(nbytes, split.shards, split.workers))
+            and dataset.splits(split.shards, split.workers)
+            and not (split.config.guarded and self._exposes(split.shards))
+        )
 
     def prepare(
         self, device: torch.device, shards: int, sites: int
     ) -> tuple[list[StreamSpec], bool]:
-        settings = self.settings
-        again = settings.loss == "cross-entropy" or settings.private
-        return [StreamSpec(ROWS_STREAM, HeadMethod(settings))], again
+        return [StreamSpec(ROWS_STREAM, HeadMethod(self.settings))], self._reads_again
 
     def collect(self, shard: Shard) -> None:
         position = shard.uplink.progress.position
-        for piece in self.dataset.pieces(self._piece_rows(), shard.index, shard.count, position):
+        pieces = self.dataset.pieces(self._piece_rows(), shard.index, shard.count, position)
+        for piece in shard.paced(pieces, "collect"):
             with self.dataset.naming_rows(piece), self.targets.beside(piece) as batch:
                 if len(batch.rows):
                     shard.stream.add(self._features(batch, shard))
@@ -64,14 +96,14 @@ class HeadTask:
             shard.place(piece.position)
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
-        """Under cross-entropy, measure each trial that the server sets, until the job is done."""
+        """Under cross-entropy, measure each trial that the server sets, until its verdict."""
         stream = shard.stream
         pieces = self.dataset.pieces(self._piece_rows(), shard.index, shard.count)
         memory = cast(HeadAccumulator, stream.accumulator)
-        if memory.resample(self._batches(pieces, shard)):
+        if memory.resample(self._batches(shard.paced(pieces, "reread"), shard)):
             stream.publish_parts(statistics=copy.copy(memory))
         if self.settings.loss == "squared" or not memory.glance().weight:
-            yield from score_heads(shard, draft_id)
+            score_heads(shard, draft_id)
             return
         publish_scores([stream], shard.exchange)
         findings = stream.pending.parts.get("measurement") or Findings()
@@ -80,19 +112,31 @@ class HeadTask:
         with self._examiner(shard) as examiner:
             stream.pulls, pause, waited = True, 0.0, 0.0
             while True:
+                shard.lease.pace.begin("round")
                 shard.exchange()
                 if new := stream.live and next_findings(findings, stream.live, examiner):
                     findings, pause = new, 0.0
                     stream.publish_parts(measurement=findings)
                     if findings.verdict:
                         shard.finish(draft_id)
-                    else:
-                        shard.exchange()  # before this worker's other shards take their turn
+                        return
+                    shard.lease.pace.step()
+                    shard.exchange()  # before this worker's other shards take their turn
                 else:
                     time.sleep(pause := min(1.3 * pause + 0.0003, _LONGEST_PAUSE))
                     if (waited := waited + pause) > _DOUBT:
                         stream.live, waited = None, 0.0
                 yield
+
+    @property
+    def _reads_again(self) -> bool:
+        return self.settings.loss == "cross-entropy" or self.settings.private
+
+    def _exposes(self, shards: int) -> bool:
+        """Whether some shard would have, or might have, so few rows of a kind as to show them."""
+        spans = (self.dataset.span(shard, shards) for shard in range(shards))
+        counts = (self.targets.rarest(span, flags=self.settings.multilabel) for span in spans)
+        return self.skips or min(counts) < _RARE
 
     @contextmanager
     def _examiner(self, shard: Shard) -> Iterator[Examiner]:
@@ -106,13 +150,19 @@ class HeadTask:
                 yield from parts_of(batch, block_rows(batch.rows, outputs))
 
         own = partial(dataset.pieces, size, shard.index, shard.count)
-        if (stop - start) * self.settings.width * dataset.dtype.itemsize <= _KEPT_BYTES:
-            kept = [replace(batch, rows=batch.rows.clone()) for batch in blocks(own())]
-            yield Examiner(lambda: kept)
+        nbytes = (stop - start) * self.settings.width * dataset.dtype.itemsize
+        if nbytes + sum(self._kept.values()) <= _KEPT_BYTES:
+            read = blocks(shard.paced(own(), "reread"))
+            kept = [replace(batch, rows=batch.rows.clone()) for batch in read]
+            self._kept[shard.index] = nbytes
+            try:
+                yield Examiner(lambda: kept)
+            finally:
+                self._kept.pop(shard.index, None)
         elif dataset.seekable:
             yield Examiner(lambda: blocks(own()))
         else:
-            with closing(_Copy(own())) as copied:
+            with closing(_Copy(shard.paced(own(), "reread"))) as copied:
                 yield Examiner(lambda: blocks(iter(copied)))
 
     def _batches(self, pieces: Iterable[Piece], shard: Shard) -> Iterator[Batch]:
@@ -158,8 +208,7 @@ class _Copy:
         self._file.close()
 
 
-def score_heads(shard: Shard, draft_id: str) -> Iterator[None]:
+def score_heads(shard: Shard, draft_id: str) -> None:
     """A second phase that reads nothing: score the pooled heads on the rows that were withheld."""
     publish_scores(shard.uplink.streams.values(), shard.exchange)
     shard.finish(draft_id)
-    yield

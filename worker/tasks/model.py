@@ -11,17 +11,25 @@ import torch
 
 from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.methods import SummaryRule
-from eigenstream.core.subspace.settings import SubspaceOptions
+from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceOptions
+from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import StreamSpec
+from eigenstream.store.locations import stamp
 from eigenstream.worker.capture.layers import Layer
 from eigenstream.worker.capture.selection import Selection
 from eigenstream.worker.capture.watcher import RowSink, Sites, Watcher
 from eigenstream.worker.client.feeds import Feeds
 from eigenstream.worker.tasks.batches import Batches, Sample, TextOptions
 from eigenstream.worker.tasks.pretrained import Pretrained
-from eigenstream.worker.tasks.shards import Shard
+from eigenstream.worker.tasks.shards import Shard, Split
+from eigenstream.worker.tasks.splitting import worth_pushing
 from eigenstream.worker.tasks.trial import Streams, trial_run
 
+_TOKEN_BYTES = 8  # of a corpus for each token, with room for JSON's keys and the other fields
+_LEAST_TOKENS = 8192  # four batches
+# Every shard tokenises the whole corpus. That is quick for so few tokens in all, and otherwise
+# about a quarter of the forward's time with one shard for each so many of the model's weights.
+_FEW_TOKENS, _CPU_WEIGHTS, _GPU_WEIGHTS = 1 << 22, 2e5, 2e8
 log = logging.getLogger("eigenstream")
 
 
@@ -33,6 +41,26 @@ class CorpusTask:
     paths: Sequence[Path]
     layers: Sequence[Layer]
     text_options: TextOptions
+    sticky = True
+
+    def describe(self, opening: pb.OpenRequest) -> None:
+        """Only the forward will tell how many rows there are."""
+
+    def _affords(self, split: Split, nbytes: int, least_tokens: int = 0) -> bool:
+        """`nbytes` is the size of a shard's statistics."""
+        size = sum(stamp(path).size for path in self.paths)
+        tokens = min(size / _TOKEN_BYTES, self.text_options.max_tokens or size)
+        weights = sum(weight.numel() for weight in self._pretrained.body.parameters())
+        bearable = weights / (_CPU_WEIGHTS if split.device.type == "cpu" else _GPU_WEIGHTS)
+        width = sum(spec.method.settings.width for spec in split.specs)
+        # Nobody knows how few of a shard's tokens an expert will get.
+        routed = any("expert" in f"{spec.name}{spec.layer}" for spec in split.specs)
+        return (
+            not routed
+            and tokens / split.shards >= max(least_tokens, _LEAST_TOKENS)
+            and worth_pushing(tokens / split.shards, width, nbytes, split.device)
+            and (split.shards <= bearable or tokens * split.shards <= _FEW_TOKENS)
+        )
 
     def _load(self, device: torch.device) -> Streams:
         """Load the model, and run it on a few tokens to learn its layers' widths."""
@@ -50,7 +78,7 @@ class CorpusTask:
         """The shard's batches from its position on. Each counts as read when the next is taken."""
         done = shard.uplink.progress.position
         batches = islice(self._batches, shard.index + done * shard.count, None, shard.count)
-        for position, batch in enumerate(batches, done + 1):
+        for position, batch in enumerate(shard.paced(batches, "collect"), done + 1):
             yield batch
             shard.place(position)
         if shard.index == 0 and (blanks := self._batches.blanks).count:  # every shard reads all
@@ -63,6 +91,12 @@ class ModelTask(CorpusTask):
     """Runs a shard's share of the text through the model, with hooks on the layers."""
 
     options: SubspaceOptions
+
+    def affords(self, split: Split) -> bool:
+        methods = [spec.method for spec in split.specs]
+        ranks = [0 if method.settings.exact else method.settings.rank for method in methods]
+        nbytes = sum(method.nbytes for method in methods)
+        return self._affords(split, nbytes, ROWS_FOR_3K * max(ranks))
 
     def prepare(
         self, device: torch.device, shards: int, sites: int

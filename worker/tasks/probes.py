@@ -14,6 +14,8 @@ from eigenstream.core.heads.method import HeadMethod
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.targets import IGNORED_LABEL
 from eigenstream.core.subspace.result import Subspace
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.heads import write_labels
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.corpus_labels import CorpusLabels
 from eigenstream.worker.capture.examples import ExampleWatcher
@@ -22,7 +24,8 @@ from eigenstream.worker.client.head_feeds import HeadFeeds
 from eigenstream.worker.tasks.batches import Sample
 from eigenstream.worker.tasks.head import score_heads
 from eigenstream.worker.tasks.model import CorpusTask
-from eigenstream.worker.tasks.shards import Shard
+from eigenstream.worker.tasks.shards import Shard, Split
+from eigenstream.worker.tasks.splitting import head_bytes
 
 log = logging.getLogger("eigenstream")
 
@@ -35,6 +38,17 @@ class ProbeTask(CorpusTask):
     settings: HeadSettings  # but for each stream's own width and source
     pool: str | None
     subspaces: Mapping[str, Subspace] | None
+
+    def describe(self, opening: pb.OpenRequest) -> None:
+        write_labels(opening.classes, tuple(self.labels.classes))
+
+    def affords(self, split: Split) -> bool:
+        """For a named server, a finer split might leave a class with one row, or give it away."""
+        classes, settings = len(self.labels.classes), self.settings
+        nbytes = sum(head_bytes(spec.method.settings, classes) for spec in split.specs)
+        return (
+            not settings.private and settings.memory != "selected" and self._affords(split, nbytes)
+        )
 
     def prepare(
         self, device: torch.device, shards: int, sites: int
@@ -61,7 +75,8 @@ class ProbeTask(CorpusTask):
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
         """It needs no second forward."""
-        yield from score_heads(shard, draft_id)
+        score_heads(shard, draft_id)
+        return iter(())
 
     def _settings_for(self, name: str, width: int) -> HeadSettings:
         if self.subspaces is None:

@@ -1,31 +1,20 @@
-"""A worker in a fit: claim its shards, collect them, refine them, and stay until the job is done.
+"""The parts of a fit: what its workers agree on, a shard, and the task that reads one."""
 
-It stays because a server that has lost its disk needs the shards pushed again.
-"""
-
-import copy
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from eigenstream.core.devices import CPU
-from eigenstream.core.errors import ConflictError, IncompleteError, InputError
 from eigenstream.core.heads.targets import Label
-from eigenstream.core.merging import check_mergeable, for_merging
-from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.heads import write_labels
-from eigenstream.proto.link import PROTOCOL, Link
-from eigenstream.proto.streams import StreamSpec, shard_name
+from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.results import ROWS_STREAM
-from eigenstream.worker.client.slot import SlotClient
 from eigenstream.worker.client.stream import WorkerStream
-from eigenstream.worker.client.uplink import STEADY, Uplink, retrying
+from eigenstream.worker.client.uplink import Uplink
+from eigenstream.worker.tasks.leases import Lease
 
 # A worker in the server's own process would starve the other workers' calls of the GIL. Their
 # gradients would then go stale.
@@ -44,6 +33,8 @@ class JobConfig:
     sites: int
     patience: float  # seconds without the server before giving up
     wait: float  # seconds to wait for a site or shard that is absent
+    lease: float  # seconds of silence after which a worker's shards move
+    shards: int | None = None  # that the user asked for
     former_data: str = ""  # `data` as it was before checkpoint format 5, for a job begun then
     marks: Sequence[int] = ()  # of the site's files, where other rows may join them
     summary: bool = False
@@ -62,6 +53,7 @@ class Shard:
     index: int
     count: int
     uplink: Uplink
+    lease: Lease
     device: torch.device
     in_order: bool = False  # whether the site's first launch settled on consecutive parts
 
@@ -73,6 +65,15 @@ class Shard:
     @property
     def news(self) -> pb.PushReply:
         return self.uplink.client.news
+
+    def paced[T](self, steps: Iterable[T], kind: str) -> Iterator[T]:
+        """Time each step, with the caller's work on it, and stop if the shard has moved."""
+        self.lease.pace.begin(kind)
+        for step in steps:
+            yield step
+            self.lease.pace.step()
+            self.lease.check(self.index)
+        self.lease.pace.rest()
 
     def place(self, position: int) -> None:
         """Say that what has been published is the shard's rows up to this position."""
@@ -98,8 +99,29 @@ class Shard:
             time.sleep(_TURN)
 
 
+@dataclass(frozen=True)
+class Split:
+    """A way to cut a site's data, for a task to judge."""
+
+    specs: Sequence[StreamSpec]  # as they were resolved for one shard a worker
+    shards: int
+    workers: int
+    device: torch.device
+    config: JobConfig
+
+
 class Task(Protocol):
     """What a fit does with a shard."""
+
+    @property
+    def sticky(self) -> bool:
+        """Whether a shard's second pass costs far less on the worker that made its first."""
+
+    def describe(self, opening: pb.OpenRequest) -> None:
+        """Fill in what the server should know of the site's rows."""
+
+    def affords(self, split: Split) -> bool:
+        """Whether it would be as quick, accurate and private as with one shard a worker."""
 
     def prepare(
         self, device: torch.device, shards: int, sites: int
@@ -117,128 +139,3 @@ def device_for(local_rank: int) -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", local_rank % torch.cuda.device_count())
     return CPU
-
-
-def work(
-    link: Link,
-    task: Task,
-    config: JobConfig,
-    rank: int,
-    world: int,
-    device: torch.device,
-    vouch: Callable[[], object] = tuple,
-) -> None:
-    """`vouch` raises if the input has changed, so that no server ever holds a blend."""
-    # A summary's rows are as one site's, among others that are yet to come.
-    specs, second_pass = task.prepare(device, world, config.sites + config.summary)
-    if config.summary:
-        specs = [_for_summary(spec) for spec in specs]
-        second_pass &= not getattr(specs[0].method.settings, "exact", False)
-    opening = pb.OpenRequest(
-        protocol=PROTOCOL,
-        job=config.job,
-        streams=[spec.to_message() for spec in specs],
-        sites=config.sites,
-        site=config.site,
-        shards=world,
-        data=config.data,
-        second_pass=second_pass,
-        marks=config.marks,
-        summary=config.summary,
-        columns=config.columns,
-        targets=config.targets,
-        in_order=getattr(task, "in_order", False),
-    )
-    write_labels(opening.names, tuple(config.names))
-    fixed = _open(link, opening, config)
-    # From here on, ask for what the job's first launch resolved. Its uplinks add the streams.
-    opening.ClearField("streams")
-    opening.shards, opening.in_order = fixed.shards, fixed.in_order
-    opening.second_pass = fixed.second_pass if fixed.HasField("second_pass") else second_pass
-    given = zip(specs, map(StreamSpec.from_message, fixed.streams), strict=True)
-    adopted = [replace(theirs, method=own.method.adopt(theirs.method)) for own, theirs in given]
-    with ExitStack() as stack:
-        shards = []
-        for index in range(rank, fixed.shards, world):
-            name = shard_name(config.site, index)
-            client = SlotClient(
-                link, opening, name, vouch, own_server=config.own_server, guarded=config.guarded
-            )
-            uplink = Uplink(client, STEADY, config.patience)
-            stack.callback(uplink.join)
-            stack.callback(uplink.close)
-            _resume(uplink, adopted)
-            shards.append(Shard(index, fixed.shards, uplink, device, fixed.in_order))
-        for shard in shards:
-            if not shard.uplink.progress.collected:
-                task.collect(shard)
-                shard.finish()
-        if shards:
-            _see_through(task, shards, config)
-
-
-def _for_summary(spec: StreamSpec) -> StreamSpec:
-    check_mergeable(settings := spec.method.settings)
-    if not isinstance(settings, SubspaceSettings):
-        return spec
-    return replace(spec, method=replace(spec.method, settings=for_merging(settings)))
-
-
-def _open(link: Link, opening: pb.OpenRequest, config: JobConfig) -> pb.OpenReply:
-    """For a job begun before checkpoint format 5, `opening` becomes the request that it had."""
-    try:
-        fixed = retrying(lambda: link.open(opening), min(FIRST_CONTACT, config.patience))
-    except ConflictError:
-        for _ in _former_openings(opening, config):
-            with suppress(ConflictError):
-                fixed = retrying(lambda: link.open(opening), config.patience)
-                break
-        else:
-            raise
-    if config.summary and not fixed.summary:
-        raise InputError("the server is too old to keep a summary; upgrade it")
-    return fixed
-
-
-def _former_openings(opening: pb.OpenRequest, config: JobConfig) -> Iterator[None]:
-    """Change it into each in turn."""
-    if config.former_data not in ("", opening.data):
-        opening.data = config.former_data
-        yield
-    if config.former_data and config.once_capped:
-        for stream in opening.streams:
-            stream.subspace.rank = min(stream.subspace.rank, FORMER_CAP)
-        yield
-
-
-def _resume(uplink: Uplink, specs: Sequence[StreamSpec]) -> None:
-    for spec in specs:
-        uplink.add(WorkerStream(spec))
-    held = uplink.claim()
-    for cache in held.caches:
-        stream = uplink.streams[cache.stream]
-        stream.restore(stream.spec.read_contribution(cache))
-    uplink.mark(copy.copy(held.progress))
-    uplink.start()
-
-
-def _see_through(task: Task, shards: Sequence[Shard], config: JobConfig) -> None:
-    passes, draft_id = dict[int, Iterator[None]](), ""
-    pause, give_up_at = 0.0, math.inf
-    while (news := shards[0].news).phase != pb.PHASE_DONE:
-        if news.phase == pb.PHASE_FAILED:
-            raise IncompleteError(news.trouble)
-        give_up_at = min(give_up_at, time.monotonic() + config.wait) if news.trouble else math.inf
-        if time.monotonic() > give_up_at:
-            raise IncompleteError(f"job {config.job!r} waited {config.wait:g} s for {news.trouble}")
-        if news.phase == pb.PHASE_REFINE and news.draft_id != draft_id:
-            draft_id, draft = shards[0].uplink.client.draft
-            passes = {shard.index: task.refine(shard, draft, draft_id) for shard in shards}
-        if passes and news.phase == pb.PHASE_REFINE:
-            passes = {index: steps for index, steps in passes.items() if next(steps, False) is None}
-            pause = 0.0
-        else:
-            time.sleep(pause := min(1.3 * pause + 0.001, 0.25))
-            shards[0].uplink.flush()
-        for shard in shards:
-            shard.uplink.check()

@@ -11,11 +11,13 @@ from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import InputError
 from eigenstream.core.subspace.in_memory import instead_of_sketch, piece_rows
 from eigenstream.core.subspace.methods import subspace_method
-from eigenstream.core.subspace.settings import SubspaceOptions
+from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceOptions, SubspaceSettings
+from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.dataset import Dataset
 from eigenstream.store.results import ROWS_STREAM, Result
-from eigenstream.worker.tasks.shards import Shard
+from eigenstream.worker.tasks.shards import Shard, Split
+from eigenstream.worker.tasks.splitting import can_keep, worth_pushing
 
 PLAIN_BATCH = 1024  # rows for each gradient, which the user's step size is chosen for
 _FLAT = "the spectrum is flat, so a sketch may miss the best components; --method exact finds them"
@@ -28,20 +30,28 @@ class SubspaceTask:
 
     dataset: Dataset
     options: SubspaceOptions
+    sticky = False
 
-    @property
-    def in_order(self) -> bool:
-        """What a site's first launch settles, since a shard's position counts along its order."""
-        return self.dataset.far
+    def describe(self, opening: pb.OpenRequest) -> None:
+        """A site's first launch settles the order, since a shard's position counts along it."""
+        opening.in_order, opening.rows = self.dataset.far, self.dataset.count
+
+    def affords(self, split: Split) -> bool:
+        dataset, method, config = self.dataset, split.specs[0].method, split.config
+        rows, sites = dataset.count / split.shards, config.sites + config.summary
+        if config.guarded and dataset.skips:  # a shard might be left with one row
+            return False
+        if not worth_pushing(rows, dataset.width, method.nbytes, split.device):
+            return False
+        own, finer = (self._resolved(shards, sites) for shards in (split.workers, split.shards))
+        accurate = own.height == finer.height and rows >= ROWS_FOR_3K * own.rank
+        sketchable = accurate and can_keep(method.nbytes, split.shards, split.workers)
+        return (own.exact or sketchable) and dataset.splits(split.shards, split.workers)
 
     def prepare(
         self, device: torch.device, shards: int, sites: int
     ) -> tuple[list[StreamSpec], bool]:
-        dataset, alone = self.dataset, sites == 1
-        # Several sites must all come to the same method, whatever rows each has.
-        count, shuffled = (dataset.count, dataset.seekable) if alone else (sys.maxsize, False)
-        width, dtype = dataset.width, dataset.dtype
-        settings = self.options.resolve(width, dtype, count, shards, shuffled=shuffled)
+        dataset, settings = self.dataset, self._resolved(shards, sites)
         # Among several folders, such as partitions by day, those give the order that matters.
         if settings.half_life and len({path.parent for path in dataset.paths}) == 1:
             dataset.check_order("drop --half-life")
@@ -61,7 +71,7 @@ class SubspaceTask:
             stream.pulls = True
             shard.uplink.flush()
         pieces = self.dataset.pieces(size, shard.index, shard.count, position, shuffled=shuffled)
-        for piece in pieces:
+        for piece in shard.paced(pieces, "collect"):
             if not len(rows := piece.present()):
                 continue
             position = piece.position
@@ -75,15 +85,20 @@ class SubspaceTask:
             raise InputError(f"every row is missing, from the first in {self.dataset.paths[0]}")
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
-        if shard.uplink.progress.refined != draft_id:
-            method = subspace_method(shard.stream.spec.method.settings)
-            # Any split of the rows will do here, so each shard reads a consecutive part.
-            pieces = self.dataset.pieces(piece_rows(method.settings), shard.index, shard.count)
-            rows = (piece.present().to(shard.device) for piece in pieces)
-            codes = method.measure(found := Result.from_bytes(draft).subspace(ROWS_STREAM), rows)
-            own = shard.stream.accumulator
-            if not shard.index and instead_of_sketch(method.settings, own.glance(), found):
-                log.warning(_FLAT)
-            shard.stream.publish_parts(measurement=codes)
-            shard.finish(draft_id)
-        yield
+        method = subspace_method(shard.stream.spec.method.settings)
+        # Any split of the rows will do here, so each shard reads a consecutive part.
+        pieces = self.dataset.pieces(piece_rows(method.settings), shard.index, shard.count)
+        rows = (piece.present().to(shard.device) for piece in shard.paced(pieces, "reread"))
+        codes = method.measure(found := Result.from_bytes(draft).subspace(ROWS_STREAM), rows)
+        own = shard.stream.accumulator
+        if not shard.index and instead_of_sketch(method.settings, own.glance(), found):
+            log.warning(_FLAT)
+        shard.stream.publish_parts(measurement=codes)
+        shard.finish(draft_id)
+        return iter(())
+
+    def _resolved(self, shards: int, sites: int) -> SubspaceSettings:
+        dataset, alone = self.dataset, sites == 1
+        # Several sites must all come to the same method, whatever rows each has.
+        count, shuffled = (dataset.count, dataset.seekable) if alone else (sys.maxsize, False)
+        return self.options.resolve(dataset.width, dataset.dtype, count, shards, shuffled=shuffled)
