@@ -1,7 +1,7 @@
 """A fit on four workers, of which one is stopped or made ten times slower.
 
-A sleep stands for the work on each piece of rows and in each round, so that four workers run side by
-side on any machine. Time runs from the first piece to the command's exit.
+A sleep stands for the work on each piece of rows and in each round, so that four workers run side
+by side on any machine. Time runs from the first piece to the command's exit.
 """
 
 import os

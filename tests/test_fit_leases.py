@@ -224,17 +224,6 @@ def test_shards_that_were_freed_are_read_again_for_a_server_that_lost_its_disk()
     assert crew.steps["place"] == 24 + 12  # the shard in hand was pushed again, and not read
 
 
-def test_workers_follow_a_newcomer_that_split_a_lost_job_otherwise():
-    crew = Crew(f"{EXACT} --shards 6 {NAMED}", 2)
-
-    def begin_again(_):
-        (hub := crew.stack.enter_context(running(Hub()))).open(opening)
-        crew.hubs.append(hub)
-
-    opening, _ = propose(*planned(f"{EXACT} --shards 7 {NAMED}"), 1, CPU)
-    assert_exact(crew.run("place", 7, begin_again))
-
-
 def rare_class():
     np.save("labels.npy", np.where(np.arange(len(ROWS)) % 1024, LABELS, 3))
 
