@@ -123,6 +123,7 @@ class Scenario:
                 np.save(labels := self.folder / f"{site}-labels.npy", LABELS[own])
                 command = [*JOBS[self.job], rows, "--out", self.folder / site, "--job", "job"]
                 command += ["--server", proxies[site][1], "--site", site, "--expect", 2]
+                command += ["--lease", 0.5]
                 command += ["--targets", labels] * (command[0] == "fit-head")
                 self.workers[site] = Supervised(command, self.folder / f"{site}.log")
             until(lambda: all([worker.ended() for worker in self.workers.values()]), 120)  # noqa: C419

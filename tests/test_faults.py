@@ -48,12 +48,15 @@ def test_seeded_faults():
     assert "38 faults fired" in said
 
 
-def test_a_dead_worker_is_named_and_other_workers_resume(fit, tmp_path):
-    process = start(*fit, "--workers", 3, command=SLOW, PIECE_SECONDS="0.1")
-    until(lambda: len(pieces_read()) > 60)
+def test_dead_workers_are_named_and_other_workers_resume(fit, tmp_path):
+    process = start(*fit, "--workers", 2, command=SLOW, PIECE_SECONDS="0.1")
+    until(lambda: len(pieces_read()) > 60 and len({pid for _, pid in pieces_read()}) == 2)
     family = psutil.Process(process.pid).children(recursive=True)
-    os.kill(int(next(pid for shard, pid in pieces_read() if shard == "1")), signal.SIGKILL)
-    finish(process).refused("worker 1 was killed by SIGKILL")
+    for pid in {pid for _, pid in pieces_read()}:
+        os.kill(int(pid), signal.SIGKILL)
+    outcome = finish(process)
+    assert outcome.code == 1
+    assert "was killed by SIGKILL, and then every other" in outcome.err
     until(lambda: all(not p.is_running() or p.status() == "zombie" for p in family))
     assert not (tmp_path / "out").exists()
     call(*fit, "--rank", 99).refused("above the rows' width")  # a slip loses nothing
@@ -121,9 +124,8 @@ def test_two_nodes_ride_out_a_partition_of_thirty_seconds(fit, tmp_path):
                 inside(node, "ip", "link", "set", link, "up")
             flags = "--nnodes", 2, "--node-rank", rank, "--master-addr", "10.77.0.1"
             command = ["ip", "netns", "exec", node, *TORCHRUN]
-            launched.append(
-                start(*flags, "-m", "tests.slow", *fit, command=command, PIECE_SECONDS="0.1")
-            )
+            slow = "-m", "tests.slow", *fit, "--shards", 2, "--lease", 1000
+            launched.append(start(*flags, *slow, command=command, PIECE_SECONDS="0.1"))
             stack.callback(launched[-1].terminate)
         until(lambda: sum(shard == "1" for shard, _ in pieces_read()) > 15)
         inside(
