@@ -13,6 +13,7 @@ class Load:
     workers: int  # that contribute to it
     shared: Any = None  # see `Method.reconcile`
     rows: int | None = None  # about how many a fit has, or 0 if that is unknown. None if it is live
+    classes: int = 0  # that a fit has announced
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ def serve_until_stopped(
         signal.signal(number, lambda *_: stopped.set())
     with closing(Checkpoints(state)) as checkpoints:
         hub = Hub(checkpoints, int(gigabytes * 1e9) if gigabytes else None, device)
+        if device.type == "cpu":
+            tune_malloc(hub.budget.limit)
         with running(hub, seconds), ExitStack() as stack:
             address = stack.enter_context(listening(hub, listen, access, health=True))
             scraped = None if metrics == "off" else stack.enter_context(exporting(hub, metrics))

@@ -7,6 +7,7 @@ from eigenstream.proto import service_pb2 as pb
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 32 << 20  # a longer push travels in pieces
+PIECE_BYTES = 4 << 20
 SERVICE = pb.DESCRIPTOR.services_by_name["ParameterServer"].full_name
 
 # The gRPC status of each error, the narrower kinds first.
@@ -23,12 +24,20 @@ STATUSES: dict[type[errors.EigenstreamError], str] = {
     errors.EigenstreamError: "INTERNAL",
 }
 
-# Goes with UNAVAILABLE from a server whose disk is full, which a fit does not wait out.
-DISK_FULL = ("eigenstream-cause", "disk-full")
+LENGTH = "eigenstream-length"  # in a call's metadata: its request's, in bytes
+CAUSE = "eigenstream-cause"  # in a refusal's trailing metadata: one of `CAUSES`
 
 
 class DiskFullError(errors.UnavailableError):
     """The server has no room for its checkpoints."""
+
+
+# Errors that a client treats otherwise than the rest of their status.
+CAUSES: dict[str, type[errors.EigenstreamError]] = {
+    "disk-full": DiskFullError,
+    "busy": errors.BusyError,
+    "no-room": errors.NoRoomError,
+}
 
 
 # A silent link is noticed in about eight seconds, by both ends.
@@ -39,6 +48,12 @@ KEEPALIVE = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+
+
+def without_caches(request: pb.PushRequest) -> pb.PushRequest:
+    """A copy, since any part of a message keeps all of it in memory."""
+    parts = {field.name: value for field, value in request.ListFields() if field.name != "caches"}
+    return pb.PushRequest(**parts)
 
 
 class Link(Protocol):

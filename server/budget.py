@@ -1,45 +1,104 @@
-"""How much memory a server lets its jobs, and the messages that are still arriving, take."""
+"""How much memory a server lets its jobs keep, and what is left for them to work in."""
 
 import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import torch
 
-from eigenstream.core.errors import LimitError
+from eigenstream.core.errors import BusyError, NoRoomError
+from eigenstream.server.charge import COPIES
+from eigenstream.server.job import Job
+from eigenstream.server.working_space import TRIFLE, WorkingSpace
+
+# A container's own limit, under cgroups 2 and 1.
+CGROUP_LIMITS = [
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+]
+
+
+def usable_ram() -> int:
+    limits = [path.read_text().strip() for path in CGROUP_LIMITS if path.exists()]
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine, *(int(limit) for limit in limits if limit != "max")])
 
 
 class Budget:
-    """Jobs lie on the server's device, and messages in the host's RAM. The hub's lock guards it.
+    """Admits what leaves room for the largest thing that any job does, so that each can finish.
 
-    On the CPU they share one limit. On a GPU each has its own, and a given `limit` bounds both.
+    On a GPU the limit is on the card's memory, and messages must also fit in half of the RAM.
     """
 
-    def __init__(self, device: torch.device, limit: int | None = None) -> None:
-        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        self._shared = device.type == "cpu"
+    def __init__(
+        self,
+        device: torch.device,
+        limit: int | None,
+        jobs: Callable[[], Sequence[Job]],
+        clock: Callable[[], float],
+    ) -> None:
+        ram, on_cpu = usable_ram() // 2, device.type == "cpu"
         # Other programs may hold much of a card. The half that is left is for a fit's own workers,
         # which start later and keep about as much as they push.
-        self.limit = limit or (host if self._shared else torch.cuda.mem_get_info(device)[0] // 2)
-        self._message_limit, self._messages = min(limit or host, host), 0
+        self.limit = limit or (ram if on_cpu else torch.cuda.mem_get_info(device)[0] // 2)
+        self._ram = self.limit if on_cpu else ram
+        self._memory, self._jobs, self._now = "memory" if on_cpu else "GPU memory", jobs, clock
+        self.space = WorkingSpace(lambda: min(self.limit - _kept(jobs()), self._ram))
 
-    def used(self, jobs: int) -> int:
-        """The bytes that count against `limit`, given those of the jobs."""
-        return jobs + self._messages if self._shared else jobs
+    @property
+    def used(self) -> int:
+        """What jobs keep, and what they work in or may need to."""
+        jobs = self._jobs()
+        return _kept(jobs) + max(self.space.used, _room(jobs))
 
-    def admit(self, growth: int, jobs: int) -> None:
-        _check(growth, self.limit - self.used(jobs), "memory" if self._shared else "GPU memory")
+    def admit(self, job: Job | None, growth: int, room: int = 0) -> None:
+        """Let a job keep `growth` more bytes, and borrow `room` at a time. It needs the hub's lock.
 
-    def reserve(self, nbytes: int, jobs: int) -> None:
-        """Count a message. A negative size frees it."""
-        if self._shared:
-            self.admit(nbytes, jobs)
+        A shortage is passing if it would end with the other fits that are now running.
+        """
+        if growth <= 0 and room <= _room([job] if job else []):
+            return
+        jobs = self._jobs()
+
+        def lack(among: Sequence[Job]) -> int:
+            return _kept(among) + growth + max(room, _room(among)) - self.limit
+
+        if lack(jobs) <= 0 or (growth <= 0 and room <= _room(jobs)):
+            return
+        staying = [each for each in jobs if each is job or not each.running_to_end(self._now())]
+        who = f"job {job.name!r}" if job else "this message"
+        if lack(staying) <= 0:
+            raise BusyError(f"{who} must wait for the server's {self._memory}, until a fit ends")
+        alone = _kept([job] if job in jobs else []) + growth + room
+        if alone > self.limit:
+            remedy = "raise the server's --memory"
         else:
-            _check(nbytes, self._message_limit - self._messages, "RAM")
-        self._messages += nbytes
-
-
-def _check(growth: int, free: int, memory: str) -> None:
-    if growth > max(free, 0):
-        raise LimitError(
-            f"this needs {growth / 1e6:,.0f} MB of the server's {memory}, and only "
-            f"{max(free, 0) / 1e6:,.0f} MB of its budget is free"
+            remedy = "other jobs hold too much of it, so delete one or raise the server's --memory"
+        raise NoRoomError(
+            f"{who} needs {_megabytes(alone)} of the server's {self._memory}, and its budget is "
+            f"{_megabytes(self.limit)}; {remedy}"
         )
+
+    def admit_message(self, length: int) -> int:
+        """The room to receive and decode so many bytes in. It needs the hub's lock."""
+        if (room := COPIES * length) > TRIFLE:
+            self.admit(None, 0, room)
+            if room > max(self._ram, _room(self._jobs())):
+                raise NoRoomError(f"this message needs {_megabytes(room)}, over half of the RAM")
+        return room
+
+    @property
+    def longest_push(self) -> int:
+        return max((job.charge.push for job in self._jobs() if not job.over), default=0)
+
+
+def _kept(jobs: Iterable[Job]) -> int:
+    return sum(job.nbytes() for job in jobs)
+
+
+def _room(jobs: Iterable[Job]) -> int:
+    return max((job.room for job in jobs), default=0)
+
+
+def _megabytes(nbytes: int) -> str:
+    return f"{nbytes / 1e6:,.0f} MB"

@@ -178,7 +178,7 @@ def _outline(job: Job) -> tuple[object, object]:
     return (job.phase, sites, len(job.streams), job.spread), versions
 
 
-def _admitted(growth: int) -> None:
+def _admitted(*_: object) -> None:
     """What was saved is loaded, whatever the budget is now."""
 
 

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -23,7 +24,7 @@ from eigenstream.core.errors import (
 )
 from eigenstream.core.method import Contribution
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.link import PROTOCOL
+from eigenstream.proto.link import PROTOCOL, without_caches
 from eigenstream.proto.streams import MAX_JOBS, MAX_STREAMS, StreamSpec, check_name
 from eigenstream.server import status
 from eigenstream.server.budget import Budget
@@ -54,13 +55,15 @@ class Hub:
         clock: Callable[[], float] = time.time,
     ) -> None:
         load_solvers(device)
-        self.budget = Budget(device, memory)
+        self.budget = Budget(device, memory, lambda: list(self._jobs.values()), clock)
         self.changed = threading.Event()  # wakes the update loop
         self._checkpoints, self._device, self._now = checkpoints, device, clock
         self._lock = threading.Lock()
         self._updates, self._offers = Updates(self._lock, clock), Offers()
         self._pushes = Counter(dict.fromkeys([*_OUTCOMES.values(), "refused"], 0))
         self._jobs = checkpoints.load(self._device, clock()) if checkpoints else {}
+        for job in self._jobs.values():
+            job.space = self.budget.space
 
     def open(self, request: pb.OpenRequest) -> pb.OpenReply:
         _check_protocol(request.protocol)
@@ -76,8 +79,8 @@ class Hub:
             job = self._jobs.get(request.job, fresh)
             if new := job.name not in self._jobs:
                 at_most("the number of jobs", len(self._jobs) + 1, MAX_JOBS)
-            reply = job.join(request, specs, self._now(), self._admit)
-            self._jobs[job.name] = job
+            reply = job.join(request, specs, self._now(), partial(self.budget.admit, job))
+            self._jobs[job.name], job.space = job, self.budget.space
         if new:
             log.info("opened job %r", job.name)
         return reply
@@ -95,6 +98,8 @@ class Hub:
         return self._offers.place(request, job, self._now())
 
     def claim(self, request: pb.ClaimRequest) -> pb.ClaimReply:
+        if isinstance(job := self._job(request.protocol, request.job), FitJob):
+            job.space.keep(job.charge.messages)
         with self._lock:
             job, now = self._job(request.protocol, request.job), self._now()
             if job.over:
@@ -112,46 +117,58 @@ class Hub:
         self, request: pb.PushRequest, handed: Mapping[str, Contribution], size: int = 0
     ) -> pb.PushReply:
         """A push that only names the contributions that a worker in this process hands over."""
+        return self.receive(request, handed, size)()
+
+    def receive(
+        self, request: pb.PushRequest, handed: Mapping[str, Contribution], size: int
+    ) -> Callable[[], pb.PushReply]:
+        """Take a push in. Returns the call that answers it, which may wait but holds little."""
         with self._lock:
             job = self._job(request.protocol, request.job)
             outcome = self._judge(job, request)
-            wanted = {job.stream(want.stream): want for want in request.wants}
-            if accepting := outcome == pb.PushReply.OUTCOME_ACCEPTED:
-                held = job.slot(request.slot).contributions
-                specs = [job.stream(cache.stream).spec for cache in request.caches]
-                growth = sum(spec.method.nbytes for spec in specs if spec.name not in held)
-                self._admit(job.nbytes(growth) - job.nbytes())
+            wanted = [job.stream(want.stream) for want in request.wants]
+        accepting = outcome == pb.PushReply.OUTCOME_ACCEPTED
         pushed = job.decode(request, self._device, handed) if accepting else {}
         with self._lock:
             now = self._now()
             # Judged again, since a repeat or a successor may have come in meanwhile.
             outcome = self._judge(job, request) if accepting else outcome
             if accepting := outcome == pb.PushReply.OUTCOME_ACCEPTED:
-                job.accept(request, pushed, now, self._admit)
+                job.accept(request, pushed, now, partial(self.budget.admit, job))
             if seen := job.slots.get(request.slot):
                 seen.seen_at, seen.report = now, copy.copy(request.report)
             self._pushes[_OUTCOMES[outcome]] += bool(request.caches)
             job.pushed_bytes += size
             for stream in wanted:
                 stream.wanted_at = now
-            job.inform(reply := pb.PushReply(outcome=outcome), request, now)
             due = not request.wait and any(stream.due_at(now) <= now for stream in wanted)
             if due or (accepting and request.progress.collected):
                 self.changed.set()
+        return partial(self._answer, job, without_caches(request), outcome)
+
+    def _answer(
+        self, job: Job, request: pb.PushRequest, outcome: pb.PushReply.Outcome
+    ) -> pb.PushReply:
         if self._checkpoints and outcome != pb.PushReply.OUTCOME_BEHIND:
+            accepting = outcome == pb.PushReply.OUTCOME_ACCEPTED
             # A fit hears of a full disk now, and not once it has read all its rows.
             doomed = accepting and self._checkpoints.full and isinstance(job, FitJob)
             if request.durable or doomed:
                 self._checkpoints.save(job, self._lock, request.slot)
+        wanted = {job.stream(want.stream): want for want in request.wants}
+        for stream in wanted if request.wait else ():
+            self._updates.step(job, stream, settling=False)
+        job.space.keep(job.room_to_reply(request))
+        with self._lock:
+            job.inform(reply := pb.PushReply(outcome=outcome), request, self._now())
         for stream, want in wanted.items():
-            if request.wait:
-                self._updates.step(job, stream, settling=False)
             if (live := stream.live) is not None and live.version != want.version:
                 stream.spec.write_model(reply.models.add(), live, want)
         return reply
 
     def export(self, request: pb.ExportRequest) -> pb.ExportReply:
         reply = pb.ExportReply()
+        self.budget.space.keep(self._job(request.protocol, request.job).room_to_compute)
         with self._lock:
             if isinstance(job := self._job(request.protocol, request.job), FitJob):
                 job.begin_export(request, reply)
@@ -164,7 +181,7 @@ class Hub:
             jobs = [self._job(PROTOCOL, request.job)] if request.job else self._jobs.values()
             now = self._now()
             reply = pb.StatusReply(now=now, pushes=self._pushes, memory_limit=self.budget.limit)
-            reply.memory_bytes = self.budget.used(self._job_bytes())
+            reply.memory_bytes = self.budget.used
             reply.jobs.extend(status.describe(job, now) for job in jobs)
         if self._checkpoints:
             reply.checkpointed_at = self._checkpoints.saved_at
@@ -192,10 +209,10 @@ class Hub:
         with self._lock:
             self._pushes["refused"] += 1
 
-    def reserve(self, nbytes: int) -> None:
-        """Count a message that is still arriving against the budget. A negative size frees it."""
+    def admit_message(self, length: int) -> int:
+        """The working space that a message needs, unless the budget cannot bear that."""
         with self._lock:
-            self.budget.reserve(nbytes, self._job_bytes())
+            return self.budget.admit_message(length)
 
     def update(self) -> float:
         """Do the work that is due. Returns the seconds until more will be."""
@@ -225,13 +242,6 @@ class Hub:
         if not (0 <= report.compute_seconds < math.inf and 0 <= report.network_seconds < math.inf):
             raise InputError("a report's seconds must be finite, and not negative")
         return job.slot(request.slot).judge(request)
-
-    def _job_bytes(self) -> int:
-        return sum(job.nbytes() for job in self._jobs.values())
-
-    def _admit(self, growth: int) -> None:
-        if growth > 0:
-            self.budget.admit(growth, self._job_bytes())
 
 
 def _check_protocol(protocol: int) -> None:

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -12,16 +12,18 @@ import torch
 
 from eigenstream.core.checks import at_most
 from eigenstream.core.devices import bytes_in, moved
-from eigenstream.core.errors import ConflictError, InputError, NotFoundError
+from eigenstream.core.errors import BusyError, ConflictError, InputError, NoRoomError, NotFoundError
 from eigenstream.core.method import Contribution, StreamState
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import MAX_SLOT_BYTES, MAX_STREAMS, StreamSpec
+from eigenstream.server.charge import COPIES, Charge, Plan
 from eigenstream.server.slot import Slot
 from eigenstream.server.stream import Stream
+from eigenstream.server.working_space import WorkingSpace
 from eigenstream.store.results import Result
 
-Admit = Callable[[int], None]  # refuses a growth in bytes that the memory budget cannot bear
-_WORKSPACE = 4  # copies of its largest contribution that a job's update may need
+# Given how many more bytes a job would keep, and the most it would borrow, it may refuse them.
+Admit = Callable[[int, int], None]
 
 
 class Job(ABC):
@@ -30,28 +32,53 @@ class Job(ABC):
     phase: pb.Phase
     expected_sites = 0  # zero for a live job
     spread: pb.Spread | None = None  # for a live job on several servers; rebound, never changed
+    draft_id = ""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.streams: dict[str, Stream] = {}
         self.slots: dict[str, Slot] = {}
-        self.pushed_bytes = self.slot_bytes = self._reserved_bytes = self._model_bytes = 0
+        self.pushed_bytes = self.slot_bytes = 0
+        self.space = WorkingSpace()  # its server's, once it has one
+        self.charge, self._plan = Charge(), Plan()
+        self.refused: dict[str, str] = {}  # why each slot's last push found no room
 
     @property
     def over(self) -> bool:
         return self.phase in (pb.PHASE_DONE, pb.PHASE_FAILED)
 
     def nbytes(self, slot_growth: int = 0) -> int:
-        """What it is charged against the memory budget."""
-        return self._model_bytes + max(self._reserved_bytes, self.slot_bytes + slot_growth)
+        """The memory that it keeps, or that is kept for it."""
+        return self.charge.kept(self.slot_bytes + slot_growth)
+
+    @property
+    def room(self) -> int:
+        """The most working space that it borrows at a time."""
+        return COPIES * self.nbytes() if self.phase == pb.PHASE_DONE else self.charge.room
+
+    def running_to_end(self, now: float) -> bool:
+        """Whether it is a fit that will soon free its memory, with no help."""
+        return bool(self.expected_sites) and not (self.over or self.refused or self.trouble(now))
+
+    @property
+    def room_to_compute(self) -> int:
+        return self.room if self.phase == pb.PHASE_DONE else self.charge.computing
+
+    def room_to_reply(self, request: pb.PushRequest) -> int:
+        """For the models that a push asks for and lacks, and for a draft."""
+        lives = ((self.stream(want.stream).live, want.version) for want in request.wants)
+        models = any(live is not None and live.version != version for live, version in lives)
+        draft = self.phase == pb.PHASE_REFINE and request.draft_id != self.draft_id
+        return COPIES * (models + draft) * self.charge.answers
 
     def computing(self) -> AbstractContextManager[None]:
         """Wait for room for a step or a solve. Enter it before any lock that those take."""
-        return nullcontext()
+        return self.space.borrowing(self.room_to_compute)
 
     def writing(self) -> AbstractContextManager[None]:
         """Wait for room to serialise a slot, or the job's record. Never under the hub's lock."""
-        return nullcontext()
+        done = self.phase == pb.PHASE_DONE
+        return self.space.borrowing(self.room if done else self.charge.messages)
 
     def join(
         self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
@@ -66,11 +93,11 @@ class Job(ABC):
         shares = any(getattr(method.settings, "share", None) for method in methods)
         push = "one worker's push, in bytes," + " which --max-rank or max_rank= would cut," * shares
         at_most(push, sum(method.wire_bytes for method in methods), MAX_SLOT_BYTES)
-        sizes = [method.nbytes for method in methods]
-        model, reserved = sum(sizes) + _WORKSPACE * max(sizes, default=0), shards * sum(sizes)
+        plan = self._plan.joined(request, shards)
+        charge = self._charged(every, plan, self._feeders(), {})
         if not self.over:
-            admit(model + max(reserved, self.slot_bytes) - self.nbytes())
-        self._model_bytes, self._reserved_bytes = model, reserved
+            admit(charge.kept(self.slot_bytes) - self.charge.kept(self.slot_bytes), charge.room)
+        self.charge, self._plan = charge, plan
         # Rebound, so that other threads can read it without the lock.
         self.streams = {name: self.streams.get(name) or Stream(s) for name, s in every.items()}
         return pb.OpenReply(streams=[every[spec.name].to_message() for spec in specs])
@@ -109,22 +136,23 @@ class Job(ABC):
         """Replace a slot's contributions and place together, and advance the streams' clocks."""
         slot = self.slot(request.slot)
         held = slot.after(request.base, pushed)
-        nbytes = sum(map(bytes_in, held.values()))
-        admit(self.nbytes(nbytes - slot.nbytes) - self.nbytes())
         streams = {name: self.streams[name] for name in pushed}
-        shared = {  # the last check
+        shared = {
             name: stream.spec.method.reconcile(stream.shared, pushed[name].statistics)
             for name, stream in streams.items()
             if pushed[name].statistics
         }
+        charge, nbytes = self._admit_push(slot, held, shared, admit)  # the last check
         for name, stream in streams.items():
             new, old = held[name], slot.contributions.get(name)
+            if old and old.statistics is not new.statistics:
+                self.space.linger(old, charge.contributions[name])
             # Rows that refill a lost slot are already in the clock that their worker knows.
             known = old.count if old else 0 if request.sequence == 1 else new.count
             stream.clock = max(stream.clock + max(new.count - known, 0), new.clock)
             stream.shared = shared.get(name, stream.shared)
             stream.touch(now)
-        self.slot_bytes += nbytes - slot.nbytes
+        self.charge, self.slot_bytes = charge, self.slot_bytes + nbytes - slot.nbytes
         slot.epoch, slot.sequence = request.epoch, request.sequence
         # A copy, since a part of a message would keep the whole message alive.
         slot.contributions, slot.nbytes, slot.progress = held, nbytes, copy.copy(request.progress)
@@ -161,8 +189,9 @@ class Job(ABC):
         return [slot for slot in self.slots.values() if not self.finished(slot)]
 
     def trouble(self, now: float) -> str:
-        """Why the job failed, or who it needs and does not hear from."""
-        return ""
+        """Why the job failed, or who it needs and does not hear from, or has no room for."""
+        refused = ((name, why) for name, why in self.refused.items() if name in self.slots)
+        return next((f"{name!r} cannot push: {why}" for name, why in refused), "")
 
     def inform(self, reply: pb.PushReply, request: pb.PushRequest, now: float) -> None:
         """Tell a worker where the job stands."""
@@ -180,6 +209,36 @@ class Job(ABC):
     @abstractmethod
     def _check_joining(self, request: pb.OpenRequest, specs: Sequence[StreamSpec]) -> int:
         """Refuse a request that does not fit, or return how many slots it leaves reserved."""
+
+    def _feeders(self) -> int:
+        return sum(slot.nbytes > 0 for slot in self.slots.values())
+
+    def _charged(
+        self, specs: Mapping[str, StreamSpec], plan: Plan, feeders: int, shared: Mapping[str, Any]
+    ) -> Charge:
+        shared = {name: stream.shared for name, stream in self.streams.items()} | dict(shared)
+        footprints = {
+            name: spec.method.footprint(plan.load(feeders, shared.get(name)))
+            for name, spec in specs.items()
+        }
+        return Charge.of(footprints, plan)
+
+    def _admit_push(
+        self, slot: Slot, held: Mapping[str, Contribution], shared: Mapping[str, Any], admit: Admit
+    ) -> tuple[Charge, int]:
+        """The job's charge and the slot's, with all that its worker may yet add to these."""
+        specs = {name: stream.spec for name, stream in self.streams.items()}
+        charge = self._charged(specs, self._plan, self._feeders() + (not slot.nbytes), shared)
+        nbytes = sum(max(bytes_in(part), charge.contributions[n]) for n, part in held.items())
+        kept = charge.kept(self.slot_bytes + nbytes - slot.nbytes)
+        try:
+            admit(kept - self.charge.kept(self.slot_bytes), charge.room)
+        except (BusyError, NoRoomError) as error:
+            if slot.name in self.slots:
+                self.refused[slot.name] = str(error)
+            raise
+        self.refused.pop(slot.name, None)
+        return charge, nbytes
 
     def _answering(self) -> Callable[[StreamState], Any]:
         return StreamState.solve

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -21,25 +21,30 @@ from eigenstream.core.errors import (
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, is_loopback, split_address
 from eigenstream.proto.link import (
-    DISK_FULL,
+    CAUSE,
+    CAUSES,
     KEEPALIVE,
     MAX_MESSAGE_BYTES,
+    PIECE_BYTES,
     SERVICE,
     STATUSES,
-    DiskFullError,
 )
 from eigenstream.proto.streams import MAX_SLOT_BYTES
+from eigenstream.server.calls import SILENCE_SECONDS, THREADS, Call, Calls
 from eigenstream.server.hub import Hub
 
 log = logging.getLogger("eigenstream.server")
-_THREADS = 32  # calls are short and mostly hold the GIL, so more would only queue for it
 _DRAIN_SECONDS = 5.0  # leaves most of Kubernetes' thirty for the last checkpoint
 _OPTIONS = [
     *KEEPALIVE,
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 1024),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.server_handshake_timeout_ms", int(1000 * SILENCE_SECONDS)),
+    # Or gRPC would take in megabytes of each message before the server has asked for it.
+    ("grpc.http2.bdp_probe", 0),
 ]
+Handler = Callable[[Call], Message]
 
 
 @contextmanager
@@ -49,24 +54,19 @@ def listening(hub: Hub, address: str, access: Access, *, health: bool = False) -
     `health` adds gRPC's health service, which a fit's own server has no use for.
     """
     check_exposure(address, access)
-    with ThreadPoolExecutor(_THREADS, "eigenstream-call") as pool, ExitStack() as stack:
-        server = grpc.server(pool, handlers=[_handlers(hub, access.token)], options=_OPTIONS)
+    service = _Service(hub, access.token)
+    with (
+        service.calls.keeping_time(),
+        ThreadPoolExecutor(THREADS, "eigenstream-call") as pool,
+        ExitStack() as stack,
+    ):
+        server = grpc.server(pool, handlers=[service.handlers()], options=_OPTIONS)
         port = _bind(server, address, access)
         stack.callback(lambda: server.stop(_DRAIN_SECONDS).wait())
         if health:
-            stack.callback(_add_health_service(server))
+            stack.callback(service.add_health(server))
         server.start()
         yield f"{split_address(address)[0]}:{port}"
-
-
-def _add_health_service(server: grpc.Server) -> Callable[[], None]:
-    """Returns the call that announces the shutdown."""
-    from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-
-    servicer = health.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
-    servicer.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    return cast(Callable[[], None], servicer.enter_graceful_shutdown)
 
 
 def check_exposure(address: str, access: Access) -> None:
@@ -93,69 +93,139 @@ def _bind(server: grpc.Server, address: str, access: Access) -> int:
         raise UnavailableError(f"cannot listen on {address}: {causes}") from error
 
 
-def _handlers(hub: Hub, token: str) -> grpc.GenericRpcHandler:
-    expected = f"Bearer {token}".encode()
+class _Service:
+    """Takes every request as a stream, for gRPC would otherwise read it before any check."""
 
-    def guarded(call: Callable[[Any], Message], *, pushing: bool = False) -> Callable[..., bytes]:
-        """Nothing is parsed before the token is checked."""
+    def __init__(self, hub: Hub, token: str) -> None:
+        self.calls, self._hub, self._token = Calls(hub), hub, token
 
-        def handle(request: Any, context: grpc.ServicerContext) -> bytes:
+    def handlers(self) -> grpc.GenericRpcHandler:
+        hub = self._hub
+        handlers = {
+            "Open": _plain(hub.open, pb.OpenRequest),
+            "Place": _plain(hub.place, pb.PlaceRequest),
+            "Lease": _plain(hub.lease, pb.LeaseRequest),
+            "Claim": _plain(hub.claim, pb.ClaimRequest, seat="pushes"),
+            "Push": self._push,
+            "PushInPieces": self._push_in_pieces,
+            "Export": self._export,
+            "Status": _plain(hub.status, pb.StatusRequest),
+            "Delete": _plain(hub.delete, pb.DeleteRequest, seat="exports"),
+        }
+        guarded = {name: self._guarded(each, name) for name, each in handlers.items()}
+        return grpc.method_handlers_generic_handler(SERVICE, guarded)
+
+    def add_health(self, server: grpc.Server) -> Callable[[], None]:
+        """Returns the call that announces the shutdown. A probe's check needs no token."""
+        from eigenstream.server import health
+
+        state = health.Health()
+
+        def watch(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            with Call(self.calls, messages, context) as call:
+                try:
+                    self._check_token(context)
+                    call.take_seat("watches")
+                except EigenstreamError as error:
+                    _refuse(context, error)
+                yield from state.watch(context)
+
+        handlers: dict[str, Any] = {
+            "Check": grpc.stream_unary_rpc_method_handler(state.check),
+            "Watch": grpc.stream_stream_rpc_method_handler(watch),
+        }
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(health.SERVICE, handlers)]
+        )
+        return state.announce_stop
+
+    def _check_token(self, context: grpc.ServicerContext) -> None:
+        if self._token:
+            given = str(dict(context.invocation_metadata()).get("authorization", ""))
+            if not hmac.compare_digest(given.encode(), f"Bearer {self._token}".encode()):
+                raise AccessError("the token is missing or wrong")
+
+    def _guarded(self, handler: Handler, name: str) -> Any:
+        def handle(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+            call, reply = Call(self.calls, messages, context), b""
             try:
-                if token:
-                    given = dict(context.invocation_metadata()).get("authorization", "")
-                    if not hmac.compare_digest(str(given).encode(), expected):
-                        raise AccessError("the token is missing or wrong")
-                return call(request).SerializeToString()
-            except DecodeError:
-                refusal: EigenstreamError = InputError("the request is not a valid message")
-            except EigenstreamError as error:
-                refusal = error
-            except grpc.RpcError:
-                refusal = UnavailableError("the client went away")
+                self._check_token(context)
+                with call, self._hub.budget.space.lending_to(call.loan):
+                    reply = handler(call).SerializeToString()
             except Exception as error:
-                log.exception("a call failed")
-                refusal = EigenstreamError(f"the server failed: {error!r}")
+                refusal = _as_refusal(error)
+            else:
+                return reply
+            finally:
+                call.loan.repay(keeping=2 * len(reply))  # it and gRPC's copy, until that is sent
+                if not context.add_callback(call.loan.repay):
+                    call.loan.repay()
             # These two are the protocol at work: the client opens the job again, or tries again.
-            if pushing and not isinstance(refusal, NotFoundError | UnavailableError):
-                hub.count_refusal()
-            if isinstance(refusal, DiskFullError):
-                context.set_trailing_metadata((DISK_FULL,))
-            status = next(name for kind, name in STATUSES.items() if isinstance(refusal, kind))
-            return context.abort(grpc.StatusCode[status], str(refusal))
+            if "Push" in name and not isinstance(refusal, NotFoundError | UnavailableError):
+                self._hub.count_refusal()
+            _refuse(context, refusal)
 
-        return handle
+        return grpc.stream_unary_rpc_method_handler(handle)
 
-    def unary(call: Callable[[Any], Message], kind: type[Message]) -> Any:
-        return grpc.unary_unary_rpc_method_handler(guarded(lambda raw: call(kind.FromString(raw))))
+    def _export(self, call: Call) -> pb.ExportReply:
+        request = pb.ExportRequest.FromString(call.receive())
+        call.wait_to_export()
+        return self._hub.export(request)
 
-    def push(raw: bytes) -> pb.PushReply:
-        return hub.push(pb.PushRequest.FromString(raw), len(raw))
+    def _push(self, call: Call) -> pb.PushReply:
+        return self._pushed(call, [call.receive(push=True)])
 
-    def push_in_pieces(pieces: Iterator[bytes]) -> pb.PushReply:
-        first = pb.Piece.FromString(next(pieces, b""))
-        at_most("a push's length in bytes", first.total, MAX_SLOT_BYTES + MAX_MESSAGE_BYTES)
-        hub.reserve(2 * first.total)
-        try:
-            parts, length = [first.data], len(first.data)
-            while length < first.total and (raw := next(pieces, None)):
-                parts.append(pb.Piece.FromString(raw).data)
-                length += len(parts[-1])
-            if length != first.total:
-                raise InputError(f"a push of {first.total:,} bytes came as {length:,}")
-            whole, parts = b"".join(parts), []
-            return push(whole)
-        finally:
-            hub.reserve(-2 * first.total)
+    def _push_in_pieces(self, call: Call) -> pb.PushReply:
+        return self._pushed(call, [_assembled(call)])
 
-    handlers = {
-        "Open": unary(hub.open, pb.OpenRequest),
-        "Place": unary(hub.place, pb.PlaceRequest),
-        "Lease": unary(hub.lease, pb.LeaseRequest),
-        "Claim": unary(hub.claim, pb.ClaimRequest),
-        "Push": grpc.unary_unary_rpc_method_handler(guarded(push, pushing=True)),
-        "PushInPieces": grpc.stream_unary_rpc_method_handler(guarded(push_in_pieces, pushing=True)),
-        "Export": unary(hub.export, pb.ExportRequest),
-        "Status": unary(hub.status, pb.StatusRequest),
-        "Delete": unary(hub.delete, pb.DeleteRequest),
-    }
-    return grpc.method_handlers_generic_handler(SERVICE, handlers)
+    def _pushed(self, call: Call, raw: list[Any]) -> pb.PushReply:
+        """`raw` is emptied, so that each copy of the message goes as soon as the next is made."""
+        size, request = len(raw[0]), pb.PushRequest.FromString(raw.pop())
+        if request.wait or request.durable or request.wants:
+            call.take_seat("pushes")
+        answer = self._hub.receive(request, {}, size)
+        del request
+        call.loan.repay()
+        return answer()
+
+
+def _plain(answer: Callable[[Any], Message], kind: type[Message], seat: str = "") -> Handler:
+    def handle(call: Call) -> Message:
+        request = kind.FromString(call.receive())
+        if seat:
+            call.take_seat(seat)
+        return answer(request)
+
+    return handle
+
+
+def _assembled(call: Call) -> memoryview:
+    first = pb.Piece.FromString(call.receive(push=True))
+    at_most("a push's length in bytes", first.total, MAX_SLOT_BYTES + MAX_MESSAGE_BYTES)
+    call.make_room(first.total)
+    whole = bytearray(first.data)
+    while len(whole) < first.total and (raw := call.next_message(PIECE_BYTES)):
+        whole += pb.Piece.FromString(raw).data
+    if len(whole) != first.total:
+        raise InputError(f"a push of {first.total:,} bytes came as {len(whole):,}")
+    return memoryview(whole)
+
+
+def _as_refusal(error: Exception) -> EigenstreamError:
+    """One with no traceback, which would keep the call's message in memory."""
+    if isinstance(error, DecodeError):
+        return InputError("the request is not a valid message")
+    if isinstance(error, grpc.RpcError):
+        return UnavailableError("the client went away")
+    if isinstance(error, EigenstreamError):
+        error.__context__ = error.__cause__ = None
+        return error.with_traceback(None)
+    log.error("a call failed", exc_info=error)
+    return EigenstreamError(f"the server failed: {error!r}")
+
+
+def _refuse(context: grpc.ServicerContext, refusal: EigenstreamError) -> NoReturn:
+    causes = tuple((CAUSE, name) for name, kind in CAUSES.items() if isinstance(refusal, kind))
+    context.set_trailing_metadata(causes)
+    status = next(name for kind, name in STATUSES.items() if isinstance(refusal, kind))
+    context.abort(grpc.StatusCode[status], str(refusal))

@@ -6,12 +6,14 @@ import platform
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
-def tune_malloc() -> None:
+def tune_malloc(budget: int = 8 << 30) -> None:
     """Reuse large blocks, in place of mapping and faulting each in anew.
 
-    This triples the rate of large pushes.
+    This triples the rate of large pushes. But what is kept for reuse is still resident, so under a
+    small memory `budget` only smaller blocks are.
     """
-    _set({_TRIM_THRESHOLD: 256 << 20, _MMAP_THRESHOLD: 32 << 20, _ARENA_MAX: 1})
+    budget = min(max(budget, 32 << 20), 8 << 30)
+    _set({_TRIM_THRESHOLD: budget // 32, _MMAP_THRESHOLD: budget // 256, _ARENA_MAX: 1})
 
 
 def unmap_large_blocks() -> None:

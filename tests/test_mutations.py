@@ -44,7 +44,7 @@ def mutated(content, chance):
 
 
 def fresh_hub():
-    hub = Hub(memory=10**7)
+    hub = Hub(memory=10**8)
     hub.open(opening())
     hub.open(opening("head", HEAD))
     hub.push(pushing(ROWS))

@@ -196,7 +196,7 @@ def test_one_streams_failure_does_not_stop_the_others(link):
     ],
 )
 def test_real_use_is_within_the_limits_but_not_past_the_budget(request_):
-    Hub(memory=8 * 10**9).open(request_)
+    Hub(memory=12 * 10**9).open(request_)
     with pytest.raises(errors.LimitError, match="budget"):
         (small := Hub(memory=10**9)).open(request_)
     assert not status_of(small).jobs

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from eigenstream.core.footprint import Footprint, Load
 from eigenstream.core.heads.accumulators.base import HeadAccumulator
 from eigenstream.core.heads.accumulators.condensed import CondensedMemory
 from eigenstream.core.heads.accumulators.gradient import GradientMemory
 from eigenstream.core.heads.accumulators.selected import SelectedMemory
+from eigenstream.core.heads.footprint import head_footprint
 from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.result import Head
@@ -45,6 +47,9 @@ class HeadMethod(Method[HeadSettings, LiveHead, Head]):
         refuse_one_class(live.head.labels)
         head = live.solver.answer(contributions, live) if live.solver else live.checked().head
         return head.to_cpu()
+
+    def footprint(self, load: Load) -> Footprint:
+        return head_footprint(self.settings, load)
 
     @property
     def nbytes(self) -> int:

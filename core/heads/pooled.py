@@ -59,8 +59,12 @@ class Pooled:
         labels: tuple[Label, ...],
         earlier: Choice | None,
     ) -> None:
-        self._settings, self._memories, self.labels = settings, list(memories.values()), labels
-        apart = [(memory.by_class, age) for memory, age in self._memories if memory.by_class]
+        self._settings, self.labels, given = settings, labels, memories.values()
+        # It keeps no more of the memories than it needs, since their workers will replace them.
+        self.samples = [memory.samples for memory, _ in given if memory.samples is not None]
+        self._validation = [(memory.validation, age) for memory, age in given]
+        self._crowding = sum(memory.crowding * memory.count for memory, _ in given)
+        apart = [(memory.by_class, age) for memory, age in given if memory.by_class]
         self._apart = [
             (sum(p[c].weight * age for p, age in apart), sum(p[c].count for p, _ in apart))
             for c in range(len(labels) if apart else 0)
@@ -68,8 +72,9 @@ class Pooled:
         totals = [weight if settings.balances_weight else count for weight, count in self._apart]
         self._factors = class_weights(settings.class_weight, labels, totals)
         factors = self._factors.tolist()
-        self.parts = {name: m.joined(factors).faded(age) for name, (m, age) in memories.items()}
-        self.summary = summary = pool(list(self.parts.values()))
+        parts = {name: m.joined(factors).faded(age) for name, (m, age) in memories.items()}
+        self.parts = parts if settings.loss == "cross-entropy" else {}  # for their gradients
+        self.summary = summary = pool(list(parts.values()))
         if summary.height >= settings.width:
             self.summary = replace(summary, matrix=summary.covariance(), dense=True)
         self.borrowed = earlier if earlier and self._is_recent(earlier) else None
@@ -95,12 +100,12 @@ class Pooled:
     @cached_property
     def repeats(self) -> Repeats:
         count, classes = self.summary.count, len(self.labels)
-        sample = merged([m.validation.faded(age) for m, age in self._memories], classes)
+        sample = merged([each.faded(age) for each, age in self._validation], classes)
         sample = sample if len(sample) else moved(sample, self.summary.mean.device)
         found = find_repeats(sample.known(), count, self._settings.width, classes)
         if sample.has_rows:
             return found
-        return crowded(found, sum(m.crowding * m.count for m, _ in self._memories) / count)
+        return crowded(found, self._crowding / count)
 
     @cached_property
     def standardised(self) -> Spectrum:

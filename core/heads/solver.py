@@ -14,6 +14,7 @@ from torch import Tensor
 from eigenstream.core.devices import mapped
 from eigenstream.core.heads.excitation import ExactFit, Excitation, exact_fit, excitation_of
 from eigenstream.core.heads.live import LiveHead
+from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.pooled import Pooled
 from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.ridge import Regression
@@ -39,14 +40,15 @@ class Solver(ABC):
         self.settings = settings
         memories = {name: part.statistics for name, part in given.items() if part.statistics}
         self.labels = united(live.head.labels, *(memory.labels for memory in memories.values()))
-        self._aligned = {
+        aligned = {
             name: (memory.relabelled(self.labels), given[name].age_weight)
             for name, memory in memories.items()
             if given[name].weight
         }
-        self._held, self._memories = _identities(given), memories  # kept, so that no id is reused
+        self._held = _identities(given)
+        self._marks = [_marks(memory) for memory in memories.values()]  # so that no id is reused
         earlier = live.solver.pooled.choice if hurried and live.solver else None
-        self.pooled: Pooled = Pooled(settings, self._aligned, self.labels, earlier)
+        self.pooled: Pooled = Pooled(settings, aligned, self.labels, earlier)
 
     def stands_for(self, contributions: Contributions) -> bool:
         """Whether these hold the very memories that it was built from."""
@@ -132,7 +134,7 @@ class ExactSolver(Solver):
         self, settings: HeadSettings, given: Contributions, live: LiveHead, *, hurried: bool
     ) -> None:
         super().__init__(settings, given, live, hurried=hurried)
-        samples: Tensor = torch.cat([memory.samples for memory, _ in self._aligned.values()])
+        samples: Tensor = torch.cat(self.pooled.samples)
         old, self._samples = live.solver, samples
         known = isinstance(old, ExactSolver) and old._samples.device == samples.device
         if isinstance(old, ExactSolver) and known and old._samples.equal(samples):
@@ -164,9 +166,17 @@ class ExactSolver(Solver):
         return own or Tally.total(tallies(contributions), live.head.count)
 
 
-def _identities(contributions: Contributions) -> dict[str, tuple[int, bool]]:
-    parts = ((name, part) for name, part in contributions.items() if part.statistics)
-    return {name: (id(part.statistics), part.weight > 0) for name, part in parts}
+def _marks(memory: Memory) -> tuple[object, ...]:
+    """Small parts that are made anew whenever a memory changes, and so can stand for it."""
+    return memory.summary.mean, memory.validation, memory.samples
+
+
+def _identities(contributions: Contributions) -> dict[str, tuple[object, ...]]:
+    return {
+        name: (*map(id, _marks(memory)), memory.count, memory.weight, part.weight > 0)
+        for name, part in contributions.items()
+        if (memory := part.statistics)
+    }
 
 
 def tallies(contributions: Contributions) -> list[Tally]:

@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import eigenstream as es
 from eigenstream.core.errors import LimitError
+from eigenstream.server.budget import usable_ram
 from eigenstream.server.hub import Hub
 from tests import truth
 from tests.messages import opening, summary_rule
@@ -18,7 +19,6 @@ from tests.processes import ServerProcess, call, run, status_of
 
 ROWS = truth.decaying_rows(8000, 200).numpy()
 FEATURES, LABELS = truth.blobs(3000, 20, 4)
-RAM = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +94,7 @@ def test_a_server_computes_on_the_device_that_it_is_given(tmp_path, device, laun
     launches.include_in_subprocesses(int(device != "cpu"), "correct_kernel")
     assert f"computing on {device}," in server.log.read_text()
     if device == "cpu":
-        assert budget == RAM // 2
+        assert budget == usable_ram() // 2
     else:
         assert 0 < budget < torch.cuda.get_device_properties(device).total_memory // 2
 
@@ -126,16 +126,11 @@ def test_a_gpu_servers_budget_leaves_out_what_other_programs_hold(monkeypatch):
         hub.open(opening(method=summary_rule(4096, 64), sites=1, site="s", shards=1024))
 
 
-@pytest.mark.parametrize(("memory", "for_messages"), [(None, RAM // 2), (10**7, 10**7)])
-def test_a_gpu_server_counts_arriving_messages_against_the_ram(memory, for_messages):
-    hub = Hub(memory=memory, device=torch.device("cuda"))
-    hub.reserve(for_messages)
-    assert status_of(hub).memory_bytes == 0
-    hub.open(opening())
+def test_a_gpu_server_counts_arriving_messages_against_the_ram():
+    hub = Hub(memory=10 * usable_ram(), device=torch.device("cuda"))
+    assert 0 < hub.admit_message(usable_ram() // 16) <= usable_ram() // 2
     with pytest.raises(LimitError, match="RAM"):
-        hub.reserve(1)
-    hub.reserve(-for_messages)
-    hub.reserve(1)
+        hub.admit_message(usable_ram() // 2)
 
 
 def test_transform_by_a_subspace(tmp_path):

@@ -15,15 +15,16 @@ from eigenstream.core.errors import EigenstreamError, InputError, UnavailableErr
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access, is_loopback
 from eigenstream.proto.link import (
-    DISK_FULL,
+    CAUSE,
+    CAUSES,
     KEEPALIVE,
+    LENGTH,
     MAX_MESSAGE_BYTES,
+    PIECE_BYTES,
     SERVICE,
     STATUSES,
-    DiskFullError,
 )
 
-_PIECE_BYTES = 4 << 20  # of a push too large for one message
 _CALL_SECONDS = 30.0  # and a second for each megabyte; keepalive finds a dead link much sooner
 _SOLVE_SECONDS = 3600.0  # for a call that waits behind the largest eigensolves
 _ERRORS = {name: kind for kind, name in STATUSES.items()}
@@ -45,7 +46,7 @@ class Remote:
     def __init__(self, address: str, access: Access | None = None) -> None:
         access = access or Access.gather()
         self.address = address
-        self._metadata = (("authorization", f"Bearer {access.token}"),) if access.token else None
+        self._metadata = (("authorization", f"Bearer {access.token}"),) if access.token else ()
         self._secure = not is_loopback(address) or bool(access.ca or access.cert)
         self._secure &= not access.plaintext
         target, name = f"dns:///{address}", access.server_name
@@ -76,9 +77,8 @@ class Remote:
         # A push with no caches may still bring back a large draft or basis.
         large_reply = request.wants or request.progress.collected
         seconds = _CALL_SECONDS * (10 if large_reply else 1) + len(raw) / 1e6
-        if len(raw) <= MAX_MESSAGE_BYTES:
-            return self._call("Push", raw, pb.PushReply, seconds)
-        return self._call("PushInPieces", _pieces(raw), pb.PushReply, seconds)
+        method = "Push" if len(raw) <= MAX_MESSAGE_BYTES else "PushInPieces"
+        return self._call(method, raw, pb.PushReply, seconds)
 
     def export(self, request: pb.ExportRequest) -> pb.ExportReply:
         return self._call("Export", request.SerializeToString(), pb.ExportReply, _SOLVE_SECONDS)
@@ -90,20 +90,18 @@ class Remote:
         return self._call("Delete", request.SerializeToString(), pb.DeleteReply)
 
     def _call[Reply: Message](
-        self,
-        method: str,
-        request: bytes | Iterator[bytes],
-        reply: type[Reply],
-        seconds: float = _CALL_SECONDS,
+        self, method: str, request: bytes, reply: type[Reply], seconds: float = _CALL_SECONDS
     ) -> Reply:
         channel: Any = self._channel
-        make = channel.unary_unary if isinstance(request, bytes) else channel.stream_unary
+        path, metadata = f"/{SERVICE}/{method}", (*self._metadata, (LENGTH, str(len(request))))
+        pieces = _pieces(request) if method == "PushInPieces" else None
+        send = channel.stream_unary(path) if pieces else channel.unary_unary(path)
         try:
-            return reply.FromString(make(f"/{SERVICE}/{method}")(request, seconds, self._metadata))
+            return reply.FromString(send(pieces or request, seconds, metadata))
         except grpc.RpcError as error:
             trailers: Any = error.trailing_metadata() or ()
-            if DISK_FULL in trailers:
-                raise DiskFullError(error.details()) from None
+            if kind := CAUSES.get(dict(trailers).get(CAUSE, "")):
+                raise kind(error.details()) from None
             raise self._translate(error.code().name, error.details() or "") from None
 
     def _translate(self, status: str, details: str) -> EigenstreamError:
@@ -117,5 +115,5 @@ class Remote:
 
 
 def _pieces(raw: bytes) -> Iterator[bytes]:
-    for start in range(0, len(raw), _PIECE_BYTES):
-        yield pb.Piece(total=len(raw), data=raw[start : start + _PIECE_BYTES]).SerializeToString()
+    for start in range(0, len(raw), PIECE_BYTES):
+        yield pb.Piece(total=len(raw), data=raw[start : start + PIECE_BYTES]).SerializeToString()

@@ -2,23 +2,22 @@
 
 import logging
 import math
-import random
 import threading
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from eigenstream.core.errors import UnavailableError
+from eigenstream.core.errors import BusyError, EigenstreamError, NoRoomError, UnavailableError
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.link import DiskFullError
+from eigenstream.worker.client.retry import retrying as retrying
 from eigenstream.worker.client.slot import Mark, SlotClient, Streams
 from eigenstream.worker.client.stream import WorkerStream
 
 log = logging.getLogger("eigenstream")
 
 HEARTBEAT = 1.0  # seconds; the server calls a worker silent after ten
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
+_CROWDED_OUT = 10.0  # seconds between a live worker's pushes while the server has no room for them
 
 
 @dataclass(frozen=True)
@@ -34,25 +33,6 @@ WATCHFUL = Pace(0.05, 20)  # as cheap, at 5% of a core, but for a result at any 
 BRISK = Pace(0.005, 3)  # for a model that is in use while it learns
 
 
-def retrying[T](call: Callable[[], T], patience: float, stop: threading.Event | None = None) -> T:
-    """Call until the server is available, with capped backoff, for at most `patience` seconds.
-
-    Only endless patience waits for room on a full disk.
-    """
-    stop, pause, deadline = stop or threading.Event(), _FIRST_BACKOFF, math.inf
-    while True:
-        try:
-            return call()
-        except UnavailableError as error:
-            if isinstance(error, DiskFullError) and patience < math.inf:
-                raise
-            deadline = min(deadline, time.monotonic() + patience)
-            jitter = random.SystemRandom().uniform(0.5, 1)  # leaves the global generator alone
-            if time.monotonic() >= deadline or stop.wait(pause * jitter):
-                raise
-            pause = min(2 * pause, _LONGEST_BACKOFF)
-
-
 class Uplink:
     """Paces and retries a `SlotClient`. Only `claim` and `flush` make their caller wait for it.
 
@@ -65,7 +45,7 @@ class Uplink:
         self.error: Exception | None = None  # what ended the background thread
         self._pace, self._patience = pace, patience
         self._mark: Mark | None = None
-        self._lost = self._warned = False
+        self._lost, self._warned = False, set[type]()
         self._turn, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="eigenstream-uplink", daemon=True)
 
@@ -118,7 +98,14 @@ class Uplink:
         try:
             while not self._stop.wait(pause):
                 exchange = partial(self._exchange, heartbeat=time.monotonic() < push_at)
-                if seconds := retrying(exchange, self._patience, self._stop):
+                try:
+                    seconds = retrying(exchange, self._patience, self._stop)
+                except NoRoomError:
+                    if self._patience < math.inf:
+                        raise
+                    push_at, pause = time.monotonic() + _CROWDED_OUT, HEARTBEAT
+                    continue
+                if seconds:
                     pause = max(self._pace.least, self._pace.factor * seconds)
                     push_at = time.monotonic() + pause
                 # With nothing to push, calls thin out to a heartbeat.
@@ -135,11 +122,22 @@ class Uplink:
             began, mark = time.perf_counter(), self._mark or self._marked(pb.Progress())
             try:
                 pushed = self.client.exchange(self.streams, mark, heartbeat=heartbeat, wait=wait)
+            except (BusyError, NoRoomError) as error:
+                self._warn(error)
+                with suppress(EigenstreamError):  # so that it is not taken for a silent worker
+                    self.client.exchange(self.streams, mark, heartbeat=True, wait=False)
+                raise
             except UnavailableError as error:
-                if self._patience == math.inf and not self._warned and not self._stop.is_set():
-                    log.warning("%s; carrying on, and trying again in the background", error)
-                self._lost = self._warned = True
+                self._warn(error)
+                self._lost = True
                 raise
             self.client.report.reconnects += self._lost
             self._lost = False
             return time.perf_counter() - began if pushed else 0.0
+
+    def _warn(self, error: EigenstreamError) -> None:
+        """Once for each kind. A fit's error reaches its caller instead."""
+        if self._patience == math.inf and not self._stop.is_set():
+            if type(error) not in self._warned:
+                log.warning("%s; carrying on, and trying again in the background", error)
+            self._warned.add(type(error))

@@ -1,0 +1,76 @@
+"""What a job costs: the memory that it keeps, and the most that it borrows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from eigenstream.core.footprint import Footprint, Load
+from eigenstream.core.heads.targets import Label, united
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.heads import read_labels
+
+# A message is in memory this many times at once: as tensors, as protobuf's fields, in protobuf's
+# buffer, and as bytes.
+COPIES = 4
+_OBJECTS = 2048  # bytes of Python's objects around one contribution or model
+_FRAMING = 512  # bytes of a stream's name, shapes and counts in a message
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a job's sites have said that it will come to."""
+
+    slots: int = 0  # that are reserved
+    classes: tuple[Label, ...] = ()
+    rows: Mapping[str, int] = field(default_factory=dict)  # by a fit's site
+    summarised: bool = False  # whether it ends by pooling its slots into one, and sends that too
+
+    def joined(self, request: pb.OpenRequest, slots: int) -> Plan:
+        classes = united(self.classes, read_labels(request.classes))
+        rows = {request.site: request.rows, **self.rows} if request.sites else {}
+        return Plan(slots, classes, rows, self.summarised or request.summary)
+
+    def load(self, feeders: int, shared: object) -> Load:
+        rows = sum(self.rows.values()) if self.rows else None
+        return Load(max(feeders, self.slots, 1), shared, rows, len(self.classes))
+
+
+@dataclass(frozen=True)
+class Charge:
+    """The sums of a job's streams' footprints, in bytes."""
+
+    contributions: Mapping[str, int] = field(default_factory=dict)  # one worker's, by stream
+    reserved: int = 0  # for slots
+    push: int = 0  # the length of a whole slot's message
+    answers: int = 0
+    models: int = 0
+    computing: int = 0  # one step or solve at a time, beside the answers so far
+
+    @classmethod
+    def of(cls, streams: Mapping[str, Footprint], plan: Plan) -> Charge:
+        every = streams.values()
+        contributions = {name: each.contribution + _OBJECTS for name, each in streams.items()}
+        slot = sum(contributions.values())
+        push = sum(each.wire + _FRAMING for each in every)
+        answers = sum(each.answer + _FRAMING for each in every)
+        draft = answers if plan.rows else 0
+        models = sum(each.model + _OBJECTS for each in every) + draft
+        solving = max((each.work for each in every), default=0) + answers + draft
+        computing = max(
+            solving + plan.summarised * slot, COPIES * (answers + plan.summarised * push)
+        )
+        return cls(contributions, max(plan.slots, 1) * slot, push, answers, models, computing)
+
+    def kept(self, slots: int) -> int:
+        """Given the bytes in its slots."""
+        return self.models + max(self.reserved, slots)
+
+    @property
+    def messages(self) -> int:
+        """For a slot or, as in a reply or a job's record, for the models and a draft."""
+        return COPIES * max(self.push, 2 * self.answers)
+
+    @property
+    def room(self) -> int:
+        return max(self.computing, self.messages)
