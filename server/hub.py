@@ -89,7 +89,7 @@ class Hub:
         with self._lock:
             if not isinstance(job := self._job(request.protocol, request.job), FitJob):
                 raise InputError(f"job {job.name!r} is live, so it has no shards")
-            return job.lease(request, self._now())  # type: ignore[attr-defined,no-any-return]
+            return job.lease(request, self._now())
 
     def place(self, request: pb.PlaceRequest) -> pb.Spread:
         _check_protocol(request.protocol)
