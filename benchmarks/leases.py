@@ -18,13 +18,13 @@ from benchmarks.timing import hardware, table
 from tests import paced, truth
 from tests.processes import finish, start, until
 
-WORKERS, LEASE, ROWS = 4, 2.0, 12 * 4096
+WORKERS, LEASE, ROWS = 4, 1.0, 12 * 4096
 FITS = {  # the flags, the seconds that a step takes, and the steps before the fault
-    "covariance": ("fit --rank 3 --method exact", 0.3, 12),
-    "sketch, in two passes": ("fit --rank 3 --method sketch", 0.15, 12),
+    "covariance": ("fit --rank 3 --method exact", 0.2, 12),
+    "sketch, in two passes": ("fit --rank 3 --method sketch", 0.1, 12),
     "cross-entropy, in its rounds": (
         "fit-head --targets labels.npy --loss cross-entropy --ridge 1",
-        0.04,
+        0.02,
         500,
     ),
 }
@@ -39,7 +39,7 @@ def seconds(folder, fit, fault):
     pace = {"STEPS": str(log), "STEP_SECONDS": str(step), "OMP_NUM_THREADS": "1"}
     python = [sys.executable, "-m", "tests.paced"]
     process = start(command, folder / "rows.npy", *flags, command=python, **pace)
-    until(lambda: paced.steps(log), 120)
+    until(lambda: paced.steps(log))
     began = time.monotonic()
     _, victim = until(lambda: paced.steps(log)[before:])[0]
     if fault == "stopped":

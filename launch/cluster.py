@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 import torch
 
@@ -20,6 +21,7 @@ from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.store.atomic import Revision, check_not_among
 from eigenstream.store.malloc import tune_malloc
 from eigenstream.store.results import Result
+from eigenstream.store.summaries import FitSummary
 from eigenstream.worker.client.uplink import retrying
 from eigenstream.worker.tasks.fit_worker import work
 from eigenstream.worker.tasks.model import CorpusTask
@@ -67,7 +69,7 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
         with data.unchanged(), showing_progress(lambda: job_reading(link, config.job), total):
             if ranks:
                 invitation = Invitation(address, config, plan.shape, contents, shared)
-                with ranks.inviting(invitation, config.lease):
+                with ranks.inviting(invitation, min(config.lease, config.patience)):
                     device = device_for(ranks.local_rank)
                     work(link, plan.task, config, 0, ranks.world, device, data.check)
             elif processes:
@@ -81,9 +83,7 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
         result = result.named(plan.columns, plan.targets, plan.vectors)
         count = max((answer.count for answer in result.values()), default=0)
         if launch.summary:
-            summary, before = summaries.of_plan(exported.summary, plan), Revision.of(launch.summary)
-            check_summary_place(launch.summary, summary.provenance.marks)
-            summary.save(launch.summary, before)
+            _save_summary(summary := summaries.of_plan(exported.summary, plan), launch.summary)
             count = summary.count
         if out:
             _check_result(result, plan, launch)
@@ -120,6 +120,18 @@ def _check_result(result: Result, plan: Plan, launch: Launch) -> None:
             found.require(plan.share, f"the job was begun with that cap, so {again} for a new one")
 
 
+def _save_summary(summary: FitSummary, path: Path) -> None:
+    """Another command of the same fit may be writing it too, so a change is judged afresh."""
+    while True:
+        before = Revision.of(path)
+        check_summary_place(path, summary.provenance.marks)
+        try:
+            return summary.save(path, before)
+        except InputError:
+            if Revision.of(path) == before:
+                raise
+
+
 def _exported(link: Link, config: JobConfig) -> pb.ExportReply:
     try:
         return link.export(
@@ -149,7 +161,8 @@ def _follow(ranks: Rendezvous, plan: Plan, contents: str, access: Access) -> Non
 
     if (invitation := ranks.await_invitation(objection)) is None:
         return
-    link = FollowerLink(invitation.address, invitation.access or access, ranks.is_done)
+    is_done = ranks.is_done if invitation.access else bool  # a named server outlives rank 0
+    link = FollowerLink(invitation.address, invitation.access or access, is_done)
     with closing(link), plan.data.unchanged(), suppress(JobDoneError):
         device = device_for(ranks.local_rank)
         work(link, plan.task, invitation.config, ranks.rank, ranks.world, device, plan.data.check)

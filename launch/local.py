@@ -71,6 +71,8 @@ def run_workers(
         for _, left in running.values():
             left.kill()
             left.join()
+        if not config.own_server:  # so that a rerun need not wait
+            give_up(link, config.job, config.site, *(names[rank] for rank, _ in running.values()))
 
 
 def _hear_from(pipe: Connection, rank: int, process: BaseProcess) -> str:

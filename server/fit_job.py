@@ -22,12 +22,14 @@ from eigenstream.core.errors import (
 from eigenstream.core.heads.targets import Label
 from eigenstream.core.merging import Part, check_mergeable, unlike_names
 from eigenstream.core.method import Contribution, StreamState
+from eigenstream.core.sharding import fades_apart, follows_gradients
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.encoding import write_fields
 from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name, shard_name
 from eigenstream.server.job import Admit, Job
 from eigenstream.server.leases import Leases
 from eigenstream.server.slot import LIVE_SECONDS, Slot
+from eigenstream.server.stream import Stream
 from eigenstream.store.results import Result
 from eigenstream.store.summaries import of_fit
 from eigenstream.store.vocabulary import misleads, twins
@@ -52,6 +54,7 @@ class FitJob(Job):
         self.draft = self.result = self.summary = b""
         self.draft_id = self.failure = ""
         self._absent, self._site_bytes = (-1.0, ""), 0
+        self.drops = 0  # of sites, each of which voids a solve that is under way
         self._leases: dict[str, Leases] = {}
         self._moved_before = 0  # under leases that have ended
 
@@ -110,6 +113,11 @@ class FitJob(Job):
         pushed = {name: _keeping(held.get(name), new) for name, new in pushed.items()}
         super().accept(request, pushed, now, admit)
 
+    def state(self, stream: Stream) -> StreamState:
+        state = super().state(stream)
+        apart = fades_apart(state.method.settings, self.expected_sites)
+        return replace(state, clock=0) if apart else state  # at which nothing has aged
+
     def drop(self, site: str, now: float) -> None:
         """Remove a site, and all that came of its rows. The job waits for one in its place."""
         if self.phase == pb.PHASE_DONE:
@@ -119,17 +127,18 @@ class FitJob(Job):
         del self.sites[site]
         self._end_leases(site)
         # Under the plain rule every gradient was taken at a basis that the site had moved.
-        rules = {
-            getattr(stream.spec.method.settings, "rule", "") for stream in self.streams.values()
-        }
-        for slot in self.slots.values() if self.draft or "plain" in rules else ():
-            _rewind(slot, to_start="plain" in rules)
+        plain = any(follows_gradients(s.spec.method.settings) for s in self.streams.values())
+        for slot in self.slots.values() if self.draft or plain else ():
+            _rewind(slot, to_start=plain)
+        self.drops += 1
         self.phase, self.draft, self.draft_id, self.failure = pb.PHASE_COLLECT, b"", "", ""
         self.slot_bytes = sum(slot.nbytes for slot in self.slots.values())
         self._absent, self._site_bytes = (-1.0, ""), sum(s.ByteSize() for s in self.sites.values())
+        # New ones, so that a step that is under way leaves no model behind.
+        self.streams = {name: Stream(stream.spec) for name, stream in self.streams.items()}
         for stream in self.streams.values():
             parts = self.state(stream).contributions.values()
-            stream.live, stream.shared, stream.clock = None, None, sum(p.count for p in parts)
+            stream.clock = sum(part.count for part in parts)
             for part in (part for part in parts if part.statistics):
                 stream.shared = stream.spec.method.reconcile(stream.shared, part.statistics)
             stream.touch(now)

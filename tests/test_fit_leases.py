@@ -186,10 +186,13 @@ def test_the_plain_rule_outlives_a_stopped_worker():
     assert_measured(found, excess=0.05)
 
 
-def test_a_half_life_outlives_a_stopped_worker():
-    found = Crew(f"{EXACT} --half-life 1e9").run("place", 5, stop)
+def test_parts_fade_side_by_side_though_one_is_read_last():
+    usual, found = (Crew(f"{EXACT} --half-life 2000").run(*f) for f in [(), ("place", 5, stop)])
+    weights = np.tile(0.5 ** (3 * np.arange(len(ROWS) // 3)[::-1] / 2000), 3)
     assert found.count == len(ROWS)
-    np.testing.assert_allclose(found.explained_variance, truth.pca(ROWS, 3)[0], rtol=1e-4)
+    np.testing.assert_allclose(found.mean, usual.mean, atol=1e-6)
+    # Rows fade a short span at a time.
+    np.testing.assert_allclose(found.mean, np.average(ROWS, 0, weights), atol=3e-4)
 
 
 @pytest.mark.parametrize("server", ["", NAMED], ids=["own", "named"])

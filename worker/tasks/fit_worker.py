@@ -14,12 +14,14 @@ from dataclasses import dataclass, field
 import torch
 
 from eigenstream.core.errors import IncompleteError, SupersededError
+from eigenstream.core.sharding import fades_apart
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import Link
 from eigenstream.proto.streams import StreamSpec, shard_name
 from eigenstream.worker.client.slot import SlotClient
 from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import STEADY, Uplink
+from eigenstream.worker.tasks.fading import SideBySideStream
 from eigenstream.worker.tasks.leases import FixedShare, Lease
 from eigenstream.worker.tasks.opening import propose, settle
 from eigenstream.worker.tasks.shards import JobConfig, Shard, Task
@@ -150,7 +152,7 @@ class _Worker:
         )
         uplink = Uplink(client, STEADY, config.patience)
         for spec in self.specs:
-            uplink.add(WorkerStream(spec))
+            uplink.add(self._stream(spec))
         held = uplink.claim()
         for cache in held.caches:
             stream = uplink.streams[cache.stream]
@@ -160,6 +162,10 @@ class _Worker:
         shard = Shard(index, opening.shards, uplink, self.lease, self.device, opening.in_order)
         self.shards[index] = shard
         return shard
+
+    def _stream(self, spec: StreamSpec) -> WorkerStream:
+        apart = self.lease.moves and fades_apart(spec.method.settings, self.config.sites)
+        return SideBySideStream(spec, self.opening.shards) if apart else WorkerStream(spec)
 
     def _drop(self, index: int) -> None:
         self.passes.pop(index, None)

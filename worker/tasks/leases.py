@@ -150,13 +150,14 @@ class FixedShare(Lease):
         )
 
 
-def give_up(link: Link, job: str, site: str, worker: str) -> bool:
-    """Free a worker's shards now. Returns False if the server has no leases, so none will move.
+def give_up(link: Link, job: str, site: str, *workers: str) -> bool:
+    """Free these workers' shards now. Returns False if the server has no leases, so none will move.
 
     If the server does not hear, they wait out the lease.
     """
     try:
-        link.lease(pb.LeaseRequest(protocol=PROTOCOL, job=job, site=site, worker=worker))
+        for worker in workers:
+            link.lease(pb.LeaseRequest(protocol=PROTOCOL, job=job, site=site, worker=worker))
     except EigenstreamError as error:
         return not isinstance(error, InputError)
     return True

@@ -8,6 +8,7 @@ import torch
 
 from eigenstream.core.errors import ConflictError, InputError
 from eigenstream.core.merging import check_mergeable, for_merging
+from eigenstream.core.sharding import follows_gradients
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.heads import write_labels
@@ -28,9 +29,9 @@ def propose(
     if config.summary:
         specs = [_for_summary(spec) for spec in specs]
         second_pass &= not getattr(specs[0].method.settings, "exact", False)
-    # A shard that has been read would age while the next was, or leave a stale gradient behind.
+    # Each shard's last rows would count as new, or its last gradient would stay and go stale.
     settings = specs[0].method.settings
-    side_by_side = settings.half_life or getattr(settings, "rule", "") == "plain"
+    side_by_side = settings.half_life or follows_gradients(settings)
     if side_by_side and shards > workers:
         raise InputError("a half-life or the plain rule takes one shard a worker; drop --shards")
 
