@@ -241,12 +241,16 @@ class FitJob(Job):
     ) -> tuple[pb.OpenRequest, pb.OpenReply]:
         """A new site gets spare shards only if they leave ample room for other sites and jobs."""
         sites = self.expected_sites
+
+        def ample(growth: int, room: int) -> None:
+            admit(_AMPLE * sites * growth, room)
+
         wanted = request.shards < request.most_shards <= MAX_SLOTS // (2 * sites)
         if wanted and request.shards and request.site not in self.sites:
             finer = copy.copy(request)
             finer.shards = request.most_shards
             with suppress(LimitError, BusyError):
-                return finer, super().join(finer, specs, now, lambda n: admit(_AMPLE * sites * n))
+                return finer, super().join(finer, specs, now, ample)
         return request, super().join(request, specs, now, admit)
 
     def _slots_of(self, site: str) -> list[Slot]:
