@@ -12,15 +12,17 @@ from torch import Tensor
 from eigenstream.core.devices import CPU, moved
 from eigenstream.core.errors import InputError
 from eigenstream.core.method import Contribution, Method
+from eigenstream.core.trail import Trail
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.coordinator import Coordinator
 from eigenstream.runtime.local import GroupCoordinator
 from eigenstream.runtime.ranks import RankGroup
 from eigenstream.runtime.server import ServerCoordinator
 from eigenstream.store.results import Result
-from eigenstream.store.states import read_state, write_state
+from eigenstream.store.states import read_lineage, read_state, with_lineage, write_state
 from eigenstream.worker.capture.layers import ActivationSite, Layer
 from eigenstream.worker.capture.watcher import BaseWatcher
+from eigenstream.worker.capture.weights import WatchedWeights
 from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import WATCHFUL
 
@@ -39,9 +41,16 @@ class Attachment(ABC):
     _watcher: BaseWatcher[Any]
 
     def __init__(
-        self, ranks: RankGroup, server: str | None, job: str | None, worker: str | None
+        self,
+        ranks: RankGroup,
+        server: str | None,
+        job: str | None,
+        worker: str | None,
+        *,
+        forgets: bool,
     ) -> None:
-        self._notice = ""
+        """A job whose streams forget is there to follow a model that changes."""
+        self._notice, self._fixed_model = "", bool(server) and not forgets
         self._begin(
             ServerCoordinator(ranks, server, job, WATCHFUL, worker)
             if server
@@ -58,6 +67,7 @@ class Attachment(ABC):
         self._watcher.close()
         try:
             self._settle()
+            self._check_weights()
         finally:
             self._coordinator.close(flush=flush)
 
@@ -83,6 +93,7 @@ class Attachment(ABC):
     def result(self) -> Result:
         """The answers for all rows so far: the whole job's, or else every rank's."""
         self._settle()
+        self._check_weights()
         result = self._coordinator.result()
         layers = [*result.layers.values(), *(s.spec.layer for s in self._streams.values())]
         unrun = self._watcher.check_all_ran(ActivationSite.of(layer) for layer in layers if layer)
@@ -102,12 +113,13 @@ class Attachment(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's rows, as tensors and plain values. Each rank saves and loads its own."""
-        streams = {
-            name: (stream.spec.method.settings, stream.spec.layer, whole.statistics)
-            for name, stream in self._streams.items()
-            if (whole := stream.pending.since({}))
-        }
-        return write_state(self._own_rank(), self._coordinator.worker, streams)
+        identity, streams, digests = self._coordinator.identity, {}, {}
+        for name, stream in self._streams.items():
+            if whole := (pending := stream.pending).since({}):
+                streams[name] = stream.spec.method.settings, stream.spec.layer, whole.statistics
+                digests[name] = pending.digest
+        state = write_state(self._own_rank(), identity.name, streams)
+        return with_lineage(state, identity.run, digests)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Call it before the model runs."""
@@ -118,18 +130,30 @@ class Attachment(ABC):
             raise InputError(
                 f"rank {rank} was given rank {saver}'s state, whose rows would count twice"
             )
-        streams = []
+        streams, (run, digests), identity = [], read_lineage(state), self._coordinator.identity
         for name, (settings, layer, statistics) in saved.items():
             streams.append(WorkerStream(StreamSpec(name, self._restored(name, settings), layer)))
-            streams[-1].restore(Contribution(moved(statistics, CPU)))
-        if self._coordinator.worker and worker:
-            self._coordinator.worker = worker
+            # With no server, nothing is added to a trail, and so none is kept.
+            trail = Trail.resumed(digests[name]) if identity.name and name in digests else None
+            streams[-1].restore(Contribution(moved(statistics, CPU)), trail)
+        if run or identity.name:  # an older state's worker has only its name
+            identity.name, identity.run = identity.name and (worker or identity.name), run
         for stream in streams:
             self._coordinator.add(stream)
 
     def _begin(self, coordinator: Coordinator) -> None:
         """Start with no rows."""
         self._coordinator, self._streams = coordinator, coordinator.streams
+
+    def _open_stream(self, spec: StreamSpec) -> WorkerStream:
+        """From a hook. The first one takes the model's mark, as its weights are in place by now."""
+        if self._fixed_model and not (identity := self._coordinator.identity).weights:
+            identity.weights = WatchedWeights(self._watcher.modules, self._watcher.places)
+        return self._coordinator.open(spec)
+
+    def _check_weights(self) -> None:
+        if weights := self._coordinator.identity.weights:
+            weights.look_again()
 
     def _notice_of(self, result: Result) -> str:
         """What to warn of, if anything."""

@@ -49,6 +49,7 @@ class MemoryCorrection:
         backbone: The module that makes the features. Its weights identify them.
         refresh: With the selected memory, pass its samples through `backbone` every so many steps.
         server, job, stream: Pool with other workers, through a server.
+        reveal_rare_rows: As for `probe`.
         pool_ranks: Ranks share their head, which needs a server. False gives each its own.
     """
 
@@ -69,6 +70,7 @@ class MemoryCorrection:
         server: str | None = None,
         job: str | None = None,
         stream: str = "data",
+        reveal_rare_rows: bool = False,
         pool_ranks: bool = True,
     ) -> None:
         if refresh is not None and (memory != "selected" or backbone is None or refresh < 1):
@@ -97,6 +99,7 @@ class MemoryCorrection:
         self._coordinator = (
             ServerCoordinator(ALONE, server, job, BRISK) if server else LocalCoordinator()
         )
+        self._coordinator.identity.guarded = not reveal_rare_rows
         self._worker: HeadWorker | None = None
         self._features: Tensor | None = None
         self._inputs: Tensor | None = None  # of the selected samples
@@ -109,14 +112,14 @@ class MemoryCorrection:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(flush=kind is None)
 
-    def close(self) -> None:
+    def close(self, *, flush: bool = True) -> None:
         self._hooks.remove()
         if self._worker:
             self._worker.stream.publish()
-        self._coordinator.close()
+        self._coordinator.close(flush=flush)
 
     def step(self, targets: Tensor, inputs: Tensor | None = None) -> None:
         """`inputs`, the batch that went into the backbone, is needed only with `refresh`."""

@@ -41,6 +41,8 @@ class Probes(Attachment):
         class_weight: "balanced", or a weight by label.
         subspace: A result of `attach`, or a subspace by stream name. The features are then its
             codes. A stream that is mapped to None keeps all its channels.
+        reveal_rare_rows: Send a server even statistics that give a row away, as those of a class
+            with one row do. By default they wait for more rows, and `result()` is refused.
 
     The other arguments are as for `attach`.
     """
@@ -68,6 +70,7 @@ class Probes(Attachment):
         server: str | None = None,
         job: str | None = None,
         worker: str | None = None,
+        reveal_rare_rows: bool = False,
         pool_ranks: bool = True,
         timeout: float = 180.0,
     ) -> None:
@@ -87,7 +90,9 @@ class Probes(Attachment):
             private=bool(server),
         )
         selection = Selection(skip_first, skip_tokens, loss_only, training_only, mask)
-        super().__init__(RankGroup(pool_ranks, timeout), server, job, worker)
+        forgets = half_life is not None or max_age is not None
+        super().__init__(RankGroup(pool_ranks, timeout), server, job, worker, forgets=forgets)
+        self._coordinator.identity.guarded = not reveal_rare_rows
         self._watcher = ExampleWatcher(model, chosen, self._feed, selection, pool, self._subspaces)
 
     def targets(
@@ -137,7 +142,7 @@ class Probes(Attachment):
         name, width, outputs = examples.name, examples.width, examples.outputs
         settings = replace(self._settings, width=width, outputs=outputs, source=self._source(name))
         spec = StreamSpec(name, HeadMethod(settings), examples.site.describe())
-        return self._coordinator.open(spec)
+        return self._open_stream(spec)
 
     def _source(self, name: str) -> str:
         subspace = (self._subspaces or {}).get(name)

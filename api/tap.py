@@ -44,7 +44,8 @@ class Tap(Attachment):
         max_age: With a server, the rows after which a silent worker stops counting.
         server: HOST:PORT. Without one, everything stays in this process.
         job: The name that this run's workers share on the server.
-        worker: This worker's name there. By default it is new, or the one in a loaded state.
+        worker: This worker's name there. By default it is new, or the one in a loaded state. If
+            another run has the name, this one gets a suffix.
         pool_ranks: Whether `result()` is a collective call over all ranks, where there are any.
         timeout: Seconds that `result()` waits for the server or the other ranks.
     """
@@ -83,7 +84,8 @@ class Tap(Attachment):
         self._options = SubspaceOptions(
             1, None, method, center, half_life=half_life, max_age=max_age
         )
-        super().__init__(RankGroup(pool_ranks, timeout), server, job, worker)
+        forgets = half_life is not None or max_age is not None
+        super().__init__(RankGroup(pool_ranks, timeout), server, job, worker, forgets=forgets)
         self._watcher = Watcher(model, chosen, self._open, selection)
 
     def _begin(self, coordinator: Coordinator) -> None:
@@ -100,7 +102,7 @@ class Tap(Attachment):
 
     def _open(self, sites: Sites, layer: Layer, dtype: torch.dtype) -> RowSink:
         specs = [self._spec(name, site, layer, dtype) for name, site in sites.items()]
-        return self._feeds.sink([self._coordinator.open(spec) for spec in specs])
+        return self._feeds.sink([self._open_stream(spec) for spec in specs])
 
     def _spec(
         self, name: str, site: ActivationSite, layer: Layer, dtype: torch.dtype

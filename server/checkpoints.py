@@ -25,12 +25,15 @@ from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import DiskFullError
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.server import records
+from eigenstream.server.deletions import Deletions
 from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
 from eigenstream.server.live_job import LiveJob
+from eigenstream.server.slot import Slot
 from eigenstream.store.atomic import sync_folder
 
 log = logging.getLogger("eigenstream.server")
+_DELETIONS = "deletions.checkpoint"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -53,6 +56,7 @@ class Checkpoints:
         self.full = False  # whether the last write found no room
         self.saved_at, self.error = time.time(), ""  # when everything was last on disk
         self._writing = threading.Lock()
+        self._deleted_at = 0  # the latest deletion on disk
         self._on_disk: WeakKeyDictionary[Job, _OnDisk] = WeakKeyDictionary()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._claim = (folder / "lock").open("a")
@@ -77,6 +81,41 @@ class Checkpoints:
                 jobs[job.name], self._on_disk[job] = job, _OnDisk(*_outline(job), slots)
                 log.info("restored job %r", job.name)
         return jobs
+
+    def load_deletions(self) -> Deletions:
+        try:
+            found = Deletions(pb.Deletions.FromString(records.read(self.folder / _DELETIONS)))
+        except FileNotFoundError:
+            return Deletions()
+        self._deleted_at = found.latest
+        return found
+
+    def save_deletions(self, deletions: Deletions, lock: threading.Lock) -> None:
+        with self._writing:
+            if (latest := deletions.latest) != self._deleted_at:
+                with lock:
+                    record = deletions.record()
+                with self._reporting():
+                    records.write(self.folder / _DELETIONS, record)
+                self._deleted_at = latest
+
+    def save_arrival(self, job: Job, lock: threading.Lock, slot: str) -> None:
+        """Put a new live worker on disk, so that no crash makes the job forget that it had one."""
+        if slot not in self._on_disk.get(job, _OnDisk()).slots:
+            with suppress(UnavailableError):  # it is reported, and the next save tries again
+                self.save(job, lock, slot)
+
+    def save_without_site(self, job: Job, lock: threading.Lock) -> None:
+        """Remove the files of a site that has been dropped, and the earlier record that has it."""
+        with self._writing, self._reporting():
+            saved = self._on_disk.setdefault(job, _OnDisk())
+            for _ in range(2):
+                saved.outline = None
+                self._save_job(job, lock, models=True)
+            if isinstance(job, FitJob):  # whose other slots may have lost what came of a draft
+                saved.slots = dict.fromkeys(saved.slots, (-1, -1))
+            for name in list(saved.slots):
+                self._save_slot(job, lock, name)
 
     def save(self, job: Job, lock: threading.Lock, slot: str) -> None:
         """Put one slot on disk, and whatever of its job it needs. `lock` guards the job."""
@@ -131,17 +170,19 @@ class Checkpoints:
             if saved.deleted or not stale:
                 return
             record, lives = job.record(), [(s.spec, s.live) for s in job.streams.values()]
-        for spec, live in lives:
-            record.sites[0].streams.append(spec.to_message())
-            if live is not None:
-                spec.write_model(record.models.add(), live, pb.Want())
         if not (folder := self._folder_of(job.name)).exists():
             folder.mkdir()
             sync_folder(self.folder)
-        records.write(folder / "job.checkpoint", record)
-        if record.result:
-            # Twice, since the slots that an earlier record would need are about to go.
-            records.write(folder / "job.checkpoint", record)
+        with job.writing():
+            for spec, live in lives:
+                record.sites[0].streams.append(spec.to_message())
+                if live is not None:
+                    spec.write_model(record.models.add(), live, pb.Want())
+            # A result twice, since the slots that an earlier record would need are about to go.
+            for _ in range(2 if (done := bool(record.result)) else 1):
+                records.write(folder / "job.checkpoint", record)
+            del record
+        if done:
             for path in folder.glob("slot-*"):
                 path.unlink()
             saved.slots = {}
@@ -160,10 +201,17 @@ class Checkpoints:
             path.unlink(missing_ok=True)
             saved.slots.pop(name, None)
         elif (slot.epoch, slot.sequence) != saved.slots.get(name, (0, 0)):
-            push = pb.PushRequest(slot=name, epoch=slot.epoch, sequence=slot.sequence)
-            slot.write(push, job.streams)  # the one push that would rebuild the slot
-            records.write(path, push)
+            with job.writing():
+                records.write(path, _rebuilding(slot, job))
             saved.slots[name] = slot.epoch, slot.sequence
+
+
+def _rebuilding(slot: Slot, job: Job) -> pb.PushRequest:
+    """The one push that would rebuild a slot."""
+    push = pb.PushRequest(slot=slot.name, epoch=slot.epoch, sequence=slot.sequence)
+    push.run, push.most_rows = slot.run, slot.most_rows
+    slot.write(push, job.streams)
+    return push
 
 
 def _file_name(name: str) -> str:
@@ -174,8 +222,9 @@ def _file_name(name: str) -> str:
 def _outline(job: Job) -> tuple[object, object]:
     """Values that change with a job's record: one with its shape, and one with its models."""
     sites = [site.ByteSize() for site in job.sites.values()] if isinstance(job, FitJob) else []
+    model = (len(job.model.marks), job.model.training) if isinstance(job, LiveJob) else None
     versions = [stream.live and stream.live.version for stream in job.streams.values()]
-    return (job.phase, sites, len(job.streams), job.spread), versions
+    return (job.phase, sites, model, len(job.streams), job.spread), versions
 
 
 def _admitted(*_: object) -> None:
@@ -210,6 +259,7 @@ def _read_job(folder: Path, device: torch.device, now: float) -> Job:
         if known and all(cache.stream in job.streams for cache in push.caches):
             job.accept(push, job.decode(push, device, {}), now, _admitted)
     for stream in job.streams.values():
-        held = job.state(stream).contributions.values()
+        parts = (slot.contributions.get(stream.spec.name) for slot in job.slots.values())
+        held = [part for part in parts if part]
         stream.clock = max([sum(part.count for part in held), *(part.clock for part in held)])
     return job

@@ -29,6 +29,7 @@ from eigenstream.proto.streams import MAX_JOBS, MAX_STREAMS, StreamSpec, check_n
 from eigenstream.server import status
 from eigenstream.server.budget import Budget
 from eigenstream.server.checkpoints import Checkpoints
+from eigenstream.server.deletions import Deletions
 from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
 from eigenstream.server.live_job import LiveJob
@@ -64,6 +65,7 @@ class Hub:
         self._jobs = checkpoints.load(self._device, clock()) if checkpoints else {}
         for job in self._jobs.values():
             job.space = self.budget.space
+        self._deletions = checkpoints.load_deletions() if checkpoints else Deletions()
 
     def open(self, request: pb.OpenRequest) -> pb.OpenReply:
         _check_protocol(request.protocol)
@@ -75,12 +77,14 @@ class Hub:
         if (needs_streams and not specs) or len({spec.name for spec in specs}) < len(specs):
             raise InputError("a job needs one or more streams, with distinct names")
         with self._lock:
+            self._deletions.check(request.job, request.site, request.joined)
             fresh = FitJob(request) if request.sites else LiveJob(request.job)
             job = self._jobs.get(request.job, fresh)
             if new := job.name not in self._jobs:
                 at_most("the number of jobs", len(self._jobs) + 1, MAX_JOBS)
             reply = job.join(request, specs, self._now(), partial(self.budget.admit, job))
             self._jobs[job.name], job.space = job, self.budget.space
+            reply.joined = self._deletions.time(self._now())
         if new:
             log.info("opened job %r", job.name)
         return reply
@@ -102,11 +106,14 @@ class Hub:
             job.space.keep(job.charge.messages)
         with self._lock:
             job, now = self._job(request.protocol, request.job), self._now()
+            self._deletions.check_claim(job, request)
             if job.over:
                 return pb.ClaimReply(progress=pb.Progress(collected=True))
             slot, reply = job.claim(request, now)
         if isinstance(job, FitJob):
             slot.write(reply, job.streams)
+        elif self._checkpoints:
+            self._checkpoints.save_arrival(job, self._lock, slot.name)
         return reply
 
     def push(self, request: pb.PushRequest, size: int = 0) -> pb.PushReply:
@@ -124,6 +131,7 @@ class Hub:
     ) -> Callable[[], pb.PushReply]:
         """Take a push in. Returns the call that answers it, which may wait but holds little."""
         with self._lock:
+            self._deletions.check_push(self._jobs.get(request.job), request)
             job = self._job(request.protocol, request.job)
             outcome = self._judge(job, request)
             wanted = [job.stream(want.stream) for want in request.wants]
@@ -132,6 +140,7 @@ class Hub:
         with self._lock:
             now = self._now()
             # Judged again, since a repeat or a successor may have come in meanwhile.
+            self._deletions.check_push(self._jobs.get(request.job), request)
             outcome = self._judge(job, request) if accepting else outcome
             if accepting := outcome == pb.PushReply.OUTCOME_ACCEPTED:
                 job.accept(request, pushed, now, partial(self.budget.admit, job))
@@ -172,6 +181,8 @@ class Hub:
         with self._lock:
             if isinstance(job := self._job(request.protocol, request.job), FitJob):
                 job.begin_export(request, reply)
+            elif isinstance(job, LiveJob):
+                reply.roster.CopyFrom(job.roster())
         export_part(job, request, reply, self._updates.solve)
         return reply
 
@@ -196,13 +207,24 @@ class Hub:
                 raise ConflictError(
                     f"{busy[0].name!r} is still feeding job {job.name!r}; stop it first"
                 )
-        if request.check_only:
-            return pb.DeleteReply(spread=job.spread)
-        if self._checkpoints:
-            self._checkpoints.remove(job)
+            if request.check_only:
+                return pb.DeleteReply(spread=job.spread)
+            self._deletions.add(job, now)
+        self._remove(job)
+        return pb.DeleteReply(spread=job.spread)
+
+    def delete_site(self, request: pb.DeleteRequest) -> pb.DeleteReply:
         with self._lock:
-            self._jobs.pop(job.name, None)
-        log.info("deleted job %r", job.name)
+            job, now = self._job(request.protocol, request.job), self._now()
+            self._deletions.drop(job, request.site, now)
+            empty = isinstance(job, FitJob) and not job.sites
+        self.changed.set()
+        log.info("deleted %r from job %r", request.site, job.name)
+        if empty:
+            self._remove(job)
+        elif self._checkpoints:
+            self._checkpoints.save_without_site(job, self._lock)
+            self._checkpoints.save_deletions(self._deletions, self._lock)
         return pb.DeleteReply(spread=job.spread)
 
     def count_refusal(self) -> None:
@@ -225,7 +247,17 @@ class Hub:
         if self._checkpoints:
             with self._lock:
                 jobs = list(self._jobs.values())
+            self._checkpoints.save_deletions(self._deletions, self._lock)
             self._checkpoints.save_all(jobs, self._lock)
+
+    def _remove(self, job: Job) -> None:
+        if self._checkpoints:
+            self._checkpoints.remove(job)  # first, since that may be what makes room on the disk
+        with self._lock:
+            self._jobs.pop(job.name, None)
+        if self._checkpoints:
+            self._checkpoints.save_deletions(self._deletions, self._lock)
+        log.info("deleted job %r", job.name)
 
     def _job(self, protocol: int, name: str) -> Job:
         _check_protocol(protocol)

@@ -1,35 +1,63 @@
 """A job with no end, which workers join and leave as they please."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
 
 from eigenstream.core.checks import at_most
-from eigenstream.core.method import Contribution
+from eigenstream.core.errors import ConflictError, NotFoundError, SupersededError
+from eigenstream.core.method import Contribution, StreamState
+from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.subspace.swamping import far_larger, has_huge_row, mean_square
+from eigenstream.core.trail import Digest
+from eigenstream.proto import roster
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name
+from eigenstream.proto.streams import MAX_NAME, MAX_SLOTS, StreamSpec, check_name
 from eigenstream.server.job import Admit, Job
+from eigenstream.server.models import KnownModel
 from eigenstream.server.slot import Slot
 from eigenstream.server.spread import settled
+from eigenstream.server.stream import Stream
+from eigenstream.server.twins import Twins, forgetful
 
 _FADED = 2.0**-30  # an age weight of a billionth, which no float32 answer would notice
 _MISSED_SECONDS = 900.0  # a faded slot stays this long, so that its worker's silence is noticed
 _CROWD = 256  # but with more slots than this, it goes at once
+_JUMP = 100  # the growth of a mean square in one push, from which a huge row is looked for
 
 
 class LiveJob(Job):
-    """Makes a slot for each new worker, and drops those that have faded away."""
+    """Makes a slot for each run of a worker, and drops those that have faded away.
+
+    It takes rows from one model only, and counts the rows that two workers share once.
+    """
 
     phase = pb.PHASE_LIVE
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.model, self._twins = KnownModel(name), Twins()
 
     def join(
         self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
     ) -> pb.OpenReply:
+        self.model.check(request.model)
         spread = settled(self, request)
         reply = super().join(request, specs, now, admit)
         self.spread = spread
+        self.model.add(request.model)
         return reply
 
-    def record(self) -> pb.JobRecord:
-        return pb.JobRecord(sites=[pb.OpenRequest(job=self.name, spread=self.spread)])
+    def claim(self, request: pb.ClaimRequest, now: float) -> tuple[Slot, pb.ClaimReply]:
+        """A run keeps its slot under any name, and never gets another run's."""
+        at_most("the length of a run's id", len(request.run), MAX_NAME)
+        request = copy.copy(request)
+        request.slot = self._slot_for(request.slot, request.run)
+        slot, reply = super().claim(request, now)
+        self.slots[slot.name].run = request.run
+        reply.slot, reply.rows = slot.name, slot.rows
+        return slot, reply
 
     def slot(self, name: str) -> Slot:
         if name in self.slots:
@@ -38,18 +66,153 @@ class LiveJob(Job):
         at_most(f"the number of workers in job {self.name!r}", len(self.slots) + 1, MAX_SLOTS)
         return Slot(name)
 
+    def accept(
+        self, request: pb.PushRequest, pushed: Mapping[str, Contribution], now: float, admit: Admit
+    ) -> None:
+        at_most("the length of a run's id", len(request.run), MAX_NAME)
+        before = copy.copy(self.slot(request.slot))
+        if before.epoch and before.run != request.run:  # the server has lost the slot meanwhile
+            raise SupersededError(f"another process has taken over {before.name!r}")
+        trails = _trails_after(before, request, pushed)
+        super().accept(request, pushed, now, admit)
+        slot = self.slots[request.slot]
+        slot.run, slot.trails = request.run, trails
+        slot.most_rows = max(slot.most_rows, slot.rows, request.most_rows)
+        _measure(slot, pushed, whole=not request.base)
+        if not request.base:
+            self._twins.forget(slot.name)
+        twin = self._twins.of(slot.name)
+        self._twins.update(slot, self.slots, self.streams)
+        for stream in self.streams.values() if twin != self._twins.of(slot.name) else ():
+            stream.touch(now)
+
+    def drop(self, site: str, now: float) -> None:
+        """Remove a worker with its rows."""
+        if site not in self.slots:
+            raise NotFoundError(f"job {self.name!r} has no worker {site[:80]!r}")
+        for stream in map(self.stream, self._remove(site).contributions):
+            method, held = stream.spec.method, super().state(stream).contributions.values()
+            parts = (part.statistics for part in held if part.statistics)
+            stream.shared = reduce(method.reconcile, parts, None)
+            if method.iterative or not held:  # or the model would keep what it learned from them
+                stream.live, stream.figures = None, method.figures(None)
+            stream.touch(now)
+        if not self.slots:
+            self.model = KnownModel(self.name)
+
     def evict(self, now: float) -> None:
         for slot in list(self.slots.values()):
             crowded = len(self.slots) > _CROWD and bool(slot.contributions)
-            faded = (self._has_faded(*item) for item in slot.contributions.items())
-            if (crowded or now - slot.seen_at > _MISSED_SECONDS) and all(faded):
-                self.slot_bytes -= self.slots.pop(slot.name).nbytes
+            if (crowded or now - slot.seen_at > _MISSED_SECONDS) and self._has_faded(slot):
+                self._remove(slot.name)
 
-    def _has_faded(self, name: str, contribution: Contribution) -> bool:
-        clock, settings = self.streams[name].clock, self.streams[name].spec.method.settings
-        return bool(settings.half_life) and contribution.aged(clock, settings).age_weight < _FADED
+    def state(self, stream: Stream) -> StreamState:
+        state = super().state(stream)
+        held = state.contributions.items()
+        counted = {name: part for name, part in held if not self.twin(self.slots[name], stream)}
+        return replace(state, contributions=counted)
+
+    def twin(self, slot: Slot, stream: Stream) -> str:
+        """The worker that also holds this slot's rows of a stream, so that they are left out."""
+        return self._twins.covering(slot, stream, self.slots)
+
+    def rows(self, stream: Stream) -> int:
+        """How many rows count. In a stream that forgets, so do those of slots that have gone."""
+        counted = sum(part.count for part in self.state(stream).contributions.values())
+        held = sum(part.count for part in super().state(stream).contributions.values())
+        return counted + (stream.clock - held) * forgetful(stream)
+
+    def outliers(self) -> dict[str, str]:
+        """The workers whose values swamp the other rows, each with a stream in which they do."""
+        found = {name: min(slot.swamped) for name, slot in self.slots.items() if slot.swamped}
+        for stream in self.streams:
+            sizes = {name: slot.mean_squares.get(stream, 0) for name, slot in self.slots.items()}
+            found = dict.fromkeys(far_larger(sizes), stream) | found
+        return found
+
+    def roster(self) -> pb.Roster:
+        """A worker whose rows a twin stands for lacks none."""
+        slots = [slot for slot in self.slots.values() if not self._is_covered(slot)]
+        return pb.Roster(
+            unfinished=[slot.name for slot in slots if not self.finished(slot)],
+            rewound=[slot.name for slot in slots if slot.rows < slot.most_rows],
+        )
+
+    def lacking(self) -> str:
+        return roster.lacking([self.roster()])
+
+    def inform(self, reply: pb.PushReply, request: pb.PushRequest, now: float) -> None:
+        super().inform(reply, request, now)
+        reply.twin = self._twins.of(request.slot)
+
+    def record(self) -> pb.JobRecord:
+        marks = self.model.marks or [None]
+        sites = (pb.OpenRequest(job=self.name, spread=self.spread, model=mark) for mark in marks)
+        return pb.JobRecord(sites=sites)
+
+    def _slot_for(self, name: str, run: str) -> str:
+        """Older workers, and the states that they saved, have only a name to go by."""
+        own = (slot.name for slot in self.slots.values() if run and slot.run == run)
+        if found := next(own, ""):
+            return found
+        if name not in self.slots or self.slots[name].run == run:
+            return name
+        if run and (other := f"{name[: MAX_NAME - 9]}~{run[:8]}") not in self.slots:
+            return other
+        raise ConflictError(
+            f"job {self.name!r} already has a worker {name!r}, whose rows would be lost; "
+            "use another worker= or job="
+        )
+
+    def _is_covered(self, slot: Slot) -> bool:
+        streams = map(self.stream, slot.contributions)
+        return bool(slot.contributions) and all(self.twin(slot, stream) for stream in streams)
+
+    def _remove(self, name: str) -> Slot:
+        slot = self.slots.pop(name)
+        self.slot_bytes -= slot.nbytes
+        self._twins.forget(name)
+        return slot
+
+    def _has_faded(self, slot: Slot) -> bool:
+        if not slot.contributions:  # results must go on naming a worker that left all its rows out
+            return self.finished(slot) or all(map(forgetful, self.streams.values()))
+        return all(_is_faded(part, self.streams[name]) for name, part in slot.contributions.items())
 
     def _check_joining(self, request: pb.OpenRequest, specs: Sequence[StreamSpec]) -> int:
         if request.sites:
             raise self._conflict("live workers")
         return 0
+
+
+def _is_faded(contribution: Contribution, stream: Stream) -> bool:
+    settings = stream.spec.method.settings
+    return (
+        bool(settings.half_life) and contribution.aged(stream.clock, settings).age_weight < _FADED
+    )
+
+
+def _trails_after(
+    slot: Slot, request: pb.PushRequest, pushed: Mapping[str, Contribution]
+) -> dict[str, Digest]:
+    """A trail goes with its statistics. A layer's heads share one."""
+    trails, made = dict(slot.trails) if request.base else {}, dict[Digest, Digest]()
+    for cache in request.caches:
+        if pushed[cache.stream].statistics:
+            trails.pop(cache.stream, None)
+            if cache.trail.rows == pushed[cache.stream].count > 0:
+                digest = Digest(cache.trail.rows, cache.trail.spans)
+                trails[cache.stream] = made.setdefault(digest, digest)
+    return trails
+
+
+def _measure(slot: Slot, pushed: Mapping[str, Contribution], *, whole: bool) -> None:
+    """Note the size of the rows that a push has brought, and whether any one is huge."""
+    sizes, swamped = ({}, set()) if whole else (dict(slot.mean_squares), set(slot.swamped))
+    for name, part in pushed.items():
+        summary = getattr(part.statistics, "summary", part.statistics)
+        if isinstance(summary, Summary) and summary.count:
+            before, sizes[name] = sizes.get(name, 0.0), mean_square(summary)
+            if name in swamped or sizes[name] > _JUMP * before or summary.count < _JUMP:
+                swamped = swamped | {name} if has_huge_row(summary) else swamped - {name}
+    slot.mean_squares, slot.swamped = sizes, frozenset(swamped)

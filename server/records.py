@@ -12,8 +12,9 @@ from eigenstream.store.atomic import replacing
 # Format 1 lacks a subspace's `exact` and `height`, which `store.migrations` supplies. Before
 # format 3, a sketch has no lost rows, and is read as giving lower bounds. Before format 4, a
 # head has no validation sample. Before format 5, a fit keeps no summary, and its sites have no
-# marks, names or order.
-FORMAT = 5
+# marks, names or order. Before format 6, a live job has no model or list of servers, its slots
+# have no runs or trails, and there is no record of deletions.
+FORMAT = 6
 _MAGIC = b"eigenstream\n"
 log = logging.getLogger("eigenstream.server")
 

@@ -111,6 +111,7 @@ class _Service:
             "Export": self._export,
             "Status": _plain(hub.status, pb.StatusRequest),
             "Delete": _plain(hub.delete, pb.DeleteRequest, seat="exports"),
+            "DeleteSite": _plain(hub.delete_site, pb.DeleteRequest, seat="exports"),
         }
         guarded = {name: self._guarded(each, name) for name, each in handlers.items()}
         return grpc.method_handlers_generic_handler(SERVICE, guarded)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from eigenstream.core.errors import SupersededError
 from eigenstream.core.method import Contribution
+from eigenstream.core.trail import Digest
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.server.stream import Stream
 
@@ -27,6 +28,17 @@ class Slot:
     report: pb.Report = field(default_factory=pb.Report)
     pushed_at: float = 0.0
     seen_at: float = 0.0
+    # The rest is for a live worker.
+    run: str = ""
+    most_rows: int = 0  # that it has ever held
+    trails: Mapping[str, Digest] = field(default_factory=dict)
+    mean_squares: Mapping[str, float] = field(default_factory=dict)  # of each stream's rows
+    swamped: frozenset[str] = frozenset()  # the streams in which it has a huge row
+
+    @property
+    def rows(self) -> int:
+        """Of the stream that has the most."""
+        return max((part.count for part in self.contributions.values()), default=0)
 
     def judge(self, request: pb.PushRequest) -> pb.PushReply.Outcome:
         """Only a greater (epoch, sequence) is taken, and only on top of the push it builds on."""
@@ -47,4 +59,6 @@ class Slot:
     def write(self, message: pb.PushRequest | pb.ClaimReply, streams: Mapping[str, Stream]) -> None:
         message.progress.CopyFrom(self.progress)
         for name, contribution in self.contributions.items():
-            streams[name].spec.write_contribution(message.caches.add(), contribution)
+            streams[name].spec.write_contribution(cache := message.caches.add(), contribution)
+            if digest := self.trails.get(name):
+                cache.trail.rows, cache.trail.spans = digest.rows, digest.spans

@@ -4,6 +4,7 @@ from typing import Any
 
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.server.job import Job
+from eigenstream.server.live_job import LiveJob
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.server.stream import Stream
 
@@ -21,6 +22,12 @@ def describe(job: Job, now: float) -> pb.JobStatus:
     for worker in workers:
         worker.weight /= total or 1
     status.workers.extend(workers)
+    if isinstance(job, LiveJob):
+        outliers = job.outliers()
+        for worker in status.workers:
+            worker.outlier = outliers.get(worker.name, "")
+        for stream in status.streams:
+            stream.rows = job.rows(job.streams[stream.name])
     return status
 
 
@@ -50,6 +57,8 @@ def _worker(job: Job, slot: Slot, now: float) -> pb.WorkerStatus:
         if part.statistics:
             stream = job.streams[name]
             status.rows, status.age = part.count, max(stream.clock - part.clock, 0)
-            status.weight = part.aged(stream.clock, stream.spec.method.settings).weight
+            status.twin = job.twin(slot, stream) if isinstance(job, LiveJob) else ""
+            weight = part.aged(stream.clock, stream.spec.method.settings).weight
+            status.weight = 0.0 if status.twin else weight
             break
     return status

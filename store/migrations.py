@@ -1,5 +1,6 @@
 """What older formats left for their reader to work out. These rules are part of them."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,3 +21,14 @@ def unrecorded(summary: Mapping[str, Any], exact: bool) -> dict[str, Any]:
     """What a state's summary lacks before format 3. Its sketch kept no record of what it lost."""
     variance = torch.tensor(summary["variance"], dtype=torch.float64, device="cpu")
     return {"variance": variance, "lost": None, "lower_bounds": not exact and summary["count"] > 0}
+
+
+def run_of(state: Mapping[str, Any]) -> str:
+    """The run's id for a state before format 6: none if a server knows it by name, or its rows'."""
+    if state["worker"]:
+        return ""
+    digest = hashlib.sha256(str(state["rank"]).encode())
+    for name, saved in sorted(state["streams"].items()):
+        summary = saved["summary"]
+        digest.update(repr((name, summary["count"], summary["mean"].tolist())).encode())
+    return digest.hexdigest()[:16]

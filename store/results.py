@@ -61,8 +61,8 @@ LAYOUTS = {
 class Result(Mapping[str, Subspace | Head]):
     """Subspaces and heads by stream name.
 
-    `layers` says where in a model each was taken. `lacking` names the sites or shards that an
-    unfinished fit was still waiting for. `idle` names the watched layers that got no rows, such as
+    `layers` says where in a model each was taken. `lacking` names the sites, shards or live workers
+    that had not finished. `idle` names the watched layers that got no rows, such as
     experts that no token reached. Where a table gave the names, `columns` are the features', and
     `targets` are a regressor's outputs', or those that a classifier's integers stand for.
     `vectors` names the one column or array that held the rows.
@@ -122,9 +122,10 @@ class Result(Mapping[str, Subspace | Head]):
 
     @property
     def notice(self) -> str:
-        """Words for the layers that have no rows or too few, if there are any."""
+        """Words for the rows that it lacks, and for the layers that have none or too few."""
         parts = ("no rows reached", self.idle), ("too few rows for the rank reached", self.thin)
-        return "; ".join(f"{words} {listed(names)}" for words, names in parts if names)
+        found = [f"the result lacks {self.lacking}"] if self.lacking else []
+        return "; ".join([*found, *(f"{words} {listed(names)}" for words, names in parts if names)])
 
     def __getitem__(self, name: str) -> Subspace | Head:
         return self._streams[name]

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.validation.sample import Sample
 from eigenstream.core.subspace.settings import SubspaceSettings
 from eigenstream.core.subspace.summary import Summary
+from eigenstream.core.trail import Digest
 from eigenstream.store import migrations
 
-FORMAT = 5  # of a state with heads. One of subspaces alone is still written in format 4.
+FORMAT = 6  # which adds a worker's lineage. A summary has none, and holds format 4, or 5 for heads.
 # The stored fields, in a state and in a checkpoint.
 SUBSPACE_SETTINGS = (
     *("width", "rank", "share", "method", "center", "float64", "rule", "step"),
@@ -36,6 +39,24 @@ def write_state(rank: int, worker: str | None, streams: Streams) -> dict[str, An
         saved[name] = write(settings, statistics) | {"layer": layer}
     version = FORMAT if any("labels" in stream for stream in saved.values()) else 4
     return {"format": version, "rank": rank, "worker": worker, "streams": saved}
+
+
+def with_lineage(
+    state: dict[str, Any], run: str, digests: Mapping[str, Digest | None]
+) -> dict[str, Any]:
+    """With what a server knows the worker by: its run's id, and its streams' digests."""
+    trails = {name: torch.from_numpy(each.table.copy()) for name, each in digests.items() if each}
+    return state | {"format": FORMAT, "run": run, "trails": trails}
+
+
+def read_lineage(state: Mapping[str, Any]) -> tuple[str, dict[str, Digest]]:
+    if state["format"] < 6:
+        return migrations.run_of(state), {}
+    counts = {name: saved["summary"]["count"] for name, saved in state["streams"].items()}
+    tables = {name: table.numpy(force=True) for name, table in state["trails"].items()}
+    return state["run"], {
+        name: Digest(counts[name], table.astype("<f4").tobytes()) for name, table in tables.items()
+    }
 
 
 def read_state(state: Mapping[str, Any]) -> tuple[int, str | None, Streams]:

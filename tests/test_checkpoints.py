@@ -61,7 +61,7 @@ def test_a_finished_job_shrinks_to_its_result_and_can_be_deleted(tmp_path):
     with hub_in(tmp_path) as hub:
         assert exported(hub)["data"].count == 12
         hub.delete(pb.DeleteRequest(protocol=PROTOCOL, job="job"))
-    assert [path.name for path in tmp_path.iterdir()] == ["lock"]
+    assert {path.name for path in tmp_path.iterdir()} == {"lock", "deletions.checkpoint"}
 
 
 def test_a_full_disk_is_reported_and_destroys_nothing(tmp_path):

@@ -97,8 +97,8 @@ def test_a_state_of_format_2_keeps_what_was_resolved():
         assert saved["settings"] == state["streams"][name]["settings"]
         assert tap.result()[name].lower_bounds == (name == "sketch")
         assert_is_pca(tap.result()[name], ROWS[:, : WIDTHS[name]], 1e-3)
-    with pytest.raises(ValueError, match="format 6, which needs a newer"):
-        es.attach(model, "*", 3).load_state_dict(state | {"format": 6})
+    with pytest.raises(ValueError, match="format 7, which needs a newer"):
+        es.attach(model, "*", 3).load_state_dict(state | {"format": 7})
 
 
 def assert_has_true_variances(found, rows):

@@ -9,6 +9,7 @@ from eigenstream.core.errors import InputError
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.ranks import RankGroup
 from eigenstream.store.results import Result
+from eigenstream.worker.client.live import Identity
 from eigenstream.worker.client.stream import WorkerStream
 
 Start = Callable[[], Any] | None
@@ -20,11 +21,10 @@ class Coordinator(ABC):
     With several ranks, `latest` and `result` are collective calls, and all get the same answer.
     """
 
-    worker: str | None = None  # this worker's name, where it has one
-
     def __init__(self, ranks: RankGroup) -> None:
         self.ranks, self.timeout = ranks, ranks.timeout  # seconds to wait for a server
         self.streams: dict[str, WorkerStream] = {}
+        self.identity = Identity()
 
     def open(self, spec: StreamSpec) -> WorkerStream:
         """A new stream, or the one of that name that was restored."""

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from eigenstream.core.errors import EigenstreamError, InputError
 from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.trail import Trail
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import check_name
@@ -34,11 +35,11 @@ class ServerCoordinator(Coordinator):
         super().__init__(ranks)
         if job is None:  # a default name would pool this run with every earlier one
             raise InputError("server= needs job=, a name that this run's workers share")
-        self.worker = worker or f"{socket.gethostname()[:60]}-{secrets.token_hex(4)}"
+        self.identity.name = worker or f"{socket.gethostname()[:60]}-{secrets.token_hex(4)}"
         check_name("job", job)
-        check_name("worker", self.worker)
+        check_name("worker", self.identity.name)
         opening = pb.OpenRequest(protocol=PROTOCOL, job=job)
-        self._uplinks, self._given = Uplinks(server, opening, self.worker, pace), dict[str, Any]()
+        self._uplinks, self._given = Uplinks(server, opening, self.identity, pace), dict[str, Any]()
         weakref.finalize(self, _hang_up, self._uplinks.hang_up, os.getpid())
 
     def __getstate__(self) -> NoReturn:
@@ -47,8 +48,8 @@ class ServerCoordinator(Coordinator):
     def add(self, stream: WorkerStream) -> None:
         check_name("stream", stream.spec.name)
         super().add(stream)
-        for uplink in self._uplinks.all:
-            uplink.client.name = self.worker or ""  # a loaded state may have brought its own
+        if not stream.restored:
+            stream.trail = Trail()
         self._uplinks.add(stream)
 
     def latest(self, name: str, *, hold: bool = False, start: Start = None) -> Any:
@@ -64,15 +65,20 @@ class ServerCoordinator(Coordinator):
         """Each rank scores the heads of all ranks' rows, so for heads the ranks meet twice."""
         settings = (stream.spec.method.settings for stream in self.streams.values())
         twice = self.ranks.place[1] > 1 and any(isinstance(s, HeadSettings) for s in settings)
-        score = partial(self._uplinks.score, self.timeout)
-        export = partial(self._uplinks.export, self.timeout)
 
-        def push() -> bool:
-            (self._uplinks.flush if twice else self._uplinks.score)(self.timeout)
-            return twice
+        def push(*, scored: bool) -> tuple[bool, set[str]]:
+            (self._uplinks.score if scored else self._uplinks.flush)(self.timeout)
+            return scored, self._uplinks.names
 
-        first = self.ranks.agree(push, lambda again: None if any(again) else export())
-        return self.ranks.agree(score, lambda _: export()) if first is None else first
+        def export(pushed: list[tuple[bool, set[str]]]) -> Result | None:
+            askers = {name for _, names in pushed for name in names}
+            ready = all(scored for scored, _ in pushed)
+            return self._uplinks.export(self.timeout, askers) if ready else None
+
+        result = self.ranks.agree(partial(push, scored=not twice), export)
+        while result is None:
+            result = self.ranks.agree(partial(push, scored=True), export)
+        return result
 
     def catch_up(self) -> None:
         flush = partial(self._uplinks.flush, self.timeout)

@@ -84,6 +84,11 @@ class BaseWatcher[Sink](ABC):
         with self._lock:
             return sorted(self._names)
 
+    @property
+    def places(self) -> list[tuple[str, str]]:
+        """Each watched module's name, with "input" or "output"."""
+        return [(watch.name, watch.layer.on) for watch in self._watches]
+
     def reopen(self) -> None:
         """Ask for new sinks when each layer next runs."""
         with self._lock:

@@ -71,10 +71,11 @@ class _Heads:
 
     def __init__(self, streams: Sequence[WorkerStream], saved: list[Contribution | None]) -> None:
         self._streams, self._all = streams, WorkerStream(streams[0].spec)
+        self._all.trail = streams[0].trail
         if parts := [vars(part.statistics) for part in saved if part]:
             fields = [name for name, value in parts[0].items() if isinstance(value, Tensor)]
             stacked = {name: torch.stack([part[name] for part in parts]) for name in fields}
-            self._all.restore(Contribution(Summary(**parts[0] | stacked)))
+            self._all.restore(Contribution(Summary(**parts[0] | stacked)), streams[0].trail)
 
     def capture(self, rows: Tensor, mask: Tensor | None) -> None:
         self._all.others = max(stream.others for stream in self._streams)

@@ -1,16 +1,21 @@
 """Joining the servers' parts of a job's result. What is only a part never passes for the whole."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import ConflictError, IncompleteError, UnavailableError
+from eigenstream.proto import roster
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.store.results import Result
 from eigenstream.worker.client.servers import Outcome, failures, replies_among
 
 
 def joined(
-    job: str, outcomes: Mapping[str, Outcome[pb.ExportReply]], *, partial: bool = False
+    job: str,
+    outcomes: Mapping[str, Outcome[pb.ExportReply]],
+    *,
+    partial: bool = False,
+    askers: Collection[str] = (),
 ) -> Result:
     """From each server's outcome, by address. If `partial`, `lacking` names what is missing."""
     replies, errors = replies_among(outcomes), failures(outcomes).values()
@@ -20,6 +25,10 @@ def joined(
     if refusals := [e for e in errors if not (servers and isinstance(e, UnavailableError))]:
         raise refusals[0]
     parts = [Result.from_bytes(reply.result) for reply in replies.values()]
+    unfinished = roster.lacking([reply.roster for reply in replies.values()], askers)
+    for part, reply in zip(parts, replies.values(), strict=True):
+        if part and reply.HasField("roster"):
+            part.lacking = unfinished
     if not servers:
         return parts[0]
     table = _table(job, spreads)

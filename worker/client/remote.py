@@ -89,6 +89,9 @@ class Remote:
     def delete(self, request: pb.DeleteRequest) -> pb.DeleteReply:
         return self._call("Delete", request.SerializeToString(), pb.DeleteReply)
 
+    def delete_site(self, request: pb.DeleteRequest) -> pb.DeleteReply:
+        return self._call("DeleteSite", request.SerializeToString(), pb.DeleteReply)
+
     def _call[Reply: Message](
         self, method: str, request: bytes, reply: type[Reply], seconds: float = _CALL_SECONDS
     ) -> Reply:

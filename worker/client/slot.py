@@ -61,13 +61,17 @@ class SlotClient:
         self._take = getattr(link, "take", None) if own_server else None  # see `Hub.take`
         self._opened: set[str] = set()
         self._epoch = self._sequence = 0
+        # Only a live worker has these.
+        self._run = ""
+        self._model: pb.ModelMark | None = None
         self._origins: Mapping[str, int] = {}  # the other slots' rows at the claim, by stream
         self._held = _Acknowledged()
 
     def claim(self, streams: Streams) -> pb.ClaimReply:
         """Take the slot over, and return what it holds."""
         self._open(streams)
-        request = pb.ClaimRequest(protocol=PROTOCOL, job=self.job, slot=self.name)
+        request = pb.ClaimRequest(protocol=PROTOCOL, job=self.job, slot=self.name, run=self._run)
+        request.joined = self._opening.joined
         try:
             reply = self._link.claim(request)
         except NotFoundError as error:
@@ -97,8 +101,11 @@ class SlotClient:
         if not self._opened.issuperset(streams):
             request = pb.OpenRequest()
             request.CopyFrom(self._opening)
+            if self._model is not None:
+                request.model.CopyFrom(self._model)
             request.streams.extend(stream.spec.to_message() for stream in streams.values())
-            self._link.open(request)
+            joined = self._link.open(request).joined
+            self._opening.joined = request.joined or joined
             self._opened = set(streams)
 
     def _push(
@@ -108,12 +115,13 @@ class SlotClient:
         held = self._held
         durable = mark.progress.collected and mark.progress != held.progress
         mark = Mark({}, held.progress) if heartbeat and not durable else mark
-        if self._exposes(streams, news := self._news(mark), last=mark.progress.collected):
-            mark, news = Mark({}, held.progress), {}
+        mark, news = self._screened(streams, mark)
         request = pb.PushRequest(
             protocol=PROTOCOL,
             job=self.job,
             slot=self.name,
+            run=self._run,
+            shards=self._opening.shards,
             epoch=self._epoch,
             base=held.sequence,
             progress=mark.progress,
@@ -122,6 +130,7 @@ class SlotClient:
             draft_id=self.draft[0],
         )
         handed = self._add_caches(request, streams, news)
+        _add_trails(request, mark, news)
         if changed := bool(request.caches) or mark.progress != held.progress:
             self._check_input(step=wait and not durable)
         self._sequence += changed
@@ -144,17 +153,18 @@ class SlotClient:
         found = {n: p.since(stamps.get(n, {}), origins.get(n, 0)) for n, p in mark.pending.items()}
         return {name: new for name, new in found.items() if new}
 
-    def _exposes(self, streams: Streams, news: Mapping[str, Contribution], *, last: bool) -> bool:
-        """Whether a push must wait for more rows. If none will come, it is refused."""
+    def _screened(self, streams: Streams, mark: Mark) -> tuple[Mark, dict[str, Contribution]]:
+        """What may go, and its news. A push may wait for more rows, or be refused if none come."""
+        news = self._news(mark)
         for name, new in news.items() if self._guarded else ():
             if words := exposure(new.statistics, streams[name].spec.method.settings):
-                if last:
+                if mark.progress.collected:
                     raise InputError(
                         f"shard {self.name!r} has {words}, which the server could read from its "
                         "statistics; use fewer workers, or pass --reveal-rare-rows to allow that"
                     )
-                return True
-        return False
+                return Mark({}, self._held.progress), {}
+        return mark, news
 
     def _add_caches(
         self, request: pb.PushRequest, streams: Streams, news: Mapping[str, Contribution]
@@ -198,3 +208,9 @@ class SlotClient:
         if reply.draft:  # it is sent once
             self.draft = reply.draft_id, reply.draft
         self.news = reply
+
+
+def _add_trails(request: pb.PushRequest, mark: Mark, news: Mapping[str, Contribution]) -> None:
+    for cache in request.caches:
+        if news[cache.stream].statistics and (digest := mark.pending[cache.stream].digest):
+            cache.trail.rows, cache.trail.spans = digest.rows, digest.spans

@@ -13,6 +13,7 @@ from torch import Tensor
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.devices import CPU, moved
 from eigenstream.core.method import Contribution
+from eigenstream.core.trail import Digest, Trail
 from eigenstream.core.transfers import Marker, on_default_stream
 from eigenstream.proto.streams import StreamSpec
 
@@ -29,10 +30,15 @@ class PendingContribution:
     stamps: Stamps
     aged: int = 0  # the other workers' rows that the statistics have faded by
     ready: Marker = field(default=Marker(None))  # once the device has passed this
+    trail: Trail | None = None  # of the statistics' rows
 
     @property
     def count(self) -> int:
         return self.parts["statistics"].count if "statistics" in self.parts else 0
+
+    @property
+    def digest(self) -> Digest | None:
+        return self.trail.digest(self.count) if self.trail else None
 
     def since(self, sent: Stamps, origin: int = 0) -> Contribution | None:
         """The parts that are newer than those sent, or None if there are none.
@@ -68,6 +74,8 @@ class WorkerStream:
         self.pulls_detail = ""  # and for which part of it that only some workers need
         self.seconds, self.dropped = 0.0, 0
         self._aged, self._unpublished = 0, False
+        self.trail: Trail | None = None  # only a live job's server has a use for one
+        self.restored = 0  # the rows that it began with
         self.history: object = None  # one object for streams that have had the very same rows
         # Written by whoever hears from the other workers.
         self.live: Any = None
@@ -80,7 +88,10 @@ class WorkerStream:
         if (others := self.others) > self._aged:
             accumulator.fade(others - self._aged)
             self._aged = others
+        # Queued first, so that whatever waits for the accumulator has waited for this too.
+        trail = self.trail and self.trail.after(batch, accumulator.count)
         accumulator.add(batch, self.live)
+        self.trail = trail
         self._unpublished, self.history = True, object()
         if accumulator.gradient is not gradient:
             self.publish_parts(gradient=accumulator.gradient)
@@ -97,6 +108,7 @@ class WorkerStream:
         """In place of `capture`, take over the state of a stream that has had the same rows."""
         began, self._aged, self.history = time.perf_counter(), twin._aged, twin.history
         self.accumulator, self._unpublished = copy.copy(twin.accumulator), True
+        self.trail = twin.trail
         with on_default_stream(self.accumulator.device):
             self.publish()
         self._report(began)
@@ -120,14 +132,15 @@ class WorkerStream:
     def publish_parts(self, **parts: Any) -> None:
         old = self.pending
         stamps = old.stamps | {part: old.stamps.get(part, 0) + 1 for part in parts}
-        aged = self._aged if "statistics" in parts else old.aged
+        aged, trail = (self._aged, self.trail) if "statistics" in parts else (old.aged, old.trail)
         ready = Marker(self.accumulator.device)
-        self.pending = PendingContribution(old.parts | parts, stamps, aged, ready)
+        self.pending = PendingContribution(old.parts | parts, stamps, aged, ready, trail)
 
-    def restore(self, held: Contribution) -> None:
+    def restore(self, held: Contribution, trail: Trail | None = None) -> None:
         """Go on from an earlier contribution, and offer it again in case it has been lost."""
         if held.statistics:
             self.accumulator.restore(held.statistics)
+            self.restored, self.trail = held.count, trail
             self._unpublished, self.history = True, object()
             self.publish()
         parts = {"gradient": held.gradient, "measurement": held.measurement}

@@ -1,7 +1,7 @@
 """A live worker's way to its job: an `Uplink` to each server, so that each fails alone."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from eigenstream.core.checks import listed
@@ -9,11 +9,11 @@ from eigenstream.core.errors import EigenstreamError
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.store.results import Result
+from eigenstream.worker.client.live import Identity, LiveClient
 from eigenstream.worker.client.parts import joined
 from eigenstream.worker.client.placing import Placer
 from eigenstream.worker.client.scoring import publish_scores
 from eigenstream.worker.client.servers import Servers, side_by_side
-from eigenstream.worker.client.slot import SlotClient
 from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import Pace, Uplink, retrying
 
@@ -21,14 +21,21 @@ from eigenstream.worker.client.uplink import Pace, Uplink, retrying
 class Uplinks:
     """Sends each stream to its server. The worker has a slot of the same name on each."""
 
-    def __init__(self, addresses: str, opening: pb.OpenRequest, worker: str, pace: Pace) -> None:
+    def __init__(
+        self, addresses: str, opening: pb.OpenRequest, worker: Identity, pace: Pace
+    ) -> None:
         self._servers, self._job, self._left = Servers(addresses), opening.job, False
         openings = [copy.copy(opening) for _ in self._servers.links]
-        self.all = [
-            Uplink(SlotClient(link, own, worker), pace)
-            for link, own in zip(self._servers.links, openings, strict=True)
-        ]
+        pairs = zip(self._servers.links, openings, strict=True)
+        clients = [LiveClient(link, own, worker) for link, own in pairs]
+        self._clients = {Uplink(client, pace): client for client in clients}
+        self.all = list(self._clients)
         self._placer = Placer(self._servers, openings, self._deliver) if self.all[1:] else None
+
+    @property
+    def names(self) -> set[str]:
+        """Of this worker's slots."""
+        return {uplink.client.name for uplink in self.all if uplink.streams}
 
     def add(self, stream: WorkerStream) -> None:
         if self._placer:
@@ -68,9 +75,10 @@ class Uplinks:
         if self._placer:
             self._placer.tell()
 
-    def export(self, patience: float) -> Result:
-        """The whole job's result."""
-        return joined(self._job, self._servers.ask(partial(self._part, patience=patience)))
+    def export(self, patience: float, askers: Collection[str]) -> Result:
+        """The whole job's result, for workers that have just pushed all their rows."""
+        outcomes = self._servers.ask(partial(self._part, patience=patience))
+        return joined(self._job, outcomes, askers=askers)
 
     def step(self, patience: float) -> None:
         """Have this worker's own servers step on all that they hold, or say why they cannot."""
@@ -102,13 +110,18 @@ class Uplinks:
 
     def _on_each(self, call: Callable[[Uplink], object], patience: float) -> None:
         """For each server that has one of this worker's streams. All end before any error rises."""
+
+        def checked(uplink: Uplink) -> None:
+            call(uplink)
+            self._clients[uplink].check()
+
         if self._placer is None:
             if self.all[0].streams:
-                call(self.all[0])
+                checked(self.all[0])
             return
         retrying(self._placer.place, patience)
         busy = [uplink for uplink in self.all if uplink.streams]
-        outcomes = side_by_side([partial(call, uplink) for uplink in busy])()
+        outcomes = side_by_side([partial(checked, uplink) for uplink in busy])()
         for uplink, outcome in zip(busy, outcomes, strict=True):
             if isinstance(outcome, EigenstreamError):
                 raise type(outcome)(f"for {listed(list(uplink.streams), 3)}: {outcome}")

@@ -1,0 +1,117 @@
+"""Live workers that have had the same rows, as when a script is run again.
+
+No worker is refused for it, since one that only begins like another soon shows that it differs.
+While two agree, the one with fewer rows is left out of the stream.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from eigenstream.core.merging import Part
+from eigenstream.server.slot import Slot
+from eigenstream.server.stream import Stream
+from eigenstream.store.provenance import Moments
+
+_WITNESSES = 4  # streams whose moments are compared
+
+
+class Twins:
+    """Compares a slot with the others at each push, but never again with one that has differed."""
+
+    def __init__(self) -> None:
+        self._twins: defaultdict[str, set[str]] = defaultdict(set)
+        self._alike: dict[str, set[str]] = {}  # those whose trails have not differed so far
+
+    def forget(self, name: str) -> None:
+        """For a slot that has gone, or whose worker has gone back to an older state."""
+        for other in self._twins.pop(name, ()):
+            self._twins[other].discard(name)
+        for other in self._alike.pop(name, ()):
+            self._alike[other].discard(name)
+
+    def update(self, slot: Slot, slots: Mapping[str, Slot], streams: Mapping[str, Stream]) -> None:
+        if slot.trails and slot.name not in self._alike:
+            self._alike[slot.name] = set(self._alike)
+            for other in self._alike[slot.name]:
+                self._alike[other].add(slot.name)
+        twins = set(_with_equal_totals(slot, slots, streams))
+        for other in list(self._alike.get(slot.name, ())):
+            if verdict := _repeats(slot, slots[other]):
+                twins.add(other)
+            elif verdict is False:
+                self._alike[slot.name].discard(other)
+                self._alike[other].discard(slot.name)
+        for other in twins ^ self._twins[slot.name]:
+            self._twins[other] ^= {slot.name}
+        self._twins[slot.name] = twins
+
+    def of(self, name: str) -> str:
+        """One of a worker's twins, if it has any."""
+        return min(self._twins.get(name, ()), default="")
+
+    def covering(self, slot: Slot, stream: Stream, slots: Mapping[str, Slot]) -> str:
+        """The twin that stands for this slot's rows of a stream, if one does.
+
+        In a stream that forgets, only a later run does, since its rows have faded less.
+        """
+        name, forgets = stream.spec.name, forgetful(stream)
+
+        def standing(each: Slot) -> tuple[int, bool, int, str]:
+            count = each.contributions[name].count if name in each.contributions else 0
+            return count, each.progress.collected and not forgets, each.epoch, each.name
+
+        for twin in (slots[other] for other in sorted(self._twins.get(slot.name, ()))):
+            if standing(twin) > standing(slot) and not (forgets and twin.epoch < slot.epoch):
+                return twin.name
+        return ""
+
+
+def forgetful(stream: Stream) -> bool:
+    settings = stream.spec.method.settings
+    return settings.half_life is not None or settings.max_age is not None
+
+
+def _repeats(own: Slot, other: Slot, *, targets: bool = True) -> bool | None:
+    """One stream that differs tells two workers apart. None if no stream can tell yet."""
+    verdict = None
+    for name, digest in own.trails.items():
+        if name in other.trails:
+            if (found := digest.repeats(other.trails[name], targets=targets)) is False:
+                return False
+            verdict = verdict or found
+    return verdict
+
+
+def _with_equal_totals(
+    slot: Slot, slots: Mapping[str, Slot], streams: Mapping[str, Stream]
+) -> Iterator[str]:
+    """The workers with the same rows in another order. One of the two must have a trail."""
+    if not (first := next(iter(slot.trails or slot.mean_squares), "")):
+        return
+    count, size = slot.contributions[first].count, slot.mean_squares.get(first, 0.0)
+    for other in slots.values():
+        close = math.isclose(other.mean_squares.get(first, -1), size, rel_tol=1e-3 / count**0.5)
+        if other is not slot and close and _same_totals(slot, other, streams):
+            yield other.name
+
+
+def _same_totals(own: Slot, other: Slot, streams: Mapping[str, Stream]) -> bool:
+    shared = [name for name in own.mean_squares if name in other.mean_squares]
+    if any(own.contributions[name].count != other.contributions[name].count for name in shared):
+        return False
+    if _repeats(own, other, targets=False):  # in one order, so their trails have the last word
+        return False
+    pairs = (
+        [_moments(slot, streams[name]) for slot in (own, other)]
+        for name in islice((n for n in shared if n in own.trails or n in other.trails), _WITNESSES)
+    )
+    verdicts = [ours.matches(theirs) for ours, theirs in pairs if ours and theirs]
+    return bool(verdicts) and all(verdicts)
+
+
+def _moments(slot: Slot, stream: Stream) -> Moments | None:
+    statistics = slot.contributions[stream.spec.name].statistics
+    summary = Part(stream.spec.method.settings, statistics).pooled
+    return Moments.of(summary, summary.width)
