@@ -12,13 +12,14 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
+from google.protobuf.message import Message
 
 from eigenstream.core.errors import ConflictError, DamagedError, UnavailableError
 from eigenstream.proto import service_pb2 as pb
@@ -29,6 +30,7 @@ from eigenstream.server.deletions import Deletions
 from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
 from eigenstream.server.live_job import LiveJob
+from eigenstream.server.pacing import DiskRests, FairLock
 from eigenstream.server.slot import Slot
 from eigenstream.store.atomic import sync_folder
 
@@ -45,6 +47,7 @@ class _OnDisk:
     versions: object = None  # of the live models
     slots: dict[str, tuple[int, int]] = field(default_factory=dict)  # each one's epoch and sequence
     deleted: bool = False
+    saved_at: float = field(default_factory=time.time)  # as of when they hold all of it
 
 
 class Checkpoints:
@@ -55,7 +58,9 @@ class Checkpoints:
         self.folder, self._only = folder, only
         self.full = False  # whether the last write found no room
         self.saved_at, self.error = time.time(), ""  # when everything was last on disk
-        self._writing = threading.Lock()
+        self._writing = FairLock()  # so that a durable push waits for one file, and not for all
+        self._rests: DiskRests[Job] = DiskRests()
+        self._written = 0  # bytes
         self._deleted_at = 0  # the latest deletion on disk
         self._on_disk: WeakKeyDictionary[Job, _OnDisk] = WeakKeyDictionary()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -123,18 +128,31 @@ class Checkpoints:
             self._save_job(job, lock, models=False)
             self._save_slot(job, lock, slot)
 
-    def save_all(self, jobs: Iterable[Job], lock: threading.Lock) -> None:
-        began = time.time()
+    def save_all(self, jobs: Collection[Job], lock: threading.Lock, *, paced: bool = False) -> None:
+        """If `paced`, it passes over jobs that rest, and models that only the metrics see."""
         with self._reporting():
             for job in jobs:
-                with self._writing:
-                    self._save_job(job, lock, models=True)
-                    with lock:  # those on disk too, since the job may have dropped some
-                        names = {*job.slots, *self._on_disk[job].slots}
-                for name in names:
-                    with self._writing:
-                        self._save_slot(job, lock, name)
-        self.saved_at, self.error = began, ""
+                if not (paced and self._rests.resting(job, time.monotonic())):
+                    pulled = any(stream.ever_pulled for stream in job.streams.values())
+                    self._save_whole(job, lock, models=pulled or not paced)
+        self.saved_at = min((self._on_disk[job].saved_at for job in jobs), default=time.time())
+        self.error = ""
+
+    def _save_whole(self, job: Job, lock: threading.Lock, *, models: bool) -> None:
+        started_at, began, before = time.time(), time.monotonic(), self._written
+        with self._writing:
+            self._save_job(job, lock, models=models)
+            with lock:  # those on disk too, since the job may have dropped some
+                names = {*job.slots, *self._on_disk[job].slots}
+        for name in names:
+            with self._writing:
+                self._save_slot(job, lock, name)
+        self._on_disk[job].saved_at, now = started_at, time.monotonic()
+        self._rests.charge(job, self._written - before, now - began, now)
+
+    def _write(self, path: Path, message: Message) -> None:
+        records.write(path, message)
+        self._written += path.stat().st_size
 
     def remove(self, job: Job) -> None:
         with self._writing, self._reporting():
@@ -180,7 +198,7 @@ class Checkpoints:
                     spec.write_model(record.models.add(), live, pb.Want())
             # A result twice, since the slots that an earlier record would need are about to go.
             for _ in range(2 if (done := bool(record.result)) else 1):
-                records.write(folder / "job.checkpoint", record)
+                self._write(folder / "job.checkpoint", record)
             del record
         if done:
             for path in folder.glob("slot-*"):
@@ -202,7 +220,7 @@ class Checkpoints:
             saved.slots.pop(name, None)
         elif (slot.epoch, slot.sequence) != saved.slots.get(name, (0, 0)):
             with job.writing():
-                records.write(path, _rebuilding(slot, job))
+                self._write(path, _rebuilding(slot, job))
             saved.slots[name] = slot.epoch, slot.sequence
 
 

@@ -65,7 +65,7 @@ def updated(hub):
     """Update every stream that has rows, and say how each one fared."""
     for job in hub._jobs.values():
         for stream in job.streams.values():
-            stream.rest_until = 0
+            hub._updates.step(job, stream, settling=True)
     hub.update()
     for job in status_of(hub).jobs:
         for stream in (stream for stream in job.streams if stream.updates):
