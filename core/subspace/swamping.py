@@ -9,7 +9,7 @@ from eigenstream.core.subspace.summary import Summary
 
 _RATIO = 1e8  # of mean squares. Beside that, float32 keeps nothing of the smaller rows.
 _LEFT = 1e-5  # the share of the variance that float32's rounding may leave off one direction
-_LEAST_ROWS = 16
+_FEW_ROWS = 8  # a model's massive first tokens are many more
 
 
 def mean_square(summary: Summary) -> float:
@@ -24,12 +24,13 @@ def far_larger(mean_squares: Mapping[str, float]) -> list[str]:
 
 @isolated()
 def has_huge_row(summary: Summary) -> bool:
-    """Whether all the variance lies along the mean, and exceeds its square.
+    """Whether all the variance lies along the mean, and comes from a few rows.
 
     One huge row x among n does that, with a mean of x/n and a covariance of xxᵀ/n.
     """
     length, variance = summary.mean.norm(), summary.variance
-    if summary.width == 1 or summary.count < _LEAST_ROWS or not 0 < length.square() < variance:
+    few = 0 < length.square() * summary.weight < _FEW_ROWS * variance
+    if summary.width == 1 or summary.count <= 2 * _FEW_ROWS or not few:
         return False
     direction = (summary.mean / length).to(summary.matrix.dtype)[:, None]
     image = matmul(summary.matrix, direction).double()

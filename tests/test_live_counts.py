@@ -1,0 +1,400 @@
+"""A live job counts each row once, from one model, and says what it lacks."""
+
+import copy
+import io
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import eigenstream as es
+from eigenstream.core.errors import ConflictError, InputError, SupersededError
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.link import PROTOCOL
+from eigenstream.server.checkpoints import Checkpoints
+from eigenstream.server.hub import Hub
+from tests import truth
+from tests.messages import claiming, exported, opening, pushing
+from tests.models import Masked, assert_is_pca
+from tests.processes import call, free_port, hosted, status_of, until
+
+ROWS = truth.decaying_rows(8000, 24)
+LABELS = ROWS[:, :3].argmax(1)
+
+
+def run(address, rows, batch=500, *, state=None, crash=False, model=None, **options):
+    """One worker's whole script. One that crashes has pushed its rows, but does not finish."""
+    model = model or Masked()
+    options = {"layers": "layer", "rank": 2, "server": address, "job": address and "job"} | options
+    tap = es.attach(model, **options)
+    if state:
+        tap.load_state_dict(state)
+    for part in rows.split(batch):
+        model(part)
+    if crash:
+        tap.result()
+    tap.close(flush=not crash)
+    return tap
+
+
+def saved(tap):
+    torch.save(tap.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def workers_of(hub):
+    return {worker.name: worker for worker in status_of(hub).jobs[0].workers}
+
+
+def assert_holds(hub, rows, lacking=""):
+    result = exported(hub)
+    assert_is_pca(result["layer"], rows)
+    assert result.lacking == lacking
+    assert status_of(hub).jobs[0].streams[0].rows == len(rows)
+
+
+@contextmanager
+def stored_server(folder, address="127.0.0.1:0"):
+    with closing(Checkpoints(folder)) as state, hosted(address=address, checkpoints=state) as both:
+        yield both
+
+
+# Reruns
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch"),
+    [
+        (ROWS, 500),
+        (ROWS, 77),
+        (ROWS * (1 + 1e-6 * torch.randn(ROWS.shape)), 8000),
+        (ROWS[torch.randperm(8000)], 500),
+    ],
+    ids=["the same", "other batches", "other last bits", "shuffled"],
+)
+def test_a_script_that_is_run_again_counts_once_and_is_told(served, caplog, rows, batch):
+    hub, address = served
+    run(address, ROWS, worker="first")
+    assert not caplog.records
+    again = run(address, rows, batch, worker="second")
+    assert "'second' and 'first' have given job 'job' the same rows" in caplog.text
+    assert_is_pca(again.result()["layer"], ROWS)
+    assert_holds(hub, ROWS)
+    assert [(w.twin, w.weight) for w in workers_of(hub).values()] == [("second", 0), ("", 1)]
+    run(address, ROWS[:3000] + 1)  # a new worker can still join
+    assert_holds(hub, torch.cat([ROWS, ROWS[:3000] + 1]))
+
+
+def test_a_rerun_after_a_crash_and_a_restart_makes_the_job_whole(tmp_path):
+    with stored_server(tmp_path) as (hub, address):
+        run(address, ROWS[:4100], 100, crash=True, worker="w")
+        assert_holds(hub, ROWS[:4100], "any further rows of the unfinished worker 'w'")
+        hub.save()
+    with stored_server(tmp_path) as (hub, address):
+        run(address, ROWS[:1000], 333, crash=True, worker="w")
+        assert_holds(hub, ROWS[:4100], "any further rows of the unfinished worker 'w'")
+        run(address, ROWS, 333, worker="w")
+        assert_holds(hub, ROWS)
+        hub.save()
+    with stored_server(tmp_path) as (hub, _):
+        assert_holds(hub, ROWS)
+
+
+def test_two_copies_at_once_count_once_whichever_leads(served):
+    models = Masked(), Masked()
+    taps = [es.attach(model, "layer", 2, server=served[1], job="job") for model in models]
+    for turn, start, stop in [(0, 0, 900), (1, 0, 3000), (0, 900, 8000), (1, 3000, 8000)]:
+        models[turn](ROWS[start:stop])
+        assert_is_pca(taps[turn].result()["layer"], ROWS[:stop] if start < 3000 else ROWS)
+
+
+def test_a_rerun_with_more_layers_and_with_heads(served):
+    model = nn.Sequential(nn.Identity(), nn.Tanh())
+    heads = es.Layer("1", head_width=12)
+    run(served[1], ROWS[:5000], model=model, layers=heads)
+    result = run(served[1], ROWS, model=model, layers=["0", heads]).result()
+    assert_is_pca(result["0"], ROWS)
+    assert_is_pca(result["1.1"], ROWS[:, 12:].tanh())
+
+
+def test_a_rerun_under_a_half_life_takes_the_place_of_the_first(served):
+    first = run(served[1], ROWS, half_life=2000).result()["layer"]
+    second = run(served[1], ROWS, half_life=2000).result()["layer"]
+    assert second.count == status_of(served[0]).jobs[0].streams[0].rows == 8000
+    np.testing.assert_allclose(second.explained_variance, first.explained_variance, rtol=1e-5)
+
+
+def probed(address, rows, labels, **options):
+    with es.probe(model := Masked(), "layer", server=address, job="job", **options) as probes:
+        for part, own in zip(rows.split(500), labels.split(500), strict=True):
+            with probes.targets(own):
+                model(part)
+    return probes
+
+
+def test_probes_count_a_rerun_once_but_not_other_labels_of_the_same_rows(served):
+    for _ in range(2):
+        head = probed(served[1], ROWS, LABELS, ridge=1.0).result()["layer"]
+    assert head.count == 8000
+    np.testing.assert_allclose(head.weight, truth.ridge(ROWS, np.eye(3)[LABELS], 1)[0], atol=1e-6)
+    assert probed(served[1], ROWS, LABELS.flip(0), ridge=1.0).result()["layer"].count == 16000
+
+
+def test_a_live_projection_and_a_correction_count_a_rerun_once(served):
+    hub, address = served
+    for _ in range(2):
+        layer = es.Projection.live(24, 2, server=address, job="basis")
+        with es.MemoryCorrection(head := nn.Linear(24, 3), server=address, job="head") as fix:
+            for rows, labels in zip(ROWS[:2000].split(500), LABELS.split(500), strict=False):
+                layer(rows), head(rows), fix.step(labels)
+        layer.close()
+    assert [exported(hub, job)["data"].count for job in ("basis", "head")] == [2000, 2000]
+
+
+def prompts(own):
+    """Sequences of 100 rows, of which all but the last two are the same."""
+    rows = ROWS[:100].repeat(len(own) // 2, 1, 1)
+    rows[:, 98:] = own.view(-1, 2, 24)
+    return rows.flatten(0, 1)
+
+
+def massive_first_tokens(rows):
+    return rows.index_fill(0, torch.arange(0, len(rows), 50), 1e3)
+
+
+HONEST = {
+    "a warm-up": [torch.cat([ROWS[:2000], own]) for own in (ROWS[2000:2200], ROWS[3000:])],
+    "a prompt": [prompts(ROWS[100:140]), prompts(ROWS[200:260])],
+    "a massive first token": [massive_first_tokens(own) for own in ROWS.split(4000)],
+    "positions": [ROWS[:100].repeat(20, 1), ROWS[:100].repeat(30, 1)],
+    "one sequence of positions": [ROWS[:500].repeat(4, 1)] * 2,
+    "constants": [torch.ones(1000, 24)] * 2,
+    "epochs": [own.repeat(3, 1) for own in ROWS[:2000].split(1000)],
+    "another scale": [ROWS, 2 * ROWS],
+    "a large mean": list((ROWS + 1000).split(4000)),
+    "standardised shards": [(own - own.mean(0)) / own.std(0) for own in ROWS.split(4000)],
+}
+
+
+@pytest.mark.parametrize("shared", HONEST)
+def test_honest_workers_all_count(served, caplog, shared):
+    for rows in HONEST[shared]:
+        found = run(served[1], rows).result()["layer"]
+    every = torch.cat(HONEST[shared])
+    assert found.count == len(every)
+    np.testing.assert_allclose(found.mean, truth.wide(every).mean(0), rtol=1e-5, atol=1e-5)
+    assert not caplog.records
+    assert not any(worker.outlier for worker in workers_of(served[0]).values())
+
+
+def test_a_worker_that_began_like_another_counts_whole_once_it_differs(served):
+    run(served[1], ROWS[:4000])
+    with es.attach(model := Masked(), "layer", 2, server=served[1], job="job") as tap:
+        model(ROWS[:500])
+        assert tap.result()["layer"].count == 4000
+        model(ROWS[4000:])
+    assert_holds(served[0], torch.cat([ROWS, ROWS[:500]]))
+
+
+# Names and states
+
+
+def test_a_name_that_is_used_again_keeps_its_earlier_rows(served):
+    hub, address = served
+    run(address, ROWS[:5000], worker="w")
+    second = run(address, ROWS[5000:6000], worker="w")
+    run(address, ROWS[6000:], state=saved(second))
+    assert_holds(hub, ROWS)
+    assert [(name[:2], w.rows) for name, w in workers_of(hub).items()] == [
+        ("w", 5000),
+        ("w~", 3000),
+    ]
+    with pytest.raises(ConflictError, match="'w', whose rows would be lost"):
+        hub.claim(claiming("w"))  # as an older worker would
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_a_state_that_was_saved_with_no_server_is_resumed_twice(served, caplog, older):
+    state = saved(run(None, ROWS[:6000]))
+    if older:
+        state = {key: state[key] for key in ("rank", "worker", "streams")} | {"format": 4}
+    run(served[1], ROWS[6000:], state=state)
+    assert not caplog.records
+    run(served[1], ROWS[6000:], state=state)
+    assert "2,000 more rows than the loaded state has" in caplog.text
+    assert_holds(served[0], ROWS)
+
+
+def test_an_older_state_takes_no_rows_away_in_silence(tmp_path, caplog):
+    lacking = "rows that worker 'w' had pushed before going back to an older state"
+    with stored_server(tmp_path) as (hub, address):
+        older = saved(run(address, ROWS[:2000], worker="w"))
+        run(address, ROWS[2000:], state=older)
+        assert run(address, ROWS[2000:3000], state=older).result().lacking == lacking
+        assert "6,000 more rows than the loaded state has" in caplog.text
+    with stored_server(tmp_path) as (hub, address):
+        assert_holds(hub, ROWS[:3000], lacking)
+        run(address, ROWS[2000:], state=older)
+        run(address, ROWS[:7000])  # the state has carried its trail on
+        assert_holds(hub, ROWS)
+
+
+def test_of_two_that_resume_one_state_at_once_the_first_is_told(served):
+    state = saved(run(None, ROWS[:6000]))
+    first = run(served[1], ROWS[6000:7000], state=state, crash=True)
+    run(served[1], ROWS[6000:], state=state)
+    with pytest.raises(SupersededError, match="taken over"):
+        first.result()
+    assert_holds(served[0], ROWS)
+
+
+# Models
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(24, 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, 3))
+
+
+def tuned(layer, dtype=torch.float32, by=1e-4):
+    model = network()
+    with torch.no_grad():
+        model[layer].weight.add_(by * torch.randn_like(model[layer].weight))
+    return model.to(dtype)
+
+
+def run_network(address, model, part, **options):
+    rows = ROWS.view(8, 1000, 24)[part].to(model[0].weight.dtype)
+    return run(address, rows, model=model, layers="2", **options)
+
+
+def test_another_model_is_refused_even_after_a_restart(tmp_path, caplog):
+    with stored_server(tmp_path) as (hub, address):
+        run_network(address, network(), 0)
+    with stored_server(tmp_path) as (hub, address):
+        others = tuned(0), tuned(2), tuned(0, torch.bfloat16, 1e-3), network()[:3].append(nn.Tanh())
+        others[3][1] = nn.Sequential(nn.Linear(32, 32))
+        for other in others:
+            with pytest.raises(ConflictError, match="other weights, at or before '2'"):
+                run_network(address, other, 1).result()
+        assert "the last rows did not reach the server" in caplog.text
+        same = [network().bfloat16(), network().half(), tuned(3, by=1), copy.deepcopy(network())]
+        for part, model in enumerate(same, 1):
+            result = run_network(address, model, part).result()
+        assert (result["2"].count, result.lacking, len(workers_of(hub))) == (5000, "", 5)
+
+
+def test_probes_of_another_model_are_refused(served):
+    def probe(model):
+        with es.probe(model, "2", server=served[1], job="job") as probes, probes.targets(LABELS):
+            model(ROWS)
+        return probes.result()
+
+    probe(network())
+    with pytest.raises(ConflictError, match="other weights"):
+        probe(tuned(0))
+
+
+def test_a_job_with_a_half_life_takes_any_model(served):
+    for part, model in enumerate([network(), tuned(0, by=1)]):
+        result = run_network(served[1], model, part, half_life=1e4).result()
+    assert result["2"].count == 2000
+
+
+@pytest.mark.parametrize("counted", [True, False], ids=["an optimiser", "through .data"])
+def test_a_job_takes_any_model_once_its_own_is_seen_to_train(served, counted):
+    first, second = network(), tuned(0, by=1)
+    taps = [es.attach(model, "2", 2, server=served[1], job="job") for model in (first, second)]
+    first(ROWS[:1000]).square().mean().backward()
+    taps[0].result()
+    second(ROWS[1000:2000])
+    with pytest.raises(ConflictError):
+        taps[1].result()
+    if counted:
+        torch.optim.SGD(first.parameters(), 0.1).step()
+    else:
+        first[0].weight.data -= first[0].weight.grad
+        taps[0].result()
+    until(lambda: status_of(served[0]).jobs[0].streams[0].rows == 2000)
+    assert taps[1].result()["2"].count == 2000
+
+
+# Workers that never finish
+
+
+def test_a_result_names_a_worker_that_left_while_the_server_was_down(tmp_path, caplog):
+    address, lacking = f"127.0.0.1:{free_port()}", "any further rows of the unfinished worker 'w'"
+    with es.attach(model := Masked(), "layer", 2, server=address, job="job", worker="w") as tap:
+        with stored_server(tmp_path / "state", address):
+            model(ROWS[4000:5000])
+            assert tap.result().lacking == ""  # it has just pushed all that it has
+        model(ROWS[5000:])
+    with stored_server(tmp_path / "state", address):
+        assert run(address, ROWS[:4000]).result().lacking == lacking
+        assert f"the result lacks {lacking}" in caplog.text
+        out = tmp_path / "out"
+        exporting = call("export", "--server", address, "--job", "job", "--out", out).succeeded()
+    assert exporting.err.count(lacking) == 1
+    assert es.load(out).lacking == lacking
+    assert lacking in " ".join(call("show", out).succeeded().out.split())
+
+
+def test_a_crash_before_any_checkpoint_does_not_hide_a_worker(tmp_path):
+    now = [1e9]
+    for crashed in (False, True):
+        with closing(Checkpoints(tmp_path)) as state:
+            hub = Hub(state, clock=lambda: now[0])
+            if not crashed:
+                hub.open(opening())
+                hub.claim(claiming("lost"))
+    hub.push(pushing(ROWS[:5, :12], "other", progress=pb.Progress(collected=True)))
+    now[0] += 1e4
+    hub.update()
+    assert exported(hub).lacking == "any further rows of the unfinished worker 'lost'"
+
+
+def test_a_correction_that_raises_has_not_finished(served):
+    head, options = nn.Linear(24, 3), {"server": served[1], "job": "job"}
+    with pytest.raises(KeyError), es.MemoryCorrection(head, **options) as fix:  # noqa: PT012
+        head(ROWS), fix.step(LABELS), fix.flush()
+        raise KeyError
+    assert "unfinished worker" in exported(served[0]).lacking
+
+
+# Values that swamp the rest, and rows that statistics would give away
+
+
+@pytest.mark.parametrize(("method", "alone"), [("exact", True), ("sketch", True), ("auto", False)])
+def test_a_worker_with_a_huge_row_is_named_and_can_be_deleted(served, method, alone):
+    hub, address = served
+    spoilt = ROWS[4000:].clone()
+    spoilt[1234 if alone else slice(None, None, 100)] *= 1e30
+    if not alone:
+        run(address, ROWS[:4000], worker="good", method=method)
+    run(address, spoilt, worker="bad", method=method)
+    assert {name: w.outlier for name, w in workers_of(hub).items() if w.outlier} == {"bad": "layer"}
+    if alone:
+        run(address, ROWS[:4000], worker="good", method=method)
+    hub.delete_site(pb.DeleteRequest(protocol=PROTOCOL, job="job", site="bad"))
+    assert_holds(hub, ROWS[:4000])
+
+
+def test_a_class_of_one_row_is_held_back(served):
+    hub, address = served
+    labels = LABELS[:1000].clone()
+    labels[[10, 700]] = 9
+    with es.probe(model := Masked(), "layer", server=address, job="job") as probes:
+        with probes.targets(labels[:500]):
+            model(ROWS[:500])
+        with pytest.raises(InputError, match=r"only one row of class 9.*reveal_rare_rows=True"):
+            probes.result()
+        assert status_of(hub).jobs[0].streams[0].rows == 0
+        with probes.targets(labels[500:]):
+            model(ROWS[500:1000])
+        assert probes.result()["layer"].count == 1000
+    probed(address, ROWS[1000:1500], labels[:500], worker="rare")
+    assert exported(hub).lacking == "any further rows of the unfinished worker 'rare'"
+    allowed = probed(address, ROWS[2000:2500], labels[:500], reveal_rare_rows=True)
+    assert allowed.result()["layer"].count == 1500
