@@ -99,7 +99,8 @@ class Attachment(ABC):
         unrun = self._watcher.check_all_ran(ActivationSite.of(layer) for layer in layers if layer)
         unfed = (name for name in self._watcher.names if name not in result)
         result.idle = tuple(dict.fromkeys([*result.idle, *unfed, *unrun]))
-        if (notice := self._notice_of(result)) not in ("", self._notice):
+        notices = result.lacking and f"the result lacks {result.lacking}", self._notice_of(result)
+        if (notice := "; ".join(filter(None, notices))) not in ("", self._notice):
             self._notice = notice
             log.warning("%s", notice)
         return result

@@ -3,6 +3,7 @@
 from typing import Any
 
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
 from eigenstream.server.live_job import LiveJob
 from eigenstream.server.slot import LIVE_SECONDS, Slot
@@ -22,7 +23,9 @@ def describe(job: Job, now: float) -> pb.JobStatus:
     for worker in workers:
         worker.weight /= total or 1
     status.workers.extend(workers)
-    if isinstance(job, LiveJob):
+    if isinstance(job, FitJob):
+        status.moved_shards = job.moved_shards
+    elif isinstance(job, LiveJob):
         outliers = job.outliers()
         for worker in status.workers:
             worker.outlier = outliers.get(worker.name, "")

@@ -122,10 +122,9 @@ class Result(Mapping[str, Subspace | Head]):
 
     @property
     def notice(self) -> str:
-        """Words for the rows that it lacks, and for the layers that have none or too few."""
+        """Words for the layers that have no rows or too few, if there are any."""
         parts = ("no rows reached", self.idle), ("too few rows for the rank reached", self.thin)
-        found = [f"the result lacks {self.lacking}"] if self.lacking else []
-        return "; ".join([*found, *(f"{words} {listed(names)}" for words, names in parts if names)])
+        return "; ".join(f"{words} {listed(names)}" for words, names in parts if names)
 
     def __getitem__(self, name: str) -> Subspace | Head:
         return self._streams[name]
