@@ -124,6 +124,7 @@ class FitJob(Job):
             raise ConflictError(f"job {self.name!r} is done, so it can only be deleted whole")
         for slot in self._slots_of(site):
             del self.slots[slot.name]
+            self.refused.pop(slot.name, None)
         del self.sites[site]
         self._end_leases(site)
         # Under the plain rule every gradient was taken at a basis that the site had moved.

@@ -1,10 +1,12 @@
 """A fit's shards move off stopped, slow and dead workers, and every row still counts once."""
 
+import copy
 import os
 import signal
 import sys
 import threading
 import time
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -20,6 +22,7 @@ import torch
 
 import eigenstream as es
 from eigenstream.core.devices import CPU
+from eigenstream.core.errors import InputError
 from eigenstream.core.heads.softmax.trials import Examiner
 from eigenstream.launch import cluster
 from eigenstream.launch.plans import job_config
@@ -225,6 +228,33 @@ def test_shards_that_were_freed_are_read_again_for_a_server_that_lost_its_disk()
     crew = Crew(f"{EXACT} --shards 6 {NAMED}", 1)
     assert_exact(crew.run("place", 14, lambda _: crew.lose_the_disk()))
     assert crew.steps["place"] == 24 + 12  # the shard in hand was pushed again, and not read
+
+
+def test_a_worker_holds_one_shard_at_a_time_where_there_is_no_second_pass():
+    streams, place, most = weakref.WeakSet(), Shard.place, []
+
+    def placing(shard, position):
+        streams.add(shard.stream)
+        most.append(len(streams))
+        place(shard, position)
+
+    with mock.patch.object(Shard, "place", placing):
+        call(*f"{EXACT} --shards 4 --out out".split()).succeeded()
+    assert most == [1] * 4
+
+
+def test_each_rank_keeps_to_its_own_shards_on_a_server_with_no_leases():
+    opened = Hub.open
+
+    def open_as_before(hub, request):
+        (request := copy.copy(request)).ClearField("most_shards")
+        (reply := opened(hub, request)).ClearField("leases")
+        return reply
+
+    crew = Crew(f"{SKETCH} {NAMED}")
+    with mock.patch.multiple(Hub, open=open_as_before, lease=mock.Mock(side_effect=InputError)):
+        assert_measured(crew.run())
+    assert crew.steps["place"] == 24
 
 
 def rare_class():

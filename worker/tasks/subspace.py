@@ -9,9 +9,14 @@ import torch
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import InputError
-from eigenstream.core.subspace.in_memory import instead_of_sketch, piece_rows
+from eigenstream.core.subspace.in_memory import is_rough, piece_rows
 from eigenstream.core.subspace.methods import subspace_method
-from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceOptions, SubspaceSettings
+from eigenstream.core.subspace.settings import (
+    MAX_EXACT_WIDTH,
+    ROWS_FOR_3K,
+    SubspaceOptions,
+    SubspaceSettings,
+)
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.store.dataset import Dataset
@@ -20,7 +25,8 @@ from eigenstream.worker.tasks.shards import Shard, Split
 from eigenstream.worker.tasks.splitting import can_keep, worth_pushing
 
 PLAIN_BATCH = 1024  # rows for each gradient, which the user's step size is chosen for
-_FLAT = "the spectrum is flat, so a sketch may miss the best components; --method exact finds them"
+_FLAT = "the spectrum is flat, so a sketch may miss the best components; %s"
+_EXACT, _HIGHER = "--method exact finds them", "a higher --rank finds more of them"
 log = logging.getLogger("eigenstream")
 
 
@@ -90,9 +96,9 @@ class SubspaceTask:
         pieces = self.dataset.pieces(piece_rows(method.settings), shard.index, shard.count)
         rows = (piece.present().to(shard.device) for piece in shard.paced(pieces, "reread"))
         codes = method.measure(found := Result.from_bytes(draft).subspace(ROWS_STREAM), rows)
-        own = shard.stream.accumulator
-        if not shard.index and instead_of_sketch(method.settings, own.glance(), found):
-            log.warning(_FLAT)
+        own, settings = shard.stream.accumulator, method.settings
+        if not shard.index and settings.method == "auto" and is_rough(own.glance(), found):
+            log.warning(_FLAT, _EXACT if settings.width <= MAX_EXACT_WIDTH else _HIGHER)
         shard.stream.publish_parts(measurement=codes)
         shard.finish(draft_id)
         return iter(())
