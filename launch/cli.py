@@ -188,12 +188,19 @@ def export(
 def delete(
     server: Servers,
     job: o.JobName,
+    site: Annotated[
+        str | None, option("Remove only the rows of this site of a fit, or of this live worker.")
+    ] = None,
+    *,
     access: Access,
 ) -> None:
     """Remove a job and its checkpoints from its servers."""
-    from eigenstream.launch.jobs import delete_job
+    from eigenstream.launch.jobs import delete_job, delete_site
 
-    delete_job(server, access, job)
+    if site is None:  # an empty name, as from a variable that is not set, must not take the job
+        delete_job(server, access, job)
+    else:
+        delete_site(server, access, job, site)
 
 
 def main() -> None:

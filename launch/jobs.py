@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from eigenstream.core.errors import EigenstreamError, UnavailableError
+from eigenstream.core.errors import EigenstreamError, NotFoundError, UnavailableError
 from eigenstream.launch.console import say
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
 from eigenstream.proto.link import PROTOCOL
+from eigenstream.worker.client.retry import retrying
 from eigenstream.worker.client.servers import Outcome, Servers, failures, replies_among, together
 
 
@@ -17,7 +18,7 @@ def export_job(
 ) -> None:
     request = pb.ExportRequest(protocol=PROTOCOL, job=job, partial=partial, part=True)
     with closing(Servers(addresses, access)) as servers:
-        wait = servers.begin(lambda link: link.export(request))
+        wait = servers.begin(lambda link: retrying(lambda: link.export(request), 0))
         from eigenstream.launch import exports  # torch loads while the servers solve
 
         exports.check_place(out, basis)
@@ -33,12 +34,23 @@ def delete_job(addresses: str, access: Access, job: str) -> None:
             request = pb.DeleteRequest(protocol=PROTOCOL, job=job, check_only=check_only)
             return servers.ask(lambda link: link.delete(request))
 
-        if len(servers.links) > 1:
-            # No part goes while a server would refuse. But one that is down may never be back.
-            errors = failures(ask(check_only=True)).items()
-            if refusals := {k: e for k, e in errors if not isinstance(e, UnavailableError)}:
-                raise together(refusals)
-        _report(f"job {job!r}", ask(check_only=False))
+        checked = ask(check_only=True) if len(servers.links) > 1 else {}
+        # No part goes while a server would refuse. But one that is down may never be back.
+        errors = failures(checked).items()
+        if refusals := {key: e for key, e in errors if not isinstance(e, UnavailableError)}:
+            raise together(refusals)
+        # An older server deletes when it is asked to check, and so has nothing left the next time.
+        done = ask(check_only=False).items()
+        outcomes = {
+            k: checked.get(k, out) if isinstance(out, NotFoundError) else out for k, out in done
+        }
+    _report(f"job {job!r}", outcomes)
+
+
+def delete_site(addresses: str, access: Access, job: str, site: str) -> None:
+    request = pb.DeleteRequest(protocol=PROTOCOL, job=job, site=site)
+    with closing(Servers(addresses, access)) as servers:
+        _report(f"{site!r} from job {job!r}", servers.ask(lambda link: link.delete_site(request)))
 
 
 def _report(what: str, outcomes: Mapping[str, Outcome[pb.DeleteReply]]) -> None:

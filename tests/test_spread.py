@@ -1,5 +1,6 @@
 """One live job on several servers gives one server's result, and never passes a part for it."""
 
+import gc
 import itertools
 import json
 import random
@@ -10,16 +11,20 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 import torch
+from rich.console import Console
 from torch import nn
 
 import eigenstream as es
 from eigenstream.core.balance import balance
 from eigenstream.core.errors import ConflictError, IncompleteError, InputError, UnavailableError
+from eigenstream.launch.overview import Overview
+from eigenstream.launch.status import picture
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.worker.client import placing
+from eigenstream.worker.client.slot import SlotClient
 from tests import truth
 from tests.processes import call, free_port, hosted, status_of, until
 
@@ -240,6 +245,18 @@ def test_projections_share_the_servers_and_follow_the_one_that_is_left(cluster):
         layer.close()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_worker_that_is_collected_on_its_own_thread_hangs_up(cluster, monkeypatch):
+    before, last = set(threading.enumerate()), [cluster.attach(model := network())]
+    model(rows(0))
+    last[0].result()
+    last[0]._watcher.close()
+    own = [t for t in set(threading.enumerate()) - before if t.name.endswith(("uplink", "placer"))]
+    assert len(own) == 3
+    monkeypatch.setattr(SlotClient, "_hear", lambda *_: last and (last.clear(), gc.collect()))
+    until(lambda: not any(thread.is_alive() for thread in own))
+
+
 def test_probes_on_two_servers_are_those_of_one(cluster, served):
     found = []
     for server in cluster.list, served[1]:
@@ -390,6 +407,37 @@ def test_delete_can_be_run_again_after_a_failure(cluster):
     assert cluster.call("delete").succeeded().err == "deleted job 'job'\n"
     assert not cluster.held(0) | cluster.held(1)
     cluster.call("delete").refused("has no job 'job'")
+
+
+def test_a_workers_rows_are_deleted_from_every_server(cluster):
+    cluster.feed(0)
+    cluster.feed(1, worker="bad")
+    cluster.feed(2, "0", worker="on one")
+    for unknown in "", "other":
+        cluster.call("delete", "--site", unknown).refused(f"has no worker '{unknown}'")
+    cluster.stop(1)
+    cluster.call("delete", "--site", "bad").refused("so run this again")
+    cluster.start(1)
+    for name in "bad", "on one":
+        said = cluster.call("delete", "--site", name).succeeded()
+        assert said.err == f"deleted {name!r} from job 'job'\n"
+    assert_right(cluster.export(), [0])
+
+
+def test_status_names_workers_to_act_on_in_plain_text():
+    workers = [
+        {"name": "[/a] b", "live": True, "outlier": "[red]\x1b"},
+        {"name": "gone"},
+        {"name": "again", "finished": True, "twin": "[/a] b"},
+    ]
+    reply = pb.StatusReply(jobs=[{"name": "job", "phase": pb.PHASE_LIVE, "workers": workers}])
+    with (console := Console(width=200)).capture() as shown:
+        console.print(picture(Overview.of({"a:1": reply})))
+    assert (
+        r"swamp the other rows of [red]\x1b; remove it with delete --site '[/a] b'" in shown.get()
+    )
+    assert "'gone' never finished" in shown.get()
+    assert "finished, repeats [/a] b" in shown.get()
 
 
 def test_no_part_is_deleted_while_another_is_fed(cluster):

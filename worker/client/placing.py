@@ -88,6 +88,7 @@ class Placer:
         def tell_one(place: int) -> None:
             opening = copy.copy(self._openings[place])
             if self._told[place] < len(opening.spread.placements):
+                opening.ClearField("model")  # that is for the uplink to offer, and to offer again
                 self._servers.links[place].open(opening)
                 self._told[place] = len(opening.spread.placements)
 

@@ -55,7 +55,8 @@ def side_by_side[T](calls: Sequence[Callable[[], T]]) -> Callable[[], list[Outco
             raise bugs[0]
         return [outcomes[place] for place in range(len(calls))]
 
-    threads = [threading.Thread(target=run, args=[i], daemon=True) for i in range(len(calls))]
+    places, name = range(len(calls)), "eigenstream-request"
+    threads = [threading.Thread(target=run, args=[i], name=name, daemon=True) for i in places]
     for thread in threads:
         thread.start()
     return wait

@@ -1,6 +1,7 @@
 """A live worker's way to its job: an `Uplink` to each server, so that each fails alone."""
 
 import copy
+import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
@@ -92,6 +93,9 @@ class Uplinks:
 
     def hang_up(self) -> None:
         self.stop()
+        # The garbage collector may call this on a thread that the rest would have to wait for.
+        if threading.current_thread().name.startswith("eigenstream-"):
+            return
         self._servers.close()
         for each in self._background:
             each.join()
