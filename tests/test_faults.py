@@ -14,7 +14,8 @@ import psutil
 import pytest
 
 import eigenstream as es
-from tests import faults, truth
+from tests import truth
+from tests.faults.scenario import FAULTS
 from tests.processes import TORCHRUN, call, finish, free_port, run, start, until
 from tests.slow import PIECE
 
@@ -42,10 +43,17 @@ def assert_whole(folder):
     assert not list(folder.glob(".*"))
 
 
-def test_seeded_faults():
-    said = run(38, command=[sys.executable, "-m", "tests.faults"]).succeeded().out
-    assert all(repr(name) in said for name in (*faults.FAULTS, *faults.PHASES))
-    assert "38 faults fired" in said
+@pytest.mark.parametrize(
+    ("job", "total", "phases"),
+    [
+        ("softmax", 14, "lease claim collect final round measure export"),
+        ("probe on two", 17, "place open claim push score leave export"),
+    ],
+)
+def test_seeded_faults(job, total, phases):
+    said = run(total, 0, job, command=[sys.executable, "-m", "tests.faults"]).succeeded().out
+    assert all(repr(name) in said for name in (*FAULTS, *phases.split()))
+    assert f"{total} faults fired" in said
 
 
 def test_dead_workers_are_named_and_other_workers_resume(fit, tmp_path):
