@@ -50,14 +50,22 @@ class LiveJob(Job):
         return reply
 
     def claim(self, request: pb.ClaimRequest, now: float) -> tuple[Slot, pb.ClaimReply]:
-        """A run keeps its slot under any name, and never gets another run's."""
+        """A run keeps its slot under any name, and never gets another run's.
+
+        The slot passes to the new epoch only with a push, which replaces all that it holds. So a
+        claim that arrives after its own retry does not shut its worker out.
+        """
         at_most("the length of a run's id", len(request.run), MAX_NAME)
         request = copy.copy(request)
         request.slot = self._slot_for(request.slot, request.run)
-        slot, reply = super().claim(request, now)
-        self.slots[slot.name].run = request.run
-        reply.slot, reply.rows = slot.name, slot.rows
-        return slot, reply
+        before = copy.copy(self.slot(request.slot))
+        _, reply = super().claim(request, now)
+        slot = self.slots[request.slot]
+        slot.run, slot.granted = request.run, max(slot.epoch, before.granted + 1)
+        if before.epoch:
+            slot.epoch, slot.sequence = before.epoch, before.sequence
+        reply.epoch, reply.slot, reply.rows = slot.granted, slot.name, slot.rows
+        return copy.copy(slot), reply
 
     def slot(self, name: str) -> Slot:
         if name in self.slots:

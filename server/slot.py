@@ -30,6 +30,7 @@ class Slot:
     seen_at: float = 0.0
     # The rest is for a live worker.
     run: str = ""
+    granted: int = 0  # the last epoch that a claim was given
     most_rows: int = 0  # that it has ever held
     trails: Mapping[str, Digest] = field(default_factory=dict)
     mean_squares: Mapping[str, float] = field(default_factory=dict)  # of each stream's rows

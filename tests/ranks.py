@@ -28,6 +28,7 @@ def mlp():
 def pools_every_rank(model, **options):
     with es.attach(model, ["0", "1"], 3, **options) as tap:
         model(HALVES[RANK]).sum().backward()
+        assert tap.result().lacking == ""
     found, rows = tap.result()["1"], mlp()[:2](torch.cat(HALVES)).detach()
     assert found.count == 800
     np.testing.assert_allclose(found.explained_variance, truth.pca(rows, 3)[0], rtol=1e-4)
@@ -74,7 +75,8 @@ def main(server):
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2,))
     pools_every_rank(nn.parallel.DistributedDataParallel(mlp()))
-    pools_every_rank(mlp(), server=server, job="attach")
+    for _ in range(2):  # the second is a rerun, under the same name
+        pools_every_rank(mlp(), server=server, job="attach", worker="w")
     probes_pool_every_rank()
     probes_pool_every_rank(server=server, job="probes")
     probes_weigh_each_rank(None)
@@ -83,6 +85,7 @@ def main(server):
     for module in (sharded[0], sharded[2], sharded):
         fully_shard(module, mesh=mesh)
     pools_every_rank(sharded)
+    pools_every_rank(sharded, server=server, job="attach")
 
     split = parallelize_module(mlp(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     for layer in ("0", "1", es.Layer("2", on="input")):

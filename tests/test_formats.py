@@ -6,7 +6,9 @@ of height 17 and a covariance, each at a width where no release's tuning would c
 `format-4` hold 8 of its channels, less the first row of each hundred. Those in `format-5` hold
 probes of its first 600 rows' first 4 channels, with balanced `CLASSES` and a ridge of 2. Those in
 `format-6` hold summaries of the rows of `format-3` and `format-5`, and two jobs over the latter:
-one that is done, and one that waits for its second site. The folders are numbered in turn.
+one that is done, and one that waits for its second site. Those in `format-8` hold the first
+thousand rows of `narrowing()`, as pushed by a worker that did not finish and as in its state, and
+the deletion of a job named "gone". The folders are numbered in turn.
 """
 
 import json
@@ -211,6 +213,35 @@ def test_a_checkpoint_of_format_5(tmp_path, monkeypatch):
         call("fit", "south.npy", *flags).succeeded()
     call("merge", "summary", "--out", "out").succeeded()
     assert_is_pca(es.load("out")["data"], NOISY[:, :4], 1e-3)
+
+
+def narrowing():
+    model = nn.Sequential(nn.Linear(160, 8, bias=False))
+    model[0].weight.data = NOISY[-8:] * torch.arange(1, 9)[:, None] / 8
+    return model
+
+
+def test_a_checkpoint_and_a_state_of_format_6(tmp_path):
+    state = shutil.copytree(FIXTURES / "format-8" / "state", tmp_path / "state")
+
+    def result_of(model, rows, saved=None):
+        with es.attach(model, "0", 3, server=at, job="job") as tap:
+            if saved:
+                tap.load_state_dict(saved)
+            model(rows)
+        return tap.result()
+
+    with closing(Checkpoints(state)) as checkpoints, hosted(checkpoints=checkpoints) as (hub, at):
+        assert "unfinished worker 'north'" in exported(hub).lacking
+        assert result_of(narrowing(), NOISY[:700])["0"].count == 1000
+        with pytest.raises(ConflictError, match="other weights"):
+            result_of(nn.Sequential(nn.Linear(160, 8, bias=False)), NOISY)
+        with pytest.raises(ConflictError, match="was deleted"):
+            hub.open(opening("gone", joined=1))
+        saved = torch.load(FIXTURES / "format-8" / "tap.pt", weights_only=True)
+        result = result_of(narrowing(), NOISY[1000:], saved)
+    assert_is_pca(result["0"], narrowing()(NOISY).detach(), 1e-3)
+    assert result.lacking == ""
 
 
 def test_an_older_state_takes_the_new_taps_choice_of_rows():

@@ -250,6 +250,16 @@ def test_of_two_that_resume_one_state_at_once_the_first_is_told(served):
     assert_holds(served[0], ROWS)
 
 
+def test_a_claim_that_arrives_after_its_retry_shuts_nobody_out():
+    (hub := Hub(clock=lambda: 1e9)).open(opening())
+    retry, late, successor = (hub.claim(claiming("w")).epoch for _ in range(3))
+    hub.push(pushing(ROWS[:5, :12], "w", retry))
+    hub.push(pushing(ROWS[:7, :12], "w", successor))
+    with pytest.raises(SupersededError):
+        hub.push(pushing(ROWS[:9, :12], "w", retry, 2))
+    assert (retry < late < successor, exported(hub)["data"].count) == (True, 7)
+
+
 # Models
 
 
