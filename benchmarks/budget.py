@@ -2,13 +2,14 @@
 
 Usage: python -m benchmarks.budget [--only KIND] [GIGABYTES ...]
 
-Each server is filled until it refuses: a live job gains workers, and a fit takes the most shards
+A server is filled until it refuses: a live job gains workers, and a fit takes the most shards
 that it admits. Eight clients then push, pull and export at once, while it writes checkpoints.
 """
 
 import argparse
 import itertools
 import math
+import operator
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -71,11 +72,11 @@ def workloads(budget):
         "cross-entropy": Workload(head(side / 4, loss="cross-entropy"), side, classes=side // 4),
         "balanced": Workload(head(side / 8, class_weight="balanced"), 8 * side, classes=40),
         "selected": Workload(head(side / 3, memory="selected"), side, classes=10),
-        "sampled rows": Workload(head(64, private=False), 4096, classes=side // 16),
+        "sampled rows": Workload(head(side / 4, private=False), 4096, classes=side // 32),
     }
 
 
-def whole_slot(load):
+def whole_slot(job, load):
     """A serialised push, less its slot's name and its number."""
     settings, accumulator = load.method.settings, load.method.accumulator()
     rows = torch.randn(load.rows, settings.width) / torch.arange(1, settings.width + 1).sqrt()
@@ -85,22 +86,22 @@ def whole_slot(load):
     plain = getattr(settings, "rule", "") == "plain"
     gradient = Gradient(load.rows, rows[: settings.rank] / 100) if plain else None
     part = Contribution(accumulator.snapshot(), gradient=gradient)
-    push = pb.PushRequest(protocol=PROTOCOL, job="job")
+    push = pb.PushRequest(protocol=PROTOCOL, job=job)
     for name in map(str, range(load.layers)):
         StreamSpec(name, load.method).write_contribution(push.caches.add(), part)
         push.wants.add(stream=name)
     return push.SerializeToString()
 
 
-def fill(link, load, push):
+def fill(link, job, load, push):
     """Returns the slots that the server has admitted."""
-    request = partial(opening, method=load.method, streams=list(map(str, range(load.layers))))
+    request = partial(opening, job, load.method, list(map(str, range(load.layers))))
     slots = []
     if not load.fit:
         with suppress(NoRoomError):
             link.open(request())
             for name in map(str, itertools.count()):
-                push(name, 1)
+                push(name, 1, pulling=False)
                 slots.append(name)
         return slots
     classes = pb.Labels(numbers=range(load.classes))
@@ -111,49 +112,58 @@ def fill(link, load, push):
     return slots
 
 
-def exercise(link, load):
-    whole = whole_slot(load)
+def exercise(link, job, load):
+    """Run a job to its end. Returns its workers, and the bytes counted when it was full."""
+    whole = whole_slot(job, load)
 
-    def push(slot, sequence, **fields):
-        request = pb.PushRequest(slot=slot, sequence=sequence, **fields)
+    def push(slot, sequence, pulling=True, epoch=2**61, **fields):
+        request = pb.PushRequest(slot=slot, epoch=epoch, sequence=sequence, **fields)
         request.MergeFromString(whole)
-        request.epoch = 2**61 + 2 * (sequence > 3)  # above any claim's
+        if not pulling:
+            request.ClearField("wants")
         retrying(partial(link.push, request), 0)
 
-    slots = fill(link, load, push)
-    export = partial(retrying, partial(exported, link, partial=True), 0)
-    with ThreadPoolExecutor(CLIENTS) as clients:
-        for sequence in (2, 3) if slots else ():
-            calls = [partial(push, slot, sequence, wait=sequence == 2) for slot in slots]
-            calls[1:1] = [export] * 2 * (sequence == 3)
-            list(clients.map(lambda call: call(), calls))
-        counted = status_of(link).memory_bytes
-        if load.fit and slots:
-            list(clients.map(lambda slot: link.claim(claiming(slot)).epoch, slots))
-            done = {"progress": pb.Progress(collected=True), "durable": True}
-            list(clients.map(lambda slot: push(slot, 4, **done), slots))
-            until(lambda: status_of(link).jobs[0].phase == pb.PHASE_DONE, 600)
-            export()
+    def export():
+        return retrying(partial(exported, link, job, partial=True), 0)
+
+    def together(calls):
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            list(clients.map(operator.call, calls))
+
+    slots = fill(link, job, load, push)
+    together(partial(push, slot, 2, pulling=slot in slots[-2:], wait=True) for slot in slots)
+    counted = status_of(link).memory_bytes
+    if load.fit:
+        together(partial(link.claim, claiming(slot, job)) for slot in slots)
+    last = {"epoch": 2**62, "progress": pb.Progress(collected=True), "durable": True}
+    together([export, export, *(partial(push, slot, 3, **last) for slot in slots)])
+    until(lambda: status_of(link, job).jobs[0].phase != pb.PHASE_COLLECT, 600)
+    assert export()["0"].count == len(slots) * load.rows
+    link.delete(pb.DeleteRequest(protocol=PROTOCOL, job=job))
     return len(slots), counted
 
 
-def resident(process, key):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return 1024 * int(re.search(rf"{key}:\s+(\d+)", status)[1])
+class Metered(ServerProcess):
+    """A server under a budget, whose memory is measured from when it first listens."""
 
+    def __init__(self, state, budget):
+        flags = "--memory", budget / 1e9, "--device", "cpu", "--checkpoint-seconds", 0.2
+        super().__init__(state, *flags)
 
-def measure(load, budget):
-    """The workers that were admitted, and the bytes that were counted and that were taken."""
-    flags = "--memory", budget / 1e9, "--device", "cpu", "--checkpoint-seconds", 0.2
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ServerProcess(Path(folder, "state"), *flags) as server,
-        closing(Remote(server.address)) as link,
-    ):
-        status_of(link)
-        idle = resident(server.process, "VmRSS")
-        Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
-        return *exercise(link, load), resident(server.process, "VmHWM") - idle
+    def start(self):
+        super().start().status()
+        self._idle = self._resident("VmRSS")
+        return self
+
+    def peak(self):
+        """In bytes above idle, since the last call."""
+        peak = self._resident("VmHWM") - self._idle
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return peak
+
+    def _resident(self, key):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.search(rf"{key}:\s+(\d+)", status)[1])
 
 
 def main():
@@ -163,11 +173,16 @@ def main():
     given = parser.parse_args()
     print("| Budget | Job | Workers | Counted | Peak |\n| --- | --- | --- | --- | --- |")
     for budget in (int(1e9 * each) for each in given.gigabytes):
-        for kind, load in workloads(budget).items():
-            if re.search(given.only, kind):
-                workers, counted, peak = measure(load, budget)
-                shares = f"{counted / budget:.2f} | {peak / budget:.2f}"
-                print(f"| {budget / 1e6:,.0f} MB | {kind} | {workers} | {shares} |", flush=True)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Metered(Path(folder, "state"), budget) as server,
+            closing(Remote(server.address)) as link,
+        ):
+            for kind, load in workloads(budget).items():
+                if re.search(given.only, kind):
+                    workers, counted = exercise(link, kind, load)
+                    shares = f"{counted / budget:.2f} | {server.peak() / budget:.2f}"
+                    print(f"| {budget / 1e6:,.0f} MB | {kind} | {workers} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,10 +23,11 @@ from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
 from eigenstream.store.locations import is_local
-from eigenstream.store.malloc import tune_malloc
+from eigenstream.store.malloc import resident_bytes, share_blas_buffers, trim_above, tune_malloc
 from eigenstream.worker.tasks.shards import device_for
 
 log = logging.getLogger("eigenstream.server")
+_TRIM_SECONDS = 0.1  # also how soon a signal is seen that lands on another thread
 
 
 def named_device(name: str | None) -> torch.device:
@@ -57,14 +58,14 @@ def serve_until_stopped(
     from eigenstream.server.service import check_exposure, listening
 
     check_exposure(listen, access)
+    share_blas_buffers()
     tune_malloc()
-    stopped = threading.Event()
+    stopped, idle = threading.Event(), resident_bytes()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopped.set())
     with closing(Checkpoints(state)) as checkpoints:
         hub = Hub(checkpoints, int(gigabytes * 1e9) if gigabytes else None, device)
-        if device.type == "cpu":
-            tune_malloc(hub.budget.limit)
+        tune_malloc(hub.budget.ram)
         with running(hub, seconds), ExitStack() as stack:
             address = stack.enter_context(listening(hub, listen, access, health=True))
             scraped = None if metrics == "off" else stack.enter_context(exporting(hub, metrics))
@@ -72,8 +73,8 @@ def serve_until_stopped(
             if scraped:
                 log.info("metrics on http://%s/metrics", scraped)
             log.info("listening on %s", address)
-            while not stopped.wait(1):  # a signal may land on another thread, and not wake this one
-                pass
+            while not stopped.wait(_TRIM_SECONDS):
+                trim_above(idle + hub.budget.ram // 2)
         hub.save()
         log.info("saved and stopped")
 
@@ -93,6 +94,7 @@ def embedded_hub(out: Path, jobs: Collection[str]) -> Iterator[Hub]:
     resumed = any(folder.glob("job-*"))
     with closing(Checkpoints(folder, only=jobs)) as checkpoints:
         hub = Hub(checkpoints, device=device_for(0))
+        hub.budget.allow_overdraft()
         try:
             with running(hub):
                 yield hub

@@ -11,6 +11,7 @@ from eigenstream.server.charge import COPIES
 from eigenstream.server.job import Job
 from eigenstream.server.working_space import TRIFLE, WorkingSpace
 
+_MOST_SLACK = 64_000_000  # bytes for libraries that load at first use, and for the heap's gaps
 # A container's own limit, under cgroups 2 and 1.
 CGROUP_LIMITS = [
     Path("/sys/fs/cgroup/memory.max"),
@@ -41,9 +42,18 @@ class Budget:
         # Other programs may hold much of a card. The half that is left is for a fit's own workers,
         # which start later and keep about as much as they push.
         self.limit = limit or (ram if on_cpu else torch.cuda.mem_get_info(device)[0] // 2)
-        self._ram = self.limit if on_cpu else ram
+        self.ram = self.limit if on_cpu else ram
         self._memory, self._jobs, self._now = "memory" if on_cpu else "GPU memory", jobs, clock
-        self.space = WorkingSpace(lambda: min(self.limit - _kept(jobs()), self._ram))
+        self._slack = min(self.limit // 10, _MOST_SLACK)
+        self.space = WorkingSpace(lambda: min(self.limit - self._slack - _kept(jobs()), self.ram))
+        self._overdraft = 0
+
+    def allow_overdraft(self) -> None:
+        """For a fit's own server, which has the machine to itself once its workers are done.
+
+        Working space is a bound for the worst rows, and is several times what most need.
+        """
+        self._overdraft = 2 * self.limit
 
     @property
     def used(self) -> int:
@@ -61,7 +71,8 @@ class Budget:
         jobs = self._jobs()
 
         def lack(among: Sequence[Job]) -> int:
-            return _kept(among) + growth + max(room, _room(among)) - self.limit
+            working = max(max(room, _room(among)) - self._overdraft, 0)
+            return self._slack + _kept(among) + growth + working - self.limit
 
         if lack(jobs) <= 0 or (growth <= 0 and room <= _room(jobs)):
             return
@@ -69,9 +80,9 @@ class Budget:
         who = f"job {job.name!r}" if job else "this message"
         if lack(staying) <= 0:
             raise BusyError(f"{who} must wait for the server's {self._memory}, until a fit ends")
-        alone = _kept([job] if job in jobs else []) + growth + room
+        alone = self._slack + _kept([job] if job in jobs else []) + growth + room
         if alone > self.limit:
-            remedy = "raise the server's --memory"
+            remedy = "use fewer workers or a smaller job, or a server with a larger --memory"
         else:
             remedy = "other jobs hold too much of it, so delete one or raise the server's --memory"
         raise NoRoomError(
@@ -81,11 +92,12 @@ class Budget:
 
     def admit_message(self, length: int) -> int:
         """The room to receive and decode so many bytes in. It needs the hub's lock."""
-        if (room := COPIES * length) > TRIFLE:
-            self.admit(None, 0, room)
-            if room > max(self._ram, _room(self._jobs())):
-                raise NoRoomError(f"this message needs {_megabytes(room)}, over half of the RAM")
-        return room
+        if (room := COPIES * length) <= TRIFLE:
+            return room
+        self.admit(None, 0, room)
+        if room > max(self.ram, largest := _room(self._jobs())):
+            raise NoRoomError(f"this message needs {_megabytes(room)}, over half of the RAM")
+        return max(room, min(room + length, largest))  # a triangle decodes to twice its length
 
     @property
     def longest_push(self) -> int:

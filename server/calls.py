@@ -90,8 +90,8 @@ class Call(ExitStack):
     ) -> None:
         super().__init__()
         self._calls, self._messages, self._context = calls, messages, context
-        self._seated, self._give_up_at = False, time.monotonic() + _PATIENCE
-        self.loan = Loan(calls.hub.budget.space, self._check_waiting)
+        self._seated, self._patience = False, _Patience(context)
+        self.loan = Loan(calls.hub.budget.space, self._patience.check)
 
     def take_seat(self, kind: str) -> None:
         """Call this before any wait that could be long."""
@@ -103,7 +103,7 @@ class Call(ExitStack):
 
     def wait_to_export(self) -> None:
         self.take_seat("exports")
-        self._give_up_at = math.inf
+        self._patience.ends_at = math.inf
         self.enter_context(self._turn(self._calls.exporting))
 
     def receive(self, *, push: bool = False) -> bytes:
@@ -127,7 +127,7 @@ class Call(ExitStack):
         if (room := self._calls.hub.admit_message(length)) > TRIFLE:
             self.take_seat("pushes")
         self.loan.take(room)
-        self._give_up_at = time.monotonic() + _PATIENCE
+        self._patience.ends_at = time.monotonic() + _PATIENCE
 
     def _receive_unannounced(self) -> bytes:
         """An older worker's push, which may be as long as any job's. Or else a stranger's call."""
@@ -145,14 +145,21 @@ class Call(ExitStack):
     @contextmanager
     def _turn(self, turns: threading.Semaphore) -> Iterator[None]:
         while not turns.acquire(timeout=_TICK):
-            self._check_waiting()
+            self._patience.check()
         try:
             yield
         finally:
             turns.release()
 
-    def _check_waiting(self) -> None:
+
+class _Patience:
+    """Whether a call is to go on waiting."""
+
+    def __init__(self, context: grpc.ServicerContext) -> None:
+        self._context, self.ends_at = context, time.monotonic() + _PATIENCE
+
+    def check(self) -> None:
         if not self._context.is_active():
             raise UnavailableError("the client went away")
-        if time.monotonic() > self._give_up_at:
+        if time.monotonic() > self.ends_at:
             raise BusyError("the server's memory is taken by other calls")

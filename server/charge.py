@@ -10,11 +10,10 @@ from eigenstream.core.heads.targets import Label, united
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.heads import read_labels
 
-# A message is in memory this many times at once: as tensors, as protobuf's fields, in protobuf's
-# buffer, and as bytes.
-COPIES = 4
+COPIES = 3  # of a message at once: protobuf's fields, protobuf's or gRPC's buffer, and the bytes
 _OBJECTS = 2048  # bytes of Python's objects around one contribution or model
 _FRAMING = 512  # bytes of a stream's name, shapes and counts in a message
+_TRAIL = 16_384  # bytes of the digest of a live worker's rows, up to some billions of them
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,14 @@ class Plan:
     slots: int = 0  # that are reserved
     classes: tuple[Label, ...] = ()
     rows: Mapping[str, int] = field(default_factory=dict)  # by a fit's site
+    drafted: bool = False  # whether it keeps a draft through a second pass
     summarised: bool = False  # whether it ends by pooling its slots into one, and sends that too
 
     def joined(self, request: pb.OpenRequest, slots: int) -> Plan:
         classes = united(self.classes, read_labels(request.classes))
         rows = {request.site: request.rows, **self.rows} if request.sites else {}
-        return Plan(slots, classes, rows, self.summarised or request.summary)
+        drafted = self.drafted or request.second_pass
+        return Plan(slots, classes, rows, drafted, self.summarised or request.summary)
 
     def load(self, feeders: int, shared: object) -> Load:
         rows = sum(self.rows.values()) if self.rows else None
@@ -41,6 +42,7 @@ class Charge:
     """The sums of a job's streams' footprints, in bytes."""
 
     contributions: Mapping[str, int] = field(default_factory=dict)  # one worker's, by stream
+    slot: int = 0  # their sum
     reserved: int = 0  # for slots
     push: int = 0  # the length of a whole slot's message
     answers: int = 0
@@ -49,18 +51,17 @@ class Charge:
 
     @classmethod
     def of(cls, streams: Mapping[str, Footprint], plan: Plan) -> Charge:
-        every = streams.values()
-        contributions = {name: each.contribution + _OBJECTS for name, each in streams.items()}
+        every, trail = streams.values(), 0 if plan.rows else _TRAIL
+        contributions = {name: e.contribution + _OBJECTS + trail for name, e in streams.items()}
         slot = sum(contributions.values())
-        push = sum(each.wire + _FRAMING for each in every)
+        push = sum(each.wire + _FRAMING + trail for each in every)
         answers = sum(each.answer + _FRAMING for each in every)
-        draft = answers if plan.rows else 0
+        draft = plan.drafted * answers
         models = sum(each.model + _OBJECTS for each in every) + draft
         solving = max((each.work for each in every), default=0) + answers + draft
-        computing = max(
-            solving + plan.summarised * slot, COPIES * (answers + plan.summarised * push)
-        )
-        return cls(contributions, max(plan.slots, 1) * slot, push, answers, models, computing)
+        sending = (COPIES + 1) * answers + plan.summarised * (COPIES + 1) * push
+        computing = max(solving + plan.summarised * slot, sending)
+        return cls(contributions, slot, max(plan.slots, 1) * slot, push, answers, models, computing)
 
     def kept(self, slots: int) -> int:
         """Given the bytes in its slots."""
@@ -68,8 +69,8 @@ class Charge:
 
     @property
     def messages(self) -> int:
-        """For a slot or, as in a reply or a job's record, for the models and a draft."""
-        return COPIES * max(self.push, 2 * self.answers)
+        """To decode a slot, or to send one or else the models and a draft."""
+        return max(2 * self.push + self.slot, COPIES * max(self.push, 2 * self.answers))
 
     @property
     def room(self) -> int:

@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 
 from eigenstream.core.accumulator import Batch
-from eigenstream.core.errors import AccessError, SupersededError, UnavailableError
+from eigenstream.core.errors import (
+    AccessError,
+    BusyError,
+    NoRoomError,
+    SupersededError,
+    UnavailableError,
+)
 from eigenstream.core.subspace.methods import subspace_method
 from eigenstream.core.subspace.settings import SubspaceOptions
 from eigenstream.proto import service_pb2 as pb
@@ -129,6 +135,24 @@ def test_a_fit_gives_up_when_its_patience_ends(link, connect):
     with pytest.raises(UnavailableError, match="down"):
         uplink.mark(pb.Progress(position=1))
     assert 1 < len(link.calls["open"]) < 9  # it backs off
+
+
+def test_a_busy_server_costs_a_fit_no_patience_and_hears_from_it_meanwhile(link, connect):
+    uplink = connect(slot="s/0", job=FIT, patience=0)
+    link.scripts["push"] = [BusyError("short"), None] * 3
+    feed(uplink, ROWS)
+    uplink.flush()
+    assert [bool(push.caches) for push in link.calls["push"]] == [True, False] * 3 + [True]
+    assert_holds(link, ROWS)
+
+
+def test_a_lasting_lack_of_memory_ends_a_fit_at_once(link, connect):
+    uplink = connect(slot="s/0", job=FIT, patience=60)
+    link.scripts["push"] = [NoRoomError("full")]
+    uplink.start()
+    uplink.join()
+    with pytest.raises(NoRoomError):
+        uplink.flush()
 
 
 @pytest.mark.parametrize("refusal", [AccessError("token"), SupersededError("taken over")])

@@ -29,9 +29,9 @@ def head_footprint(settings: HeadSettings, load: Load) -> Footprint:
 
     memory = classes * square if balanced else joint
     contribution = memory + sample + _LABEL * classes + softmax * 2 * head + trial
-    # A solver keeps the pooled memory, two spectra and the sample, beside a few heads. For their
-    # gradients it keeps each worker's memory too, and that may be one that has since been replaced.
-    solver = joint + 2 * square + 6 * head + 2 * sample
+    # A solver keeps the pooled memory, two spectra and a few heads. It keeps each worker's sample
+    # and, for gradients or selected rows, its memory, which may have been replaced since.
+    solver = joint + 2 * square + 6 * head + (load.workers + 1) * sample
     if softmax or selected:
         solver += load.workers * (joint + head)
     # The last solver stays while the next is built, from memories that have all the labels.

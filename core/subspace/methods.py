@@ -93,11 +93,12 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
     def footprint(self, load: Load) -> Footprint:
         """A server keeps the live basis, the last answer, and a start of up to twice its size."""
         width, rank = self.settings.width, self.settings.rank
-        basis = (rank + 1) * width * self.settings.dtype.itemsize + 8 * rank**2
+        basis, gram = (rank + 1) * width * self.settings.dtype.itemsize, 8 * rank**2
+        model = (2 if self.settings.exact else 4) * basis + gram + 64 * width
         # A polar step, or tidying an answer, makes several float64 bases. Means are pooled whole.
-        usual = 8 * (10 * rank * (width + rank) + 4 * load.workers * width)
+        usual = 8 * (10 * rank * width + 4 * rank**2 + 4 * load.workers * width)
         work = usual + self._work_bytes(load.workers)
-        return Footprint(self.nbytes, self.wire_bytes, 4 * basis + 64 * width, basis, work)
+        return Footprint(self.nbytes, self.wire_bytes, model, basis + gram, work)
 
     @abstractmethod
     def _work_bytes(self, workers: int) -> int:

@@ -46,10 +46,10 @@ def solve_bytes(settings: SubspaceSettings, workers: int) -> int:
     most = width if settings.exact else _STACKED_SKETCHES * settings.height
     rows = min(workers * each, max(most, 2 * each))
     side, levels = min(rows, width), math.log2(workers * each / max(rows, 1) + 1)
+    if settings.exact:  # a graded solve's copies, or else a half at each level of the tree
+        return int(8 * side * max(7 * width + 4 * side, (5 + levels) * width))
     # The stack, its copies in a graded solve, and a half that waits at each level of the tree.
     tree = 8 * (rows * width * (4 + levels) + 4 * side**2)
-    if settings.exact:
-        return int(tree)
     lost_rows = 24 * min(workers, _STACKED_SKETCHES) * lost.LOST_ROWS * width
     codes = 3 * workers * each * krylov_height(settings.rank) * settings.dtype.itemsize
     return int(tree) + lost_rows + codes
