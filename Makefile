@@ -1,10 +1,10 @@
-# Every target but gpu-check sets up what it needs, in .venv.
+# Every target but gpu-check and test-image sets up what it needs, in .venv.
 SHELL := /bin/bash
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 VENV := python$(file <.python-version) -m venv
 
-.PHONY: demo test test-oldest test-deployment lint stubs gpu-check bench experiments tree
+.PHONY: demo test test-oldest test-deployment test-image lint stubs gpu-check bench experiments tree
 
 demo: .venv/.ready
 	eigenstream demo
@@ -23,6 +23,18 @@ test-oldest: tree
 # Needs promtool, prometheus, kubectl, kube-apiserver, etcd and docker-compose: see .ci/run.
 test-deployment: .venv/.ready
 	pytest -q tests/deployment
+
+# Builds the image with buildah, and runs its server and some workers in it, as its user.
+# BASE=, CPU_INDEX= and DEVICE= on the command line replace the Dockerfile's own.
+IMAGE := localhost/eigenstream:check
+given = $(if $(filter command line,$(origin $1)),--build-arg '$1=$($1)')
+test-image:
+	buildah build --layers --network host --format docker --tag $(IMAGE) --file docker/Dockerfile \
+		$(foreach name,BASE CPU_INDEX DEVICE,$(call given,$(name))) .
+	container=$$(buildah from --pull=never $(IMAGE)) && trap 'buildah rm $$container' EXIT \
+		&& buildah copy --quiet --chown 10001 $$container tests tests \
+		&& buildah run --network none $$container -- python -m tests.deployment.in_image \
+			$$(buildah inspect --format '{{range .Docker.Config.Cmd}}{{.}} {{end}}' $$container)
 
 lint: .venv/.ready
 	ruff check .
@@ -49,7 +61,7 @@ MEASURE := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m
 
 bench: .venv/.ready
 	pip install -q -r benchmarks/requirements.txt
-	for part in pca accuracy interfaces models lora heads head_quality probes transport \
+	for part in pca accuracy interfaces models lora heads head_quality probes transport leases budget \
 		formats storage sparse retrieval sklearn_suite; do $(MEASURE) benchmarks.$$part || exit; done
 
 experiments: .venv/.ready
