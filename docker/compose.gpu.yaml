@@ -16,4 +16,5 @@ services:
       args:
         DEVICE: cuda
   server: *gpu
+  server-1: *gpu
   worker: *gpu

@@ -30,7 +30,7 @@ services:
       disable: true
     volumes: ["token:/etc/eigenstream"]
 
-  server:
+  server: &server
     <<: *eigenstream
     command: [eigenstream, serve, --listen, "0.0.0.0:7750", --metrics, "0.0.0.0:7751", --state, /var/lib/eigenstream]
     environment: *access
@@ -42,15 +42,23 @@ services:
     stop_grace_period: 1m
     restart: unless-stopped
 
+  server-1:
+    <<: *server
+    ports: ["127.0.0.1:7760:7750"]
+    volumes: ["token:/etc/eigenstream:ro", "state-1:/var/lib/eigenstream"]
+
+  # Each worker spreads its streams over the two servers.
   worker:
     <<: *eigenstream
-    command: [eigenstream, demo, --server, "server:7750"]
+    command: [eigenstream, demo, --server, &servers "server:7750,server-1:7750"]
     environment:
       <<: *access
-      EIGENSTREAM_SERVER: server:7750
+      EIGENSTREAM_SERVER: *servers
       OMP_NUM_THREADS: "1"
     depends_on:
       server:
+        condition: service_healthy
+      server-1:
         condition: service_healthy
     volumes: ["token:/etc/eigenstream:ro"]
     deploy:
@@ -82,4 +90,5 @@ services:
 volumes:
   token:
   state:
+  state-1:
   prometheus:

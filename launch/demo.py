@@ -3,6 +3,7 @@
 import signal
 import tempfile
 import time
+from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -61,21 +62,23 @@ def run_demo(workers: int) -> None:
 
 
 def feed_server(address: str) -> None:
-    """Keep a subspace and a head learning, at a gentle pace, until SIGTERM or Ctrl-C."""
+    """Keep two subspaces and a head learning, at a gentle pace, until SIGTERM or Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     rows, labels = map(torch.from_numpy, digit_rows())
     centred = range(40 * len(rows) // 81, 41 * len(rows) // 81)  # a linear head needs them in place
-    pixels, head = torch.nn.Identity(), torch.nn.Linear(256, 10)
+    # Two streams, so that each of two servers has one.
+    model = torch.nn.Sequential(OrderedDict(pixels=torch.nn.Identity(), squashed=torch.nn.Tanh()))
+    head = torch.nn.Linear(256, 10)
     shared: dict[str, Any] = {"server": address, "half_life": 50_000}
-    subspace_job, head_job = "demo-subspace", "demo-head"
+    subspace_job, head_job = "digits-subspaces", "digits-head"
     say(f"Feeding the jobs {subspace_job} and {head_job} at {address}")
     with (
-        attach(torch.nn.ModuleDict({"pixels": pixels}), "pixels", RANK, job=subspace_job, **shared),
+        attach(model, ["pixels", "squashed"], RANK, job=subspace_job, **shared),
         MemoryCorrection(head, job=head_job, **shared) as correction,
         suppress(KeyboardInterrupt),
     ):
         while True:
-            pixels(rows[torch.randint(len(rows), (256,))])
+            model(rows[torch.randint(len(rows), (256,))])
             batch = torch.randint(centred.start, centred.stop, (64,))
             head(rows[batch])
             correction.step(labels[batch])

@@ -4,7 +4,7 @@ Nothing is recorded on the way of a push or an update, and a series ends with it
 Prometheus keeps the label `job` for itself, so an eigenstream job is `job_name`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 
@@ -64,7 +64,7 @@ def _family(name: str, text: str, *labels: str) -> CounterMetricFamily | GaugeMe
 def _table(
     table: dict[str, tuple[str, str]],
     labels: list[str],
-    rows: list[tuple[list[str], pb.StatusReply | pb.StreamStatus | pb.WorkerStatus]],
+    rows: Sequence[tuple[list[str], pb.StatusReply | pb.StreamStatus | pb.WorkerStatus]],
 ) -> Iterator[Metric]:
     for name, (field, text) in table.items():
         family = _family(name, text, *labels)
@@ -73,6 +73,47 @@ def _table(
             if not (described and described.has_presence) or status.HasField(field):
                 family.add_metric(values, attrgetter(field)(status))
         yield family
+
+
+def _jobs(jobs: Sequence[pb.JobStatus]) -> Iterator[Metric]:
+    received = _family("received_bytes_total", "Bytes pushed to the job.", "job_name")
+    live = _family("live_workers", "Workers heard from in the last ten seconds.", "job_name")
+    expects = _family("job_expects_rows", "1 while the job has rows to come.", "job_name")
+    moved = _family("moved_shards_total", "Shards taken from a fit's workers.", "job_name")
+    for job in jobs:
+        moved.add_metric([job.name], job.moved_shards)
+        feeding = job.phase == pb.PHASE_LIVE and not all(w.finished for w in job.workers)
+        received.add_metric([job.name], job.pushed_bytes)
+        live.add_metric([job.name], sum(worker.live for worker in job.workers))
+        expects.add_metric([job.name], feeding or job.phase == pb.PHASE_COLLECT)
+    yield from (received, live, expects, moved)
+
+
+def _streams(jobs: Sequence[pb.JobStatus]) -> Iterator[Metric]:
+    text, labels = "Time in updates of the model.", ["job_name", "stream"]
+    shown = [([job.name, s.name], s) for job in jobs for s in job.streams[:MAX_STREAM_SERIES]]
+    updates = SummaryMetricFamily("eigenstream_update_duration_seconds", text, labels=labels)
+    for names, stream in shown:
+        updates.add_metric(names, stream.updates, stream.update_seconds)
+    yield updates
+    yield from _table(_STREAM, labels, shown)
+
+
+def _workers(jobs: Sequence[pb.JobStatus]) -> Iterator[Metric]:
+    labels, shown = ["job_name", "worker"], []
+    # These two leave out no worker, so that a query can count each once over a job's servers.
+    live = _family("worker_live", "1 if it is live, or 0 if silent and unfinished.", *labels)
+    outlier = _family("worker_outlier", "1 if its values swamp the other rows.", *labels, "stream")
+    for job in jobs:
+        for worker in job.workers:
+            if worker.live or not worker.finished:
+                live.add_metric([job.name, worker.name], worker.live)
+            if worker.outlier:
+                outlier.add_metric([job.name, worker.name, worker.outlier], 1)
+        active = sorted((w for w in job.workers if not w.finished), key=attrgetter("live", "name"))
+        shown += [([job.name, worker.name], worker) for worker in active[:MAX_WORKER_SERIES]]
+    yield from (live, outlier)
+    yield from _table(_WORKER, labels, shown)
 
 
 class HubCollector(Collector):
@@ -87,26 +128,9 @@ class HubCollector(Collector):
         pushes = _family("pushes_total", "Pushes that carried caches, by outcome.", "outcome")
         for outcome, count in sorted(status.pushes.items()):
             pushes.add_metric([outcome], count)
-        received = _family("received_bytes_total", "Bytes pushed to the job.", "job_name")
-        live = _family("live_workers", "Workers heard from in the last ten seconds.", "job_name")
-        expects = _family("job_expects_rows", "1 while the job has rows to come.", "job_name")
-        text, labels = "Time in updates of the model.", ["job_name", "stream"]
-        updates = SummaryMetricFamily("eigenstream_update_duration_seconds", text, labels=labels)
-        streams, workers = [], []
-        for job in status.jobs:
-            received.add_metric([job.name], job.pushed_bytes)
-            live.add_metric([job.name], sum(worker.live for worker in job.workers))
-            active = [worker for worker in job.workers if not worker.finished]
-            feeding = job.phase == pb.PHASE_LIVE and bool(active)
-            expects.add_metric([job.name], feeding or job.phase == pb.PHASE_COLLECT)
-            for stream in job.streams[:MAX_STREAM_SERIES]:
-                streams.append(([job.name, stream.name], stream))
-                updates.add_metric(streams[-1][0], stream.updates, stream.update_seconds)
-            shown = sorted(active, key=lambda worker: (worker.live, worker.name))
-            workers += [([job.name, worker.name], worker) for worker in shown[:MAX_WORKER_SERIES]]
-        yield from (pushes, received, live, expects, updates)
-        yield from _table(_STREAM, labels, list(streams))
-        yield from _table(_WORKER, ["job_name", "worker"], list(workers))
+        yield pushes
+        for families in (_jobs, _streams, _workers):
+            yield from families(status.jobs)
 
 
 @contextmanager

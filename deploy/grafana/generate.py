@@ -16,15 +16,20 @@ WORKER, OF_STREAM = "{{job_name}} {{worker}}", "{{job_name}} {{stream}}"
 
 
 def rate(series):
-    return f"rate(eigenstream_{series}[$__rate_interval])"
+    """It ends when the series does. A bare rate would outlive a dead server by its whole window."""
+    return f"(rate(eigenstream_{series}[$__rate_interval]) and eigenstream_{series})"
 
 
-def panel(kind, title, unit, queries):
+def by_worker(operator, expression):
+    """One series for each worker, which has a slot on each of its job's servers."""
+    return f"{operator} by (job_name, worker) ({expression})"
+
+
+def panel(kind, title, unit, queries, *, instant=False):
     made = kind.title(title).datasource(SOURCE).unit(unit)
     for letter, (legend, expression) in zip("ABC", queries.items(), strict=False):
-        made.with_target(
-            prometheus.Dataquery().ref_id(letter).expr(expression).legend_format(legend)
-        )
+        query = prometheus.Dataquery().ref_id(letter).expr(expression).legend_format(legend)
+        made.with_target(query.instant() if instant else query)
     return made
 
 
@@ -36,9 +41,11 @@ def graph(title, unit, queries, *, log=False):
 
 
 def figure(title, unit, expression, *, red_from=None):
-    steps = [Threshold(color="green"), *[Threshold(red_from, "red")] * (red_from is not None)]
-    made = panel(stat.Panel(), title, unit, {title: expression}).span(4).height(4)
-    made.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+    """A figure for this moment alone: the last value in a range might be a dead server's."""
+    steps = [Threshold(color="text"), Threshold(0, "green")]  # "No data" takes the first colour
+    steps += [Threshold(red_from, "red")] * (red_from is not None)
+    made = panel(stat.Panel(), title, unit, {title: expression}, instant=True).span(3).height(4)
+    made.reduce_options(common.ReduceDataOptions().calcs(["last"]))
     return made.thresholds(dashboard.ThresholdsConfig().steps(steps))
 
 
@@ -65,55 +72,70 @@ def board(title, uid, rows, *variables):
 
 
 def cluster():
-    silence = f"time() - eigenstream_worker_last_seen_timestamp_seconds{JOB}"
-    saved = "time() - eigenstream_last_checkpoint_timestamp_seconds"
-    used = "eigenstream_memory_used_bytes / eigenstream_memory_limit_bytes"
+    def workers(title, unit, operator, expression):
+        return graph(title, unit, {WORKER: by_worker(operator, expression)})
+
+    def count(expression):
+        """Zero only while a server answers."""
+        return f"count({expression}) or 0 * count(eigenstream_memory_limit_bytes)"
+
+    live = f"eigenstream_worker_live{JOB}"
+    silence = f"time() - min(eigenstream_worker_last_seen_timestamp_seconds{JOB})"
+    saved = "time() - min(eigenstream_last_checkpoint_timestamp_seconds)"
+    used = "max(eigenstream_memory_used_bytes / eigenstream_memory_limit_bytes)"
+    firing = 'count(ALERTS{alertname=~"Eigenstream.*", alertstate="firing"}) or vector(0)'
     updates = [rate(f"update_duration_seconds_{part}{JOB}") for part in ("sum", "count")]
+    troubles = {
+        f"{WORKER} {word}": by_worker("sum", f"eigenstream_worker_{name}_total{JOB}")
+        for word, name in {"dropped": "dropped_rows", "reconnects": "reconnects"}.items()
+    }
+    memory = {word: f"sum(eigenstream_memory_{word}_bytes)" for word in ("used", "limit")}
     rows = {
         "At a glance": [
-            figure("Live workers", "none", f"sum(eigenstream_live_workers{JOB})"),
-            figure("Longest silence", "s", f"max({silence})", red_from=30),
+            figure("Servers down", "none", 'sum(1 - up{job="eigenstream"})', red_from=1),
+            figure("Live workers", "none", count(f"{by_worker('max', live)} == 1")),
+            figure("Silent workers", "none", count(f"{by_worker('min', live)} == 0"), red_from=1),
+            figure("Longest silence", "s", silence, red_from=30),
             figure("Largest basis drift", "sci", f"max(eigenstream_subspace_basis_drift{JOB})"),
-            figure("Since the last checkpoint", "s", saved, red_from=300),
-            figure("Memory budget used", "percentunit", used, red_from=0.9),
-            figure(
-                "Alerts firing",
-                "none",
-                'count(ALERTS{alertname=~"Eigenstream.*", alertstate="firing"}) or vector(0)',
-                red_from=1,
-            ),
+            figure("Oldest checkpoint", "s", saved, red_from=300),
+            figure("Fullest memory budget", "percentunit", used, red_from=0.9),
+            figure("Alerts firing", "none", firing, red_from=1),
         ],
+        # Every server sees a worker's rows, but each knows only its own streams' times and drops.
         "Workers": [
-            graph("Rows a second", "rowsps", {WORKER: rate(f"worker_rows_total{JOB}")}),
-            graph("Cache age, in rows", "short", {WORKER: f"eigenstream_cache_age_rows{JOB}"}),
-            graph(
-                "Share of the weight",
-                "percentunit",
-                {WORKER: f"eigenstream_cache_weight_ratio{JOB}"},
+            workers("Rows a second", "rowsps", "max", rate(f"worker_rows_total{JOB}")),
+            workers("Cache age, in rows", "short", "max", f"eigenstream_cache_age_rows{JOB}"),
+            workers(
+                "Share of the weight", "percentunit", "avg", f"eigenstream_cache_weight_ratio{JOB}"
             ),
-            graph(
-                "Time computing",
-                "percentunit",
-                {WORKER: rate(f"worker_compute_seconds_total{JOB}")},
+            workers(
+                "Time computing", "percentunit", "sum", rate(f"worker_compute_seconds_total{JOB}")
             ),
-            graph(
+            workers(
                 "Time on the network",
                 "percentunit",
-                {WORKER: rate(f"worker_network_seconds_total{JOB}")},
+                "sum",
+                rate(f"worker_network_seconds_total{JOB}"),
             ),
-            graph(
-                "Dropped rows and reconnects",
-                "short",
-                {
-                    f"{WORKER} dropped": f"eigenstream_worker_dropped_rows_total{JOB}",
-                    f"{WORKER} reconnects": f"eigenstream_worker_reconnects_total{JOB}",
-                },
-            ),
+            graph("Dropped rows and reconnects", "short", troubles),
         ],
-        "Server": [
-            graph("Pushes", "reqps", {"{{outcome}}": rate("pushes_total")}),
-            graph("Received", "Bps", {"{{job_name}}": rate(f"received_bytes_total{JOB}")}),
+        "Servers": [
+            graph("Pushes", "reqps", {"{{outcome}}": f"sum by (outcome) {rate('pushes_total')}"}),
+            graph(
+                "Received",
+                "Bps",
+                {"{{job_name}}": f"sum by (job_name) {rate(f'received_bytes_total{JOB}')}"},
+            ),
             graph("Time for an update", "s", {OF_STREAM: " / ".join(updates)}),
+            graph(
+                "Shards moved",
+                "short",
+                {"{{job_name}}": f"sum by (job_name) (eigenstream_moved_shards_total{JOB})"},
+            ),
+            graph("Memory", "decbytes", memory),
+            graph(
+                "Memory by server", "decbytes", {"{{instance}}": "eigenstream_memory_used_bytes"}
+            ),
         ],
     }
     return board("eigenstream: cluster", "eigenstream-cluster", rows)

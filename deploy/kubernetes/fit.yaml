@@ -1,23 +1,10 @@
-# Four pods fit the rows on a shared volume claim named `rows`, which you provide.
-apiVersion: v1
-kind: Service
-metadata:
-  name: eigenstream-fit
-spec:
-  clusterIP: None
-  publishNotReadyAddresses: true
-  selector:
-    app.kubernetes.io/name: eigenstream-fit
-  ports:
-    - {name: rendezvous, port: 29400}
----
+# Four pods fit the rows on a shared volume claim named `rows`, which you provide. The server leases
+# them the shards, so a pod may be lost, replaced or added at any time.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: eigenstream-fit
 spec:
-  completionMode: Indexed
-  completions: 4
   parallelism: 4
   backoffLimit: 20
   template:
@@ -25,7 +12,6 @@ spec:
       labels:
         app.kubernetes.io/name: eigenstream-fit
     spec:
-      subdomain: eigenstream-fit
       restartPolicy: Never
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -37,19 +23,11 @@ spec:
       containers:
         - name: fit
           image: eigenstream
-          command:
-            - torchrun
-            - --nnodes=4 # as many as there are completions
-            - --nproc-per-node=1
-            - --max-restarts=10
-            - --rdzv-backend=c10d
-            - --rdzv-endpoint=eigenstream-fit-0.eigenstream-fit:29400
-            - -m
-            - eigenstream
+          command: [eigenstream, fit]
           args:
-            - fit
             - /data/rows
             - --rank=64
+            - --shards=12 # three for each pod
             - --out=/data/subspace.safetensors
             - --server=eigenstream:7750
             - --token-file=/etc/eigenstream/token

@@ -3,6 +3,7 @@ kind: Kustomization
 resources:
   - server.yaml
   - fit.yaml
+  - live.yaml
 images:
   - name: eigenstream
     newName: eigenstream # where you pushed the image

@@ -1,10 +1,22 @@
+# Each server has a Service of its own. One that balanced calls over both would split a job's rows.
 apiVersion: v1
 kind: Service
 metadata:
   name: eigenstream
 spec:
   selector:
-    app.kubernetes.io/name: eigenstream-server
+    statefulset.kubernetes.io/pod-name: eigenstream-0
+  ports:
+    - {name: grpc, port: 7750, targetPort: grpc}
+    - {name: metrics, port: 7751, targetPort: metrics}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: eigenstream-1
+spec:
+  selector:
+    statefulset.kubernetes.io/pod-name: eigenstream-1
   ports:
     - {name: grpc, port: 7750, targetPort: grpc}
     - {name: metrics, port: 7751, targetPort: metrics}
@@ -15,7 +27,7 @@ metadata:
   name: eigenstream
 spec:
   serviceName: eigenstream
-  replicas: 1 # one server holds every job
+  replicas: 2 # as many as there are Services above
   selector:
     matchLabels:
       app.kubernetes.io/name: eigenstream-server

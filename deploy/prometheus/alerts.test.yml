@@ -9,6 +9,12 @@ tests:
         values: 1x10 0x15
       - series: eigenstream_worker_last_seen_timestamp_seconds{instance="s", job_name="j", worker="w"}
         values: 0+60x10 600x15
+      - series: eigenstream_worker_last_seen_timestamp_seconds{instance="t", job_name="j", worker="w"}
+        values: 0+60x10 600x15
+      - series: eigenstream_worker_outlier{instance="s", job_name="j", worker="w", stream="data"}
+        values: _x11 1x15
+      - series: eigenstream_worker_outlier{instance="t", job_name="j", worker="w", stream="more"}
+        values: _x11 1x15
       - series: eigenstream_stream_rows_total{instance="s", job_name="j", stream="data"}
         values: 0+100x10 1000x15
       - series: eigenstream_job_expects_rows{instance="s", job_name="j"}
@@ -36,6 +42,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="EigenstreamServerDown"}', value: 1}
           - {labels: '{alertname="EigenstreamWorkerStale", job_name="j"}', value: 1}
+          - {labels: '{alertname="EigenstreamWorkerOutlier", job_name="j"}', value: 1}
           - {labels: '{alertname="EigenstreamStreamStalled", job_name="j"}', value: 1}
           - {labels: '{alertname="EigenstreamUpdatesFailing", job_name="j"}', value: 1}
           - {labels: '{alertname="EigenstreamOrthogonalityLost", job_name="j"}', value: 1}

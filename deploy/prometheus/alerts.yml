@@ -1,4 +1,4 @@
-# docs/operations.md says what to do about each.
+# docs/monitoring.md says what to do about each.
 groups:
   - name: eigenstream
     rules:
@@ -10,10 +10,16 @@ groups:
           summary: "The server at {{ $labels.instance }} does not answer."
 
       - alert: EigenstreamWorkerStale
-        expr: time() - eigenstream_worker_last_seen_timestamp_seconds > 30
+        expr: time() - min by (job_name, worker) (eigenstream_worker_last_seen_timestamp_seconds) > 30
         labels: {severity: warning}
         annotations:
           summary: "Worker {{ $labels.worker }} of {{ $labels.job_name }} has gone silent."
+
+      - alert: EigenstreamWorkerOutlier
+        expr: max by (job_name, worker) (eigenstream_worker_outlier) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "The values of worker {{ $labels.worker }} swamp the other rows of {{ $labels.job_name }}."
 
       - alert: EigenstreamStreamStalled
         expr: >-

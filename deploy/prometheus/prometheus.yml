@@ -5,8 +5,8 @@ global:
 rule_files:
   - alerts.yml
 
-# Workers report through their pushes, so the server is the only target.
+# Workers report through their pushes, so the servers are the only targets.
 scrape_configs:
   - job_name: eigenstream
     static_configs:
-      - targets: ["server:7751"]
+      - targets: ["server:7751", "server-1:7751"]

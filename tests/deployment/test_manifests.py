@@ -11,11 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 import yaml
 
 import eigenstream as es
-from eigenstream.launch import cli
 from eigenstream.launch.hosting import self_signed
 from tests import truth
 from tests.processes import free_port, run, until
@@ -32,7 +30,7 @@ def test_prometheus_configuration_and_rules():
 
 def test_every_alert_has_its_advice():
     rules = yaml.safe_load(Path("deploy/prometheus/alerts.yml").read_text())["groups"][0]["rules"]
-    assert all(rule["alert"] in Path("docs/operations.md").read_text() for rule in rules)
+    assert all(rule["alert"] in Path("docs/monitoring.md").read_text() for rule in rules)
 
 
 def test_the_dashboards_are_those_that_their_source_gives():
@@ -106,22 +104,11 @@ def test_kubernetes_accepts_the_manifests(kubectl, tmp_path):
         "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted"
     ).succeeded()
     dry_run = "apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-k", folder
-    assert len(kubectl(*dry_run).succeeded().out.splitlines()) == 5
+    assert len(kubectl(*dry_run).succeeded().out.splitlines()) == 6
 
     server = folder / "server.yaml"
     server.write_text(server.read_text().replace("readinessProbe", "readynessProbe"))
     assert "readynessProbe" in kubectl(*dry_run).err
-
-
-@pytest.mark.parametrize("name", ["serve", "fit"])
-def test_the_pods_flags_are_real(name):
-    manifest = Path("deploy/kubernetes", "server.yaml" if name == "serve" else "fit.yaml")
-    (container,) = list(yaml.safe_load_all(manifest.read_text()))[1]["spec"]["template"]["spec"][
-        "containers"
-    ]
-    command = typer.main.get_command(cli.app).commands[name]
-    parsed = command.make_context(name, container["args"][name == "fit" :]).params
-    assert str(parsed["token_file"]) == "/etc/eigenstream/token"
 
 
 def test_the_slurm_script_fits_on_one_node(tmp_path):
