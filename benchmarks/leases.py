@@ -20,8 +20,8 @@ from tests.processes import finish, start, until
 
 WORKERS, LEASE, ROWS = 4, 1.0, 12 * 4096
 FITS = {  # the flags, the seconds that a step takes, and the steps before the fault
-    "covariance": ("fit --rank 3 --method exact", 0.2, 12),
-    "sketch, in two passes": ("fit --rank 3 --method sketch", 0.1, 12),
+    "covariance": ("fit --rank 3 --method exact", 0.15, 12),
+    "sketch, in two passes": ("fit --rank 3 --method sketch", 0.08, 12),
     "cross-entropy, in its rounds": (
         "fit-head --targets labels.npy --loss cross-entropy --ridge 1",
         0.02,
