@@ -257,6 +257,25 @@ def test_each_rank_keeps_to_its_own_shards_on_a_server_with_no_leases():
     assert crew.steps["place"] == 24
 
 
+def test_workers_follow_a_newcomer_that_split_a_lost_job_otherwise():
+    crew = Crew(f"{EXACT} --shards 6 {NAMED}", 2)
+
+    def begin_again(_):
+        (hub := crew.stack.enter_context(running(Hub()))).open(opening)
+        crew.hubs.append(hub)
+
+    opening, _ = propose(*planned(f"{EXACT} --shards 7 {NAMED}"), 1, CPU)
+    assert_exact(crew.run("place", 7, begin_again))
+
+
+def test_a_sites_other_worker_takes_over_while_a_second_site_reads_its_own_rows():
+    np.save("a.npy", ROWS[:8000])
+    np.save("b.npy", ROWS[8000:])
+    crew, job = Crew(EXACT), f"--rank 3 --job job --expect 2 --shards 3 --lease 0.5 {NAMED}"
+    crew.plans = [planned(f"fit {site}.npy --site {site} --method sketch {job}") for site in "aab"]
+    assert_measured(crew.run("place", 4, lambda _: stop(crew.cables[0])))
+
+
 def rare_class():
     np.save("labels.npy", np.where(np.arange(len(ROWS)) % 1024, LABELS, 3))
 
