@@ -20,6 +20,13 @@ JOBS = {
     "exact": partial(fits.Fit, "exact"),
     "head": partial(fits.Fit, "head"),
 }
+# Imported once, so that a process that is killed is back in a moment.
+_IMPORTS = [
+    *(f"eigenstream.launch.{name}" for name in ("fitting", "head_fitting", "hosting")),
+    *(f"eigenstream.server.{name}" for name in ("service", "metrics", "health")),
+    *("pydantic", "tests.faults.fits"),
+]
+_LIVE_IMPORTS = ["eigenstream.worker.client.uplinks", "tests.faults.live", "torch._dynamo"]
 
 
 def plan_for(scenario, most, deck, chance):
@@ -34,9 +41,8 @@ def plan_for(scenario, most, deck, chance):
 
 def inflict(total, seed, jobs):
     """Run jobs in turn until `total` faults have fired. Returns them, and the shards that moved."""
-    heavy = "launch.fitting", "launch.head_fitting", "server.service", "worker.client.uplinks"
-    preloaded = [*(f"eigenstream.{name}" for name in (*heavy, "tap", "probes")), fits.__name__]
-    context.set_forkserver_preload([*preloaded, Live.__module__])
+    live = any(JOBS[job].func is Live for job in jobs)
+    context.set_forkserver_preload(_IMPORTS + _LIVE_IMPORTS * live)
     chance, fired, deck, moved = random.Random(seed), [], [], 0
     for job in itertools.cycle(jobs):
         scenario = JOBS[job]()

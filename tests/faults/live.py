@@ -18,6 +18,7 @@ from tests.processes import call, until
 WORKERS, BATCHES, BATCH = ("w0", "w1", "w2"), 8, 96
 LABELS = np.arange(len(WORKERS) * BATCHES * BATCH) % 3
 ROWS = truth.decaying_rows(len(LABELS), 16) + torch.eye(16)[LABELS]
+WATCHERS = {"attach": es.attach, "probe": es.probe}
 LAYERS = ["1", "3", "5", "7"]
 
 
@@ -33,7 +34,7 @@ def watch(kind, name, addresses, folder):
     model, path, first = network(), folder / f"{name}.pt", WORKERS.index(name) * BATCHES
     job = {"server": addresses, "job": "job"}
     options = {"rank": 3, "method": "exact"} if kind == "attach" else {"ridge": 1.0}
-    with getattr(es, kind)(model, LAYERS, **job, **options) as tap:
+    with WATCHERS[kind](model, LAYERS, **job, **options) as tap:
         done = 0
         if path.exists():
             state, done = torch.load(path)
