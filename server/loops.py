@@ -1,33 +1,43 @@
-"""The two threads behind a hub: updates, and checkpoints."""
+"""The threads behind a hub: updates, and checkpoints."""
 
+import logging
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from eigenstream.core.errors import UnavailableError
 from eigenstream.server.hub import Hub
 
 CHECKPOINT_SECONDS = 5.0
+_TASKS = 32  # jobs that can compute at once. A thread is only made when all the others are busy.
+log = logging.getLogger("eigenstream.server")
 
 
 @contextmanager
 def running(hub: Hub, checkpoint_seconds: float = CHECKPOINT_SECONDS) -> Iterator[Hub]:
     stopping = threading.Event()
 
+    def ended(task: Future[None]) -> None:
+        if error := task.exception():
+            log.error("an update failed", exc_info=error)
+        else:
+            hub.changed.set()
+
     def update() -> None:
-        while not stopping.is_set():
-            hub.changed.clear()
-            hub.changed.wait(min(hub.update(), 0.5))
+        with ThreadPoolExecutor(_TASKS, "eigenstream-task") as pool:
+
+            def start(task: Callable[[], None]) -> None:
+                pool.submit(task).add_done_callback(ended)
+
+            while not stopping.is_set():
+                hub.changed.clear()
+                hub.changed.wait(min(hub.update(start), 0.5))
 
     def checkpoint() -> None:
-        pause = checkpoint_seconds
-        while not stopping.wait(pause):
-            began = time.monotonic()
+        while not stopping.wait(checkpoint_seconds):
             with suppress(UnavailableError):  # logged, shown in the status, and tried again
-                hub.save()
-            # At most a fifth of the time goes on writing.
-            pause = max(checkpoint_seconds, 4 * (time.monotonic() - began))
+                hub.save(paced=True)
 
     loops = {"eigenstream-update": update, "eigenstream-checkpoint": checkpoint}
     threads = [threading.Thread(target=run, name=name, daemon=True) for name, run in loops.items()]

@@ -1,7 +1,8 @@
-"""One stream on the server: its clock, its live model, and when that is next updated."""
+"""One stream on the server: its clock, its live model and last answer, and when a step is due."""
 
 import math
 import threading
+from dataclasses import replace
 from typing import Any
 
 from eigenstream.proto import service_pb2 as pb
@@ -11,12 +12,14 @@ from eigenstream.server.last_answer import LastAnswer
 _SETTLING_UPDATES = 32  # at half a power step each, enough for any gap that matters
 _SETTLING_PAUSE = 0.02  # seconds between those, which leaves room for other streams
 _WATCHED_SECONDS = 10.0  # since a worker last asked for the model
-# A model that only the metrics see rests twenty times as long as its update took, so it costs 5%.
-_REST, _LEAST_REST = 20, 0.5
+_LEAST_REST = 0.5  # seconds between the steps of a model that only the metrics see
 
 
 class Stream:
-    """Schedules a method's steps. The hub's lock guards it, and `lock` is held through a step."""
+    """Schedules a method's steps. The hub's lock guards it.
+
+    `lock` is held through a step that someone needs. One for the metrics is `aside` instead.
+    """
 
     def __init__(self, spec: StreamSpec) -> None:
         self.spec = spec
@@ -24,6 +27,7 @@ class Stream:
         self.shared: Any = None  # see `Method.reconcile`
         self.live: Any = None
         self.lock = threading.Lock()
+        self.aside: threading.Event | None = None  # which is set when that step ends
         self.figures = spec.method.figures(None)
         # A basis of the whole space costs d³ a step, and would show the metrics nothing.
         self._whole = self.figures.get("rank") == spec.method.settings.width > 256
@@ -48,12 +52,18 @@ class Stream:
         self.owed = _SETTLING_UPDATES
 
     def due_at(self, now: float) -> float:
-        """At once for new contributions, if workers pull the model. Otherwise after a rest."""
-        if not self.owed:
+        """When the workers that pull the model need a step: at once, for new contributions."""
+        if not (self.owed and self._watched(now)):
             return math.inf
-        if now - self.wanted_at > _WATCHED_SECONDS:
-            return math.inf if self._whole else self.rest_until
         return now if self.owed == _SETTLING_UPDATES else self.health.updated_at + _SETTLING_PAUSE
+
+    def due_for_metrics_at(self, now: float) -> float:
+        unseen = self._whole or self._watched(now) or self.lock.locked()
+        return self.rest_until if self.owed and not unseen else math.inf
+
+    def overtake(self) -> None:
+        """Disown the step that is aside. It keeps the method, with any CUDA graph's buffers."""
+        self.aside, self.spec = None, replace(self.spec, method=replace(self.spec.method))
 
     def record_update(self, now: float, seconds: float, error: str) -> None:
         health = self.health
@@ -61,4 +71,7 @@ class Stream:
         health.updates += 1
         health.failed_updates += bool(error)
         health.update_seconds += seconds
-        self.rest_until = now + max(_LEAST_REST, _REST * seconds)
+        self.rest_until = now + _LEAST_REST
+
+    def _watched(self, now: float) -> bool:
+        return now - self.wanted_at <= _WATCHED_SECONDS
