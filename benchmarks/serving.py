@@ -14,10 +14,10 @@ from tests.processes import ServerProcess
 
 
 @contextmanager
-def server(**environment):
+def server(*flags, **environment):
     with (
         tempfile.TemporaryDirectory() as folder,
-        ServerProcess(Path(folder, "state"), **environment) as running,
+        ServerProcess(Path(folder, "state"), *flags, **environment) as running,
     ):
         yield running
 
