@@ -105,9 +105,10 @@ class Updates:
         try:
             with self._lock:
                 ready = job if isinstance(job, FitJob) and job.ready() else None
+                drops = ready.drops if ready else 0
             if ready:
                 with job.computing():
-                    self._advance(ready)
+                    self._advance(ready, drops)
             for stream in job.streams.values():
                 if stream.due_at(now := self._now()) <= now:
                     self.step(job, stream, settling=True)
@@ -164,7 +165,8 @@ class Updates:
                     raise
             return b""
 
-    def _advance(self, job: FitJob) -> None:
+    def _advance(self, job: FitJob, drops: int) -> None:
+        """End a phase, unless a site has been dropped since it was ready."""
         try:
             result = self._solve_for_phase(job)
             with self._lock:
@@ -173,9 +175,12 @@ class Updates:
         except Exception as error:  # one job's failure must not stop the others
             log.error("job %r failed: %r", job.name, error)
             with self._lock:
-                job.fail(str(error) if isinstance(error, EigenstreamError) else repr(error))
+                if job.drops == drops:
+                    job.fail(str(error) if isinstance(error, EigenstreamError) else repr(error))
             return
         with self._lock:
+            if job.drops != drops:
+                return
             job.advance(result, summary)
             for stream in job.streams.values():
                 stream.answer = LastAnswer()
