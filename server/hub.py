@@ -7,6 +7,7 @@ push waits for no other worker's decoding, and for no update unless it asks to.
 import copy
 import logging
 import math
+import operator
 import threading
 import time
 from collections import Counter
@@ -35,7 +36,7 @@ from eigenstream.server.job import Job
 from eigenstream.server.live_job import LiveJob
 from eigenstream.server.slot import LIVE_SECONDS
 from eigenstream.server.spread import Offers, export_part
-from eigenstream.server.updates import Updates
+from eigenstream.server.updates import Start, Updates
 
 log = logging.getLogger("eigenstream.server")
 _OUTCOMES = {
@@ -236,19 +237,19 @@ class Hub:
         with self._lock:
             return self.budget.admit_message(length)
 
-    def update(self) -> float:
-        """Do the work that is due. Returns the seconds until more will be."""
+    def update(self, start: Start = operator.call) -> float:
+        """Do the work that is due, or have `start` do it. Returns the seconds until more is."""
         with self._lock:
             jobs = [job for job in self._jobs.values() if not job.over]
-        return self._updates.run_due(jobs)
+        return self._updates.run_due(jobs, start)
 
-    def save(self) -> None:
-        """Write to disk whatever has changed."""
+    def save(self, *, paced: bool = False) -> None:
+        """Write to disk whatever has changed. If `paced`, a large job may wait for a later call."""
         if self._checkpoints:
             with self._lock:
                 jobs = list(self._jobs.values())
             self._checkpoints.save_deletions(self._deletions, self._lock)
-            self._checkpoints.save_all(jobs, self._lock)
+            self._checkpoints.save_all(jobs, self._lock, paced=paced)
 
     def _remove(self, job: Job) -> None:
         if self._checkpoints:

@@ -17,6 +17,7 @@ from eigenstream.core.method import Contribution, StreamState
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import MAX_SLOT_BYTES, MAX_STREAMS, StreamSpec
 from eigenstream.server.charge import COPIES, Charge, Plan
+from eigenstream.server.last_answer import LastAnswer
 from eigenstream.server.slot import Slot
 from eigenstream.server.stream import Stream
 from eigenstream.server.working_space import WorkingSpace
@@ -166,15 +167,15 @@ class Job(ABC):
 
     def solver(self, lacking: str) -> Callable[[], bytes]:
         """A call that solves the job's result as of now, away from the hub's lock."""
-        states = [(stream, self.state(stream)) for stream in self.streams.values()]
+        states = [(stream.answer, self.state(stream)) for stream in self.streams.values()]
         layers = {name: s.spec.layer for name, s in self.streams.items() if s.spec.layer}
-        answer = self._answering()
+        answer, fit = self._answering(), bool(self.expected_sites)
 
-        def solve(stream: Stream, state: StreamState) -> Any:
-            with stream.lock:  # the budget has working space for one solve at a time
-                return answer(state)
+        def solve(last: LastAnswer, state: StreamState) -> Any:
+            """A fit's result repeats exactly, whatever was exported on the way."""
+            return answer(state) if fit and not lacking else last.of(state, answer, warm=not fit)
 
-        solvers = {state.name: partial(solve, stream, state) for stream, state in states}
+        solvers = {state.name: partial(solve, last, state) for last, state in states}
         return lambda: Result.solved(solvers, layers, lacking).to_bytes()
 
     def lacking(self) -> str:

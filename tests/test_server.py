@@ -291,7 +291,7 @@ def test_the_plain_rule_has_an_answer_when_every_gradient_is_too_old():
 
 
 def test_exports_of_a_stream_take_turns(link, monkeypatch):
-    solve, busy = SummaryRule.draft, threading.Lock()
+    solve, busy = SummaryRule.solve_from, threading.Lock()
 
     def alone(*arguments):
         assert busy.acquire(blocking=False)
@@ -299,7 +299,7 @@ def test_exports_of_a_stream_take_turns(link, monkeypatch):
         busy.release()
         return solve(*arguments)
 
-    monkeypatch.setattr(SummaryRule, "draft", alone)
+    monkeypatch.setattr(SummaryRule, "solve_from", alone)
     link.push(pushing(ROWS))
     with ThreadPoolExecutor(4) as pool:
         assert [found["data"].count for found in pool.map(exported, [link] * 4)] == [12] * 4
