@@ -3,6 +3,7 @@
 Nothing here waits for the device, so all but the first of those replay as one CUDA graph.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ LAUNCH = {"num_warps": 8, "num_stages": 1}
 _SPAN = 256  # columns for each program of a Gram matrix, so that a wide one fills the card
 _ITERATIONS = 32  # each multiplies a small eigenvalue by 2.25, which is ample to reach the floor
 _LAST_ITERATIONS = 16  # with no floor, few enough that a rounding-sized eigenvalue stays finite
+_capturing = threading.Lock()  # a capture begins by waiting for the device, which would end another
 
 
 @triton.jit
@@ -211,7 +213,8 @@ class Replay:
             self._inputs = [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs]
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(inputs[0].device)
             self._function(*self._inputs)  # compiles the kernels, which a capture cannot
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+            with _capturing, capture:
                 self._outputs = self._function(*self._inputs)
             self._graph = graph
         for static, fresh in zip(self._inputs, inputs, strict=True):
