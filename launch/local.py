@@ -46,7 +46,8 @@ def run_workers(
     orders = pickle.dumps((address, access, task, config, data))  # by pipe: no token is in argv
     threads, names = max(1, torch.get_num_threads() // count), [new_name() for _ in range(count)]
     running: dict[Connection, tuple[int, BaseProcess]] = {}
-    deaths = []
+    deaths: list[str] = []
+    process: BaseProcess
     try:
         for rank, name in enumerate(names):
             ours, theirs = context.Pipe(duplex=False)

@@ -19,8 +19,7 @@ from eigenstream.core.errors import (
     NotFoundError,
     SupersededError,
 )
-from eigenstream.core.heads.targets import Label
-from eigenstream.core.merging import Part, check_mergeable, unlike_names
+from eigenstream.core.merging import Part, check_mergeable
 from eigenstream.core.method import Contribution, StreamState
 from eigenstream.core.sharding import fades_apart, follows_gradients
 from eigenstream.proto import service_pb2 as pb
@@ -28,16 +27,15 @@ from eigenstream.proto.encoding import write_fields
 from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name, shard_name
 from eigenstream.server.job import Admit, Job
 from eigenstream.server.leases import Leases
+from eigenstream.server.sites import check_beside
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.server.stream import Stream
 from eigenstream.store.results import Result
 from eigenstream.store.summaries import of_fit
-from eigenstream.store.vocabulary import misleads, twins
 
 # What a checkpoint keeps of a site, with its marks and names.
 _SITE = ("job", "sites", "site", "shards", "data", "second_pass", "in_order", "rows")
 _AMPLE = 8  # times what every site would need with its spare shards, which must be free for them
-_MAX_FILES = 1_000_000
 
 
 class FitJob(Job):
@@ -300,7 +298,7 @@ class FitJob(Job):
         shards = sum(site.shards for site in self.sites.values())
         if (site := self.sites.get(request.site)) and site.data != request.data:
             raise self._conflict(f"other data at site {request.site!r}")
-        self._check_beside_others(request)
+        check_beside(request, self.sites.values())
         absent = self.expected_sites - len(self.sites)  # each of which keeps room for one shard
         if site:
             return shards + absent
@@ -311,43 +309,6 @@ class FitJob(Job):
             raise self._conflict(f"its {self.expected_sites} sites, without {request.site!r}")
         at_most("the number of shards", max(shards + request.shards, request.sites), MAX_SLOTS)
         return shards + request.shards + absent - 1
-
-    def _check_beside_others(self, request: pb.OpenRequest) -> None:
-        at_most("the number of a site's files", len(request.marks), _MAX_FILES)
-        marks = set(request.marks)
-        named = _named(request)
-        for site in (site for site in self.sites.values() if site.site != request.site):
-            for words, theirs in _named(site).items():
-                if how := unlike_names(named[words], theirs):
-                    raise ConflictError(
-                        f"sites {site.site!r} and {request.site!r} differ in their {words}: {how}; "
-                        "give every site the same ones, in the same order"
-                    )
-            if bool(site.targets) != bool(request.targets) and misleads(
-                site.targets or request.targets
-            ):
-                raise ConflictError(
-                    f"only one of sites {site.site!r} and {request.site!r} names its targets, and "
-                    "a number may be such a name or a code; save both as a ClassLabel, or neither"
-                )
-            if how := twins(_labels(site.classes), _labels(request.classes)):
-                raise ConflictError(
-                    f"sites {site.site!r} and {request.site!r} may spell one class two ways: "
-                    f"{how}; spell them alike"
-                )
-            if not marks.isdisjoint(site.marks):
-                raise ConflictError(
-                    f"site {request.site!r} has a file that site {site.site!r} has already given "
-                    f"job {self.name!r}, so its rows would count twice"
-                )
-
-
-def _named(site: pb.OpenRequest) -> dict[str, Sequence[Label]]:
-    return {"columns": site.columns, "targets": site.targets, "labels' names": _labels(site.names)}
-
-
-def _labels(message: pb.Labels) -> list[Label]:
-    return [*message.numbers, *message.texts]
 
 
 def _keeping(held: Contribution | None, new: Contribution) -> Contribution:

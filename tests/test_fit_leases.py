@@ -26,10 +26,12 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.heads.softmax.trials import Examiner
 from eigenstream.launch import cluster
 from eigenstream.launch.plans import job_config
+from eigenstream.proto import service_pb2 as pb
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
 from eigenstream.store.dataset import Dataset
 from eigenstream.worker.tasks.fit_worker import work
+from eigenstream.worker.tasks.leases import Pace
 from eigenstream.worker.tasks.opening import propose
 from eigenstream.worker.tasks.shards import Shard
 from tests import paced, truth
@@ -43,7 +45,7 @@ ROWS = truth.decaying_rows(len(LABELS), 40).numpy() + np.eye(40, dtype=np.float3
 EXACT = "fit rows.npy --rank 3 --method exact"
 SKETCH = "fit rows.npy --rank 3 --method sketch"
 HEAD = "fit-head rows.npy --targets labels.npy --ridge 1"
-SOFTMAX = f"{HEAD} --loss cross-entropy"
+SOFTMAX = f"{HEAD} --loss cross-entropy --passes 20"
 MODEL = "--model model --text text.jsonl --layers h.0"
 NAMED = "--server 127.0.0.1:1"  # which is never called: these workers are given a hub
 
@@ -274,6 +276,21 @@ def test_a_sites_other_worker_takes_over_while_a_second_site_reads_its_own_rows(
     crew, job = Crew(EXACT), f"--rank 3 --job job --expect 2 --shards 3 --lease 0.5 {NAMED}"
     crew.plans = [planned(f"fit {site}.npy --site {site} --method sketch {job}") for site in "aab"]
     assert_measured(crew.run("place", 4, lambda _: stop(crew.cables[0])))
+
+
+@pytest.mark.parametrize(("seekable", "pace"), [(True, 101), (False, 1)])
+def test_the_way_to_a_shards_start_in_a_stream_is_no_sign_of_slowness(seekable, pace):
+    def pieces():
+        clock.return_value += 100
+        yield
+
+    lease, said = mock.Mock(pace=Pace(span=1)), pb.LeaseRequest()
+    with mock.patch("eigenstream.worker.tasks.leases.time") as module:
+        (clock := module.monotonic).return_value = 0
+        for _ in Shard(0, 1, None, lease, CPU).paced(pieces(), "collect", seekable=seekable):
+            clock.return_value += 1
+        lease.pace.write(said)
+    assert dict(said.paces) == {"collect": pace}
 
 
 def rare_class():

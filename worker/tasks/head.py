@@ -87,8 +87,7 @@ class HeadTask:
 
     def collect(self, shard: Shard) -> None:
         position = shard.uplink.progress.position
-        pieces = self.dataset.pieces(self._piece_rows(), shard.index, shard.count, position)
-        for piece in shard.paced(pieces, "collect"):
+        for piece in self._paced(shard, "collect", position):
             with self.dataset.naming_rows(piece), self.targets.beside(piece) as batch:
                 if len(batch.rows):
                     shard.stream.add(self._features(batch, shard))
@@ -98,9 +97,8 @@ class HeadTask:
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
         """Under cross-entropy, measure each trial that the server sets, until its verdict."""
         stream = shard.stream
-        pieces = self.dataset.pieces(self._piece_rows(), shard.index, shard.count)
         memory = cast(HeadAccumulator, stream.accumulator)
-        if memory.resample(self._batches(shard.paced(pieces, "reread"), shard)):
+        if memory.resample(self._batches(self._paced(shard, "reread"), shard)):
             stream.publish_parts(statistics=copy.copy(memory))
         if self.settings.loss == "squared" or not memory.glance().weight:
             score_heads(shard, draft_id)
@@ -152,7 +150,7 @@ class HeadTask:
         own = partial(dataset.pieces, size, shard.index, shard.count)
         nbytes = (stop - start) * self.settings.width * dataset.dtype.itemsize
         if nbytes + sum(self._kept.values()) <= _KEPT_BYTES:
-            read = blocks(shard.paced(own(), "reread"))
+            read = blocks(self._paced(shard, "reread"))
             kept = [replace(batch, rows=batch.rows.clone()) for batch in read]
             self._kept[shard.index] = nbytes
             try:
@@ -162,8 +160,12 @@ class HeadTask:
         elif dataset.seekable:
             yield Examiner(lambda: blocks(own()))
         else:
-            with closing(_Copy(shard.paced(own(), "reread"))) as copied:
+            with closing(_Copy(self._paced(shard, "reread"))) as copied:
                 yield Examiner(lambda: blocks(iter(copied)))
+
+    def _paced(self, shard: Shard, kind: str, position: int = 0) -> Iterator[Piece]:
+        pieces = self.dataset.pieces(self._piece_rows(), shard.index, shard.count, position)
+        return shard.paced(pieces, kind, seekable=self.dataset.seekable)
 
     def _batches(self, pieces: Iterable[Piece], shard: Shard) -> Iterator[Batch]:
         for piece in pieces:

@@ -78,7 +78,8 @@ class CorpusTask:
         """The shard's batches from its position on. Each counts as read when the next is taken."""
         done = shard.uplink.progress.position
         batches = islice(self._batches, shard.index + done * shard.count, None, shard.count)
-        for position, batch in enumerate(shard.paced(batches, "collect"), done + 1):
+        paced = shard.paced(batches, "collect", seekable=False)
+        for position, batch in enumerate(paced, done + 1):
             yield batch
             shard.place(position)
         if shard.index == 0 and (blanks := self._batches.blanks).count:  # every shard reads all

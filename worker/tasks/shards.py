@@ -66,14 +66,22 @@ class Shard:
     def news(self) -> pb.PushReply:
         return self.uplink.client.news
 
-    def paced[T](self, steps: Iterable[T], kind: str) -> Iterator[T]:
-        """Time each step, with the caller's work on it, and stop if the shard has moved."""
-        self.lease.pace.begin(kind)
-        for step in steps:
+    def paced[T](self, steps: Iterable[T], kind: str, *, seekable: bool) -> Iterator[T]:
+        """Time each step, with the caller's work on it, and stop if the shard has moved.
+
+        Unless the input is `seekable`, the way to the first takes long on any worker, and is not
+        timed. Otherwise a shard would move just as its reader got there.
+        """
+        pace = self.lease.pace
+        if seekable:
+            pace.begin(kind)
+        for number, step in enumerate(steps):
+            if not (number or seekable):
+                pace.begin(kind)
             yield step
-            self.lease.pace.step()
+            pace.step()
             self.lease.check(self.index)
-        self.lease.pace.rest()
+        pace.rest()
 
     def place(self, position: int) -> None:
         """Say that what has been published is the shard's rows up to this position."""

@@ -77,7 +77,7 @@ class SubspaceTask:
             stream.pulls = True
             shard.uplink.flush()
         pieces = self.dataset.pieces(size, shard.index, shard.count, position, shuffled=shuffled)
-        for piece in shard.paced(pieces, "collect"):
+        for piece in shard.paced(pieces, "collect", seekable=self.dataset.seekable):
             if not len(rows := piece.present()):
                 continue
             position = piece.position
@@ -94,7 +94,8 @@ class SubspaceTask:
         method = subspace_method(shard.stream.spec.method.settings)
         # Any split of the rows will do here, so each shard reads a consecutive part.
         pieces = self.dataset.pieces(piece_rows(method.settings), shard.index, shard.count)
-        rows = (piece.present().to(shard.device) for piece in shard.paced(pieces, "reread"))
+        paced = shard.paced(pieces, "reread", seekable=self.dataset.seekable)
+        rows = (piece.present().to(shard.device) for piece in paced)
         codes = method.measure(found := Result.from_bytes(draft).subspace(ROWS_STREAM), rows)
         own, settings = shard.stream.accumulator, method.settings
         if not shard.index and settings.method == "auto" and is_rough(own.glance(), found):
