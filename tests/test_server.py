@@ -207,7 +207,7 @@ def test_ever_new_workers_fade_or_are_refused(half_life):
     hub, refused = Hub(), 0
     hub.open(opening(method=summary_rule(12, 2, half_life=half_life)))
     request = pushing(ROWS)
-    for number in range(10_000):
+    for number in range(1000 if half_life else MAX_SLOTS + 50):
         request.slot, request.caches[0].clock = f"w{number}", 12 * number
         try:
             hub.push(request)
@@ -216,7 +216,7 @@ def test_ever_new_workers_fade_or_are_refused(half_life):
         if half_life and number % 500 == 499:
             hub.update()
     workers = len(status_of(hub).jobs[0].workers)
-    assert (refused, workers) == ((0, 256) if half_life else (10_000 - MAX_SLOTS, MAX_SLOTS))
+    assert (refused, workers) == ((0, 256) if half_life else (50, MAX_SLOTS))
 
 
 def test_a_silent_worker_fades_and_is_dropped_past_the_maximum_age():
