@@ -6,7 +6,7 @@ import torch
 
 import eigenstream as es
 from tests import truth
-from tests.processes import call
+from tests.processes import run
 
 
 def rows_falling_by(power):
@@ -27,7 +27,7 @@ def test_a_sketch_stays_where_it_does_well_or_was_asked_for():
         assert not pca._fitted.method.settings.exact
 
 
-def test_a_fit_warns_of_a_flat_spectrum_where_it_would_not_take_the_covariance(tmp_path, caplog):
+def test_a_fit_warns_of_a_flat_spectrum_where_it_would_not_take_the_covariance(tmp_path):
     np.save(rows := tmp_path / "rows.npy", np.random.default_rng(0).random((1100, 4100), "float32"))
-    call("fit", rows, "--rank", 4, "--workers", 1, "--out", tmp_path / "out").succeeded()
-    assert "the spectrum is flat" in caplog.text
+    outcome = run("fit", rows, "--rank", 4, "--workers", 1, "--out", tmp_path / "out")
+    assert "the spectrum is flat" in outcome.succeeded().err
