@@ -22,7 +22,7 @@ from eigenstream.store.atomic import Revision, check_not_among
 from eigenstream.store.malloc import tune_malloc
 from eigenstream.store.results import Result
 from eigenstream.store.summaries import FitSummary
-from eigenstream.worker.client.uplink import retrying
+from eigenstream.worker.client.retry import retrying
 from eigenstream.worker.tasks.fit_worker import work
 from eigenstream.worker.tasks.model import CorpusTask
 from eigenstream.worker.tasks.shards import FORMER_CAP, JobConfig, device_for

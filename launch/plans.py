@@ -17,7 +17,7 @@ from eigenstream.proto.access import split_address
 from eigenstream.proto.link import Link
 from eigenstream.store.identity import Fingerprint
 from eigenstream.store.results import Result
-from eigenstream.worker.client.uplink import retrying
+from eigenstream.worker.client.retry import retrying
 from eigenstream.worker.tasks.shards import FIRST_CONTACT, JobConfig, Task
 
 

@@ -16,7 +16,8 @@ from eigenstream.core.errors import (
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.proto.streams import shard_name
-from eigenstream.worker.client.uplink import HEARTBEAT, retrying
+from eigenstream.worker.client.retry import retrying
+from eigenstream.worker.client.uplink import HEARTBEAT
 
 _RENEWALS = 10  # in a lease, at least
 _RECENT_STEPS = 8  # that a pace is the mean of, or as many as fill a fifth of the lease

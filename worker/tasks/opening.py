@@ -14,7 +14,7 @@ from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.heads import write_labels
 from eigenstream.proto.link import PROTOCOL, Link
 from eigenstream.proto.streams import StreamSpec
-from eigenstream.worker.client.uplink import retrying
+from eigenstream.worker.client.retry import retrying
 from eigenstream.worker.tasks.shards import FIRST_CONTACT, FORMER_CAP, JobConfig, Split, Task
 from eigenstream.worker.tasks.splitting import most_shards
 
