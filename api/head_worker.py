@@ -9,7 +9,7 @@ import torch
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.accumulators.base import HeadAccumulator
-from eigenstream.core.heads.batches import check_batch, counted, parts_of
+from eigenstream.core.heads.batches import age_weights, check_batch, counted, parts_of, reweighted
 from eigenstream.core.heads.findings import Findings
 from eigenstream.core.heads.live import LiveHead
 from eigenstream.core.heads.method import InProcessHeadMethod
@@ -119,8 +119,7 @@ class HeadWorker:
             return batch
         batch = counted(batch)
         ages = torch.arange(len(batch.rows) - 1, -1, -1, dtype=torch.float64, device="cpu")
-        weights = torch.exp2(-ages / half_life)
-        return replace(batch, weights=weights if batch.weights is None else weights * batch.weights)
+        return reweighted(batch, age_weights(ages, half_life))
 
     def _update(self, *, publish: bool) -> None:
         if publish:

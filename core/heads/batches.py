@@ -115,3 +115,13 @@ def _check_values(batch: Batch, settings: HeadSettings) -> None:
 
 def _are_flags(targets: Tensor) -> Tensor:
     return ((targets == 0) | (targets == 1)).all(1)
+
+
+def age_weights(ages: Tensor, half_life: float) -> Tensor:
+    """`core.method.age_weight` for each of some rows."""
+    return torch.exp2(-ages / half_life)
+
+
+def reweighted(batch: Batch, factors: Tensor) -> Batch:
+    """With each row's weight, or else 1, times its factor."""
+    return replace(batch, weights=factors if batch.weights is None else factors * batch.weights)

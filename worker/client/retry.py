@@ -19,23 +19,24 @@ _BUSY_PATIENCE = 600.0  # seconds, at least, for a server that answers but is sh
 def retrying[T](call: Callable[[], T], patience: float, stop: threading.Event | None = None) -> T:
     """Call until the server is available, with capped backoff, for at most `patience` seconds.
 
-    Only endless patience waits for room on a full disk. A busy server gets ten minutes.
+    Only endless patience waits for room on a full disk. A busy server gets at least ten minutes,
+    which do not count against the patience for one that is away.
     """
     stop, pause = stop or threading.Event(), _FIRST_BACKOFF
-    since, busy, told = math.inf, False, patience == math.inf
+    busy, since, warned = None, 0.0, patience == math.inf  # an uplink gives its own warning
     while True:
         try:
             return call()
         except UnavailableError as error:
             if isinstance(error, DiskFullError) and patience < math.inf:
                 raise
-            if (now := time.monotonic()) < since or (busy and not isinstance(error, BusyError)):
-                since = now
-            busy = isinstance(error, BusyError)
-            if busy and not told and (told := now - since > _LONGEST_BACKOFF):
+            if busy != isinstance(error, BusyError):
+                busy, since = isinstance(error, BusyError), time.monotonic()
+            waited = time.monotonic() - since
+            if busy and waited > _LONGEST_BACKOFF and not warned:
                 log.warning("%s; waiting", error)
-            deadline = since + max(patience, busy * _BUSY_PATIENCE)
+                warned = True
             jitter = random.SystemRandom().uniform(0.5, 1)  # leaves the global generator alone
-            if now >= deadline or stop.wait(pause * jitter):
+            if waited >= max(patience, _BUSY_PATIENCE if busy else 0) or stop.wait(pause * jitter):
                 raise
             pause = min(2 * pause, _LONGEST_BACKOFF)

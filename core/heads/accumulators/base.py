@@ -13,7 +13,7 @@ from torch import Tensor
 from eigenstream.core.accumulator import Accumulator, Batch
 from eigenstream.core.checks import at_most
 from eigenstream.core.devices import moved
-from eigenstream.core.heads.batches import check_batch, counted
+from eigenstream.core.heads.batches import check_batch, counted, reweighted
 from eigenstream.core.heads.class_weights import check_kind
 from eigenstream.core.heads.memory import Memory
 from eigenstream.core.heads.settings import HeadSettings
@@ -108,10 +108,9 @@ class HeadAccumulator(Accumulator[Memory]):
     def _sampled(self, before: Sample, batch: Batch, age_weights: Tensor | None = None) -> Sample:
         ones = torch.ones(len(batch.rows), dtype=torch.float64, device="cpu")
         age_weights, targets = ones if age_weights is None else age_weights, batch.targets
-        weights = age_weights if batch.weights is None else age_weights * batch.weights
         if isinstance(targets, Classes):
             targets = Classes(self.labels, targets.among(self.labels))
-        faded = Batch(batch.rows, targets, weights=weights)
+        faded = reweighted(Batch(batch.rows, targets, weights=batch.weights), age_weights)
         return extended(before, faded, age_weights, len(self.labels))
 
     def _joined(self, batch: Batch) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.heads.accumulators.base import HOLD, PIECE_ROWS, HeadAccumulator
-from eigenstream.core.heads.batches import concatenated, copied, parts_of
+from eigenstream.core.heads.batches import age_weights, concatenated, copied, parts_of, reweighted
 from eigenstream.core.heads.class_weights import class_weights
 from eigenstream.core.heads.memory import Memory, exact_summary
 from eigenstream.core.linalg.precision import isolated
@@ -88,21 +88,20 @@ class CondensedMemory(HeadAccumulator):
         return replace(memory, summary=summary, validation=sample, by_class=by_class)
 
     def _folded(self, memory: Memory, batch: Batch, times: Tensor) -> Memory:
-        settings, weights, ages = self.settings, batch.weights, None
-        if settings.half_life:
-            ages = torch.exp2((times - self._clock) / settings.half_life)
-            weights = ages if weights is None else weights * ages
-        memory = replace(memory, validation=self._sampled(memory.validation, batch, ages))
+        settings, half_life = self.settings, self.settings.half_life
+        faded = age_weights(self._clock - times, half_life) if half_life else None
+        memory = replace(memory, validation=self._sampled(memory.validation, batch, faded))
+        batch = batch if faded is None else reweighted(batch, faded)
         if settings.class_weight == "balanced":
-            return self._folded_by_class(memory, batch, weights)
+            return self._folded_by_class(memory, batch)
         if settings.class_weight:
             factors = class_weights(settings.class_weight, batch.targets.labels, ())
-            weights = factors[batch.targets.index] * (1 if weights is None else weights)
-        return replace(memory, summary=_pooled(memory.summary, self._joined(batch), weights))
+            batch = reweighted(batch, factors[batch.targets.index])
+        return replace(memory, summary=_pooled(memory.summary, self._joined(batch), batch.weights))
 
-    def _folded_by_class(self, memory: Memory, batch: Batch, weights: Tensor | None) -> Memory:
+    def _folded_by_class(self, memory: Memory, batch: Batch) -> Memory:
         """Their weights depend on rows that are yet to come, here and on other workers."""
-        rows, index = batch.rows, batch.targets.among(self.labels)
+        rows, index, weights = batch.rows, batch.targets.among(self.labels), batch.weights
         parts = list(memory.by_class) or [
             Summary.empty(rows.shape[1], rows.device) for _ in self.labels
         ]
