@@ -29,6 +29,7 @@ from eigenstream.core.method import Contribution, Method
 from eigenstream.core.subspace.gradient import Gradient
 from eigenstream.core.subspace.methods import subspace_method
 from eigenstream.core.subspace.settings import SubspaceOptions
+from eigenstream.launch.hosting import SLACK
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import StreamSpec
@@ -60,7 +61,7 @@ def head(width, **settings):
 def workloads(budget):
     """Each is of a size that lets a few workers in."""
     side = int(math.sqrt(budget / 8 / 16))  # of a matrix that takes a sixteenth of the budget
-    layers, classes = max(budget // 70_000_000, 1), min(side, 4000)
+    layers, classes = max(budget // 50_000_000, 1), min(side, 4000)
     return {
         "live sketches": Workload(subspace(4096, 64, method="sketch"), 600, layers),
         "fit of sketches": Workload(subspace(4096, 64, method="sketch"), 600, layers, fit=True),
@@ -130,7 +131,8 @@ def exercise(link, job, load):
         with ThreadPoolExecutor(CLIENTS) as clients:
             list(clients.map(operator.call, calls))
 
-    slots = fill(link, job, load, push)
+    if not (slots := fill(link, job, load, push)):
+        return 0, 0
     together(partial(push, slot, 2, pulling=slot in slots[-2:], wait=True) for slot in slots)
     counted = status_of(link).memory_bytes
     if load.fit:
@@ -168,7 +170,7 @@ class Metered(ServerProcess):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("gigabytes", nargs="*", type=float, default=[0.1, 0.3])
+    parser.add_argument("gigabytes", nargs="*", type=float, default=[0.15, 0.4])
     parser.add_argument("--only", default="", help="a pattern of the kinds of job")
     given = parser.parse_args()
     print("| Budget | Job | Workers | Counted | Peak |\n| --- | --- | --- | --- | --- |")
@@ -178,10 +180,10 @@ def main():
             Metered(Path(folder, "state"), budget) as server,
             closing(Remote(server.address)) as link,
         ):
-            for kind, load in workloads(budget).items():
+            for kind, load in workloads(budget - SLACK).items():
                 if re.search(given.only, kind):
                     workers, counted = exercise(link, kind, load)
-                    shares = f"{counted / budget:.2f} | {server.peak() / budget:.2f}"
+                    shares = f"{(counted + SLACK) / budget:.2f} | {server.peak() / budget:.2f}"
                     print(f"| {budget / 1e6:,.0f} MB | {kind} | {workers} | {shares} |", flush=True)
 
 

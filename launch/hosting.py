@@ -27,6 +27,7 @@ from eigenstream.store.malloc import resident_bytes, share_blas_buffers, trim_ab
 from eigenstream.worker.tasks.shards import device_for
 
 log = logging.getLogger("eigenstream.server")
+SLACK = 56_000_000  # bytes for libraries that load at first use, and for the gaps in the heap
 _TRIM_SECONDS = 0.1  # also how soon a signal is seen that lands on another thread
 
 
@@ -65,6 +66,7 @@ def serve_until_stopped(
         signal.signal(number, lambda *_: stopped.set())
     with closing(Checkpoints(state)) as checkpoints:
         hub = Hub(checkpoints, int(gigabytes * 1e9) if gigabytes else None, device)
+        hub.budget.slack = SLACK if device.type == "cpu" else 0
         tune_malloc(hub.budget.ram)
         with running(hub, seconds), ExitStack() as stack:
             address = stack.enter_context(listening(hub, listen, access, health=True))

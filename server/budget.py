@@ -11,7 +11,6 @@ from eigenstream.server.charge import COPIES
 from eigenstream.server.job import Job
 from eigenstream.server.working_space import TRIFLE, WorkingSpace
 
-_MOST_SLACK = 64_000_000  # bytes for libraries that load at first use, and for the heap's gaps
 # A container's own limit, under cgroups 2 and 1.
 CGROUP_LIMITS = [
     Path("/sys/fs/cgroup/memory.max"),
@@ -44,8 +43,8 @@ class Budget:
         self.limit = limit or (ram if on_cpu else torch.cuda.mem_get_info(device)[0] // 2)
         self.ram = self.limit if on_cpu else ram
         self._memory, self._jobs, self._now = "memory" if on_cpu else "GPU memory", jobs, clock
-        self._slack = min(self.limit // 10, _MOST_SLACK)
-        self.space = WorkingSpace(lambda: min(self.limit - self._slack - _kept(jobs()), self.ram))
+        self.slack = 0  # bytes that the process takes for no job in particular
+        self.space = WorkingSpace(lambda: min(self.limit - self.slack - _kept(jobs()), self.ram))
         self._overdraft = 0
 
     def allow_overdraft(self) -> None:
@@ -72,7 +71,7 @@ class Budget:
 
         def lack(among: Sequence[Job]) -> int:
             working = max(max(room, _room(among)) - self._overdraft, 0)
-            return self._slack + _kept(among) + growth + working - self.limit
+            return self.slack + _kept(among) + growth + working - self.limit
 
         if lack(jobs) <= 0 or (growth <= 0 and room <= _room(jobs)):
             return
@@ -80,7 +79,7 @@ class Budget:
         who = f"job {job.name!r}" if job else "this message"
         if lack(staying) <= 0:
             raise BusyError(f"{who} must wait for the server's {self._memory}, until a fit ends")
-        alone = self._slack + _kept([job] if job in jobs else []) + growth + room
+        alone = self.slack + _kept([job] if job in jobs else []) + growth + room
         if alone > self.limit:
             remedy = "use fewer workers or a smaller job, or a server with a larger --memory"
         else:

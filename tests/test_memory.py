@@ -16,6 +16,7 @@ import eigenstream as es
 from benchmarks.budget import Metered, Workload, exercise, head, subspace, whole_slot
 from eigenstream.core.errors import BusyError, NoRoomError
 from eigenstream.core.method import Contribution
+from eigenstream.launch.hosting import SLACK
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL, SERVICE
 from eigenstream.server import budget, calls
@@ -76,8 +77,8 @@ def test_4000_classes_stay_within_300_mb(metered):
 @pytest.mark.parametrize(
     "load",
     [
-        Workload(subspace(4096, 64, method="sketch"), 600, layers=8, fit=True),
-        Workload(head(8), 1700, classes=1600),
+        Workload(subspace(4096, 64, method="sketch"), 600, layers=4, fit=True),
+        Workload(head(8), 1410, classes=1400),
     ],
     ids=["sketches", "classes"],
 )
@@ -86,7 +87,7 @@ def test_a_full_server_stays_within_its_budget_and_uses_most_of_it(metered, load
     server.peak()
     workers, counted = exercise(link, load.method.kind, load)
     assert workers > 1
-    assert 220 * MB < counted <= 300 * MB
+    assert 200 * MB < counted <= 300 * MB - SLACK
     assert 150 * MB < server.peak() < 1.2 * 300 * MB
 
 
