@@ -62,7 +62,7 @@ class Hub:
         self._checkpoints, self._device, self._now = checkpoints, device, clock
         self._lock = threading.Lock()
         self._updates, self._offers = Updates(self._lock, clock), Offers()
-        self._pushes = Counter(dict.fromkeys([*_OUTCOMES.values(), "refused"], 0))
+        self._pushes = Counter(dict.fromkeys([*_OUTCOMES.values(), "refused", "deferred"], 0))
         self._jobs = checkpoints.load(self._device, clock()) if checkpoints else {}
         for job in self._jobs.values():
             job.space = self.budget.space
@@ -228,9 +228,9 @@ class Hub:
             self._checkpoints.save_deletions(self._deletions, self._lock)
         return pb.DeleteReply(spread=job.spread)
 
-    def count_refusal(self) -> None:
+    def count_refusal(self, *, passing: bool) -> None:
         with self._lock:
-            self._pushes["refused"] += 1
+            self._pushes["deferred" if passing else "refused"] += 1
 
     def admit_message(self, length: int) -> int:
         """The working space that a message needs, unless the budget cannot bear that."""

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from eigenstream.core.checks import at_most
 from eigenstream.core.errors import (
     AccessError,
+    BusyError,
     EigenstreamError,
     InputError,
     NotFoundError,
@@ -162,8 +163,9 @@ class _Service:
                 if not context.add_callback(call.loan.repay):
                     call.loan.repay()
             # These two are the protocol at work: the client opens the job again, or tries again.
-            if "Push" in name and not isinstance(refusal, NotFoundError | UnavailableError):
-                self._hub.count_refusal()
+            routine = isinstance(refusal, NotFoundError | UnavailableError)
+            if "Push" in name and ((busy := isinstance(refusal, BusyError)) or not routine):
+                self._hub.count_refusal(passing=busy)
             _refuse(context, refusal)
 
         return grpc.stream_unary_rpc_method_handler(handle)

@@ -234,6 +234,7 @@ def test_a_push_waits_for_working_space_and_is_told_to_retry_in_the_end(monkeypa
             with pytest.raises(BusyError if stated else grpc.RpcError) as caught:
                 push(pushing(ROWS))
         assert stated or caught.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert [status_of(link).pushes[outcome] for outcome in ("deferred", "refused")] == [1, 0]
         waiting = pool.submit(push, pushing(ROWS))
         time.sleep(0.2)
         assert not waiting.done()
