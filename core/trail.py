@@ -10,6 +10,7 @@ Saved states and checkpoints hold digests, so the marks and spans change only wi
 from __future__ import annotations
 
 import hashlib
+import math
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -70,12 +71,23 @@ class Digest:
     def table(self) -> Floats:
         return np.frombuffer(self.spans, "<f4").reshape(-1, _COLUMNS)
 
+    @cached_property
+    def _first(self) -> list[float]:
+        first: list[float] = self.table[0, :_TARGET].tolist()
+        return first
+
+    @cached_property
+    def _first_margin(self) -> float:
+        return _CLOSE * float(self.table[0, -1]) + _ROUNDING
+
     def repeats(self, other: Digest, *, targets: bool = True) -> bool | None:
         """Whether the shorter one's rows are the first of the other's. None if it is too short.
 
         Unless they are equally long, its last span cannot be compared.
         """
         rows, even = min(self.rows, other.rows), self.rows == other.rows
+        if rows >= _LEAST_SPAN and math.dist(self._first, other._first) > self._first_margin:
+            return False  # as nearly all pairs do, and a job may have millions
         spans = len(self.table) if even else np.searchsorted(_STOPS, rows, "right")
         own, theirs = self.table[:spans], other.table[:spans]
         gaps, error = np.abs(own - theirs), np.minimum(own[:, -1], theirs[:, -1])

@@ -85,6 +85,8 @@ class LiveJob(Job):
         super().accept(request, pushed, now, admit)
         slot = self.slots[request.slot]
         slot.run, slot.trails = request.run, trails
+        slot.nbytes += (nbytes := sum(len(digest.spans) for digest in set(trails.values())))
+        self.slot_bytes += nbytes
         slot.most_rows = max(slot.most_rows, slot.rows, request.most_rows)
         _measure(slot, pushed, whole=not request.base)
         if not request.base:
@@ -115,9 +117,8 @@ class LiveJob(Job):
                 self._remove(slot.name)
 
     def state(self, stream: Stream) -> StreamState:
-        state = super().state(stream)
-        held = state.contributions.items()
-        counted = {name: part for name, part in held if not self.twin(self.slots[name], stream)}
+        state, repeated = super().state(stream), self._repeated(stream)
+        counted = {name: part for name, part in state.contributions.items() if name not in repeated}
         return replace(state, contributions=counted)
 
     def twin(self, slot: Slot, stream: Stream) -> str:
@@ -126,9 +127,11 @@ class LiveJob(Job):
 
     def rows(self, stream: Stream) -> int:
         """How many rows count. In a stream that forgets, so do those of slots that have gone."""
-        counted = sum(part.count for part in self.state(stream).contributions.values())
-        held = sum(part.count for part in super().state(stream).contributions.values())
-        return counted + (stream.clock - held) * forgetful(stream)
+        name = stream.spec.name
+        total = (
+            stream.clock if forgetful(stream) else sum(s.count(name) for s in self.slots.values())
+        )
+        return total - sum(self.slots[worker].count(name) for worker in self._repeated(stream))
 
     def outliers(self) -> dict[str, str]:
         """The workers whose values swamp the other rows, each with a stream in which they do."""
@@ -171,6 +174,9 @@ class LiveJob(Job):
             f"job {self.name!r} already has a worker {name!r}, whose rows would be lost; "
             "use another worker= or job="
         )
+
+    def _repeated(self, stream: Stream) -> set[str]:
+        return {name for name in self._twins if self.twin(self.slots[name], stream)}
 
     def _is_covered(self, slot: Slot) -> bool:
         streams = map(self.stream, slot.contributions)

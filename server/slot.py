@@ -41,6 +41,9 @@ class Slot:
         """Of the stream that has the most."""
         return max((part.count for part in self.contributions.values()), default=0)
 
+    def count(self, stream: str) -> int:
+        return self.contributions[stream].count if stream in self.contributions else 0
+
     def judge(self, request: pb.PushRequest) -> pb.PushReply.Outcome:
         """Only a greater (epoch, sequence) is taken, and only on top of the push it builds on."""
         if request.epoch < self.epoch:

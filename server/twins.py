@@ -5,7 +5,6 @@ While two agree, the one with fewer rows is left out of the stream.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
@@ -21,13 +20,16 @@ class Twins:
     """Compares a slot with the others at each push, but never again with one that has differed."""
 
     def __init__(self) -> None:
-        self._twins: defaultdict[str, set[str]] = defaultdict(set)
+        self._twins: dict[str, set[str]] = {}  # of those that have any
         self._alike: dict[str, set[str]] = {}  # those whose trails have not differed so far
+
+    def __iter__(self) -> Iterator[str]:
+        """The workers that have a twin."""
+        return iter(self._twins)
 
     def forget(self, name: str) -> None:
         """For a slot that has gone, or whose worker has gone back to an older state."""
-        for other in self._twins.pop(name, ()):
-            self._twins[other].discard(name)
+        self._pair(name, set())
         for other in self._alike.pop(name, ()):
             self._alike[other].discard(name)
 
@@ -43,9 +45,7 @@ class Twins:
             elif verdict is False:
                 self._alike[slot.name].discard(other)
                 self._alike[other].discard(slot.name)
-        for other in twins ^ self._twins[slot.name]:
-            self._twins[other] ^= {slot.name}
-        self._twins[slot.name] = twins
+        self._pair(slot.name, twins)
 
     def of(self, name: str) -> str:
         """One of a worker's twins, if it has any."""
@@ -59,13 +59,19 @@ class Twins:
         name, forgets = stream.spec.name, forgetful(stream)
 
         def standing(each: Slot) -> tuple[int, bool, int, str]:
-            count = each.contributions[name].count if name in each.contributions else 0
-            return count, each.progress.collected and not forgets, each.epoch, each.name
+            return each.count(name), each.progress.collected and not forgets, each.epoch, each.name
 
         for twin in (slots[other] for other in sorted(self._twins.get(slot.name, ()))):
             if standing(twin) > standing(slot) and not (forgets and twin.epoch < slot.epoch):
                 return twin.name
         return ""
+
+    def _pair(self, name: str, twins: set[str]) -> None:
+        changed = twins ^ self._twins.get(name, set())
+        found = {other: self._twins.get(other, set()) ^ {name} for other in changed}
+        self._twins = {
+            key: own for key, own in (self._twins | found | {name: twins}).items() if own
+        }
 
 
 def forgetful(stream: Stream) -> bool:
@@ -90,7 +96,7 @@ def _with_equal_totals(
     """The workers with the same rows in another order. One of the two must have a trail."""
     if not (first := next(iter(slot.trails or slot.mean_squares), "")):
         return
-    count, size = slot.contributions[first].count, slot.mean_squares.get(first, 0.0)
+    count, size = slot.count(first), slot.mean_squares.get(first, 0.0)
     for other in slots.values():
         close = math.isclose(other.mean_squares.get(first, -1), size, rel_tol=1e-3 / count**0.5)
         if other is not slot and close and _same_totals(slot, other, streams):
@@ -99,7 +105,7 @@ def _with_equal_totals(
 
 def _same_totals(own: Slot, other: Slot, streams: Mapping[str, Stream]) -> bool:
     shared = [name for name in own.mean_squares if name in other.mean_squares]
-    if any(own.contributions[name].count != other.contributions[name].count for name in shared):
+    if any(own.count(name) != other.count(name) for name in shared):
         return False
     if _repeats(own, other, targets=False):  # in one order, so their trails have the last word
         return False
