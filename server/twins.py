@@ -5,7 +5,7 @@ While two agree, the one with fewer rows is left out of the stream.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from eigenstream.core.merging import Part
@@ -13,6 +13,7 @@ from eigenstream.server.slot import Slot
 from eigenstream.server.stream import Stream
 from eigenstream.store.provenance import Moments
 
+_CLOSE = 1e-2  # of the standard error, for mean squares to be worth a closer look
 _WITNESSES = 4  # streams whose moments are compared
 
 
@@ -38,7 +39,9 @@ class Twins:
             self._alike[slot.name] = set(self._alike)
             for other in self._alike[slot.name]:
                 self._alike[other].add(slot.name)
-        twins = set(_with_equal_totals(slot, slots, streams))
+        # Without a trail, nothing shows that rows are not the same on every honest worker.
+        others = map(slots.__getitem__, slots if slot.trails else self._alike)
+        twins = set(_with_equal_totals(slot, others, streams))
         for other in list(self._alike.get(slot.name, ())):
             if verdict := _repeats(slot, slots[other]):
                 twins.add(other)
@@ -91,14 +94,14 @@ def _repeats(own: Slot, other: Slot, *, targets: bool = True) -> bool | None:
 
 
 def _with_equal_totals(
-    slot: Slot, slots: Mapping[str, Slot], streams: Mapping[str, Stream]
+    slot: Slot, others: Iterable[Slot], streams: Mapping[str, Stream]
 ) -> Iterator[str]:
-    """The workers with the same rows in another order. One of the two must have a trail."""
+    """The workers with the same rows in another order."""
     if not (first := next(iter(slot.trails or slot.mean_squares), "")):
         return
-    count, size = slot.count(first), slot.mean_squares.get(first, 0.0)
-    for other in slots.values():
-        close = math.isclose(other.mean_squares.get(first, -1), size, rel_tol=1e-3 / count**0.5)
+    share, size = _CLOSE / math.sqrt(slot.count(first)), slot.mean_squares.get(first, 0.0)
+    for other in others:
+        close = math.isclose(other.mean_squares.get(first, -1), size, rel_tol=share)
         if other is not slot and close and _same_totals(slot, other, streams):
             yield other.name
 
