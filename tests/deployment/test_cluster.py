@@ -31,6 +31,16 @@ pytestmark = pytest.mark.timeout(1200)
 fetch = build_opener(ProxyHandler({})).open
 DOCKERFILE = Path("docker/Dockerfile").read_text().replace("\\\n", "")
 OUTCOMES = Hub().status(pb.StatusRequest(protocol=PROTOCOL)).pushes
+HUGE_ROW = """
+import os, torch, eigenstream as es
+
+model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity())
+servers = os.environ["EIGENSTREAM_SERVER"]
+for worker, scale in {"sound": 1, "huge": 1e30}.items():
+    (rows := torch.randn(500, 16))[7] *= scale
+    with es.attach(model, "*", 4, server=servers, job="blown", worker=worker):
+        model(rows)
+"""
 
 
 def install(folder):
@@ -47,6 +57,7 @@ def install(folder):
         for path in ours.glob(f"{name}*"):
             (theirs / path.name).symlink_to(path)
     arguments = {"DEVICE": "cpu", "CPU_INDEX": "", "VENV": str(folder / "venv")}
+    arguments["PIP_COMPILE"] = "0"  # most of what is installed is never imported
     for step in re.findall(r"^RUN (.+pip.+)", DOCKERFILE, re.MULTILINE):
         subprocess.run(["sh", "-c", step], cwd=folder, env=os.environ | arguments, check=True)
     return folder / "venv" / "bin"
@@ -225,6 +236,13 @@ def test_a_stopped_worker_is_named_once(cluster):
     assert float(oldest["value"][1]) > 20_000
     shown = figures(cluster)
     assert (shown["Live workers"], shown["Silent workers"]) == (4, 2)
+
+
+def test_a_worker_with_a_huge_row_is_named_once_even_after_it_has_left(cluster):
+    assert cluster.launch("worker", ["python", "-c", HUGE_ROW]).wait() == 0
+    until(lambda: len(cluster.query("eigenstream_worker_outlier")) == 2)  # one on each server
+    (alert,) = until(lambda: firing(cluster, "WorkerOutlier"))
+    assert (alert["job_name"], alert["worker"]) == ("blown", "huge")
 
 
 def test_a_dead_server_leaves_no_data_in_any_panel(cluster):
