@@ -61,8 +61,9 @@ MEASURE := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m
 
 bench: .venv/.ready
 	pip install -q -r benchmarks/requirements.txt
-	for part in pca accuracy interfaces models lora heads head_quality probes transport leases budget \
-		formats storage sparse retrieval sklearn_suite; do $(MEASURE) benchmarks.$$part || exit; done
+	for part in pca accuracy interfaces models lora heads head_quality probes transport pooling \
+		leases budget formats storage sparse retrieval sklearn_suite; do \
+		$(MEASURE) benchmarks.$$part || exit; done
 
 experiments: .venv/.ready
 	for part in bottleneck bottleneck_time stragglers memory; do $(MEASURE) benchmarks.$$part || exit; done

@@ -51,7 +51,6 @@ spec:
             - --listen=0.0.0.0:7750
             - --metrics=0.0.0.0:7751
             - --state=/var/lib/eigenstream
-            - --memory=8 # half of the limit below
             - --token-file=/etc/eigenstream/token
             - --tls-cert=/etc/eigenstream/tls.crt
             - --tls-key=/etc/eigenstream/tls.key
@@ -71,7 +70,7 @@ spec:
             timeoutSeconds: 20
           resources:
             requests: {cpu: "2", memory: 16Gi}
-            limits: {memory: 16Gi}
+            limits: {memory: 16Gi} # the server's budget is half of this
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -29,6 +29,10 @@ tests:
         values: 0.000001x10 0.01x15
       - series: eigenstream_pushes_total{instance="s", outcome="refused"}
         values: 0x10 1+1x15
+      - series: eigenstream_pushes_total{instance="s", outcome="deferred"}
+        values: 0x10 1+1x15
+      - series: eigenstream_pushes_total{instance="t", outcome="deferred"} # a passing shortage
+        values: 0x20 5x5
       - series: eigenstream_pushes_total{instance="s", outcome="accepted"}
         values: 0+50x26
       - series: eigenstream_last_checkpoint_timestamp_seconds{instance="s"}
@@ -47,4 +51,5 @@ tests:
           - {labels: '{alertname="EigenstreamUpdatesFailing", job_name="j"}', value: 1}
           - {labels: '{alertname="EigenstreamOrthogonalityLost", job_name="j"}', value: 1}
           - {labels: '{alertname="EigenstreamPushesRefused"}', value: 1}
+          - {labels: '{alertname="EigenstreamPushesDeferred"}', value: 1}
           - {labels: '{alertname="EigenstreamCheckpointOld"}', value: 1}

@@ -49,6 +49,13 @@ groups:
         annotations:
           summary: "The server at {{ $labels.instance }} is refusing pushes."
 
+      - alert: EigenstreamPushesDeferred
+        expr: increase(eigenstream_pushes_total{outcome="deferred"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The server at {{ $labels.instance }} keeps running short of room for pushes."
+
       - alert: EigenstreamCheckpointOld
         expr: time() - eigenstream_last_checkpoint_timestamp_seconds > 300
         labels: {severity: page}

@@ -21,8 +21,10 @@ def eigenstream(command):
 
 def fits_rows():
     np.save("rows.npy", rows := truth.decaying_rows(20_000, 200))
-    eigenstream("fit rows.npy --rank 8 --out rows.safetensors")
-    models.assert_is_pca(es.load("rows.safetensors")["data"], rows)
+    eigenstream("fit rows.npy --rank 8 --method exact --out exact.safetensors")
+    models.assert_is_pca(es.load("exact.safetensors")["data"], rows)
+    eigenstream("fit rows.npy --rank 8 --method sketch --out sketch.safetensors")
+    assert truth.excess(es.load("sketch.safetensors")["data"].components, rows) < 1e-5
 
 
 def fits_a_model_that_it_loads():
