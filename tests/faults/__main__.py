@@ -57,6 +57,7 @@ def inflict(total, seed, jobs):
                     error.add_note(f"{log.name}:\n{log.read_text()[-1500:]}")
                 raise
         fired += [(job, *each) for each in plan]
+        print(f"{job}: right, with {len(fired)} faults so far", file=sys.stderr)
         moved += scenario.seen["shards moved"]
     return fired, moved
 

@@ -13,10 +13,11 @@ from eigenstream.store.results import Result
 from eigenstream.worker.client.live import Identity, LiveClient
 from eigenstream.worker.client.parts import joined
 from eigenstream.worker.client.placing import Placer
+from eigenstream.worker.client.retry import retrying
 from eigenstream.worker.client.scoring import publish_scores
 from eigenstream.worker.client.servers import Servers, side_by_side
 from eigenstream.worker.client.stream import WorkerStream
-from eigenstream.worker.client.uplink import Pace, Uplink, retrying
+from eigenstream.worker.client.uplink import Pace, Uplink
 
 
 class Uplinks:
