@@ -7,7 +7,7 @@ from eigenstream.proto import service_pb2 as pb
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 32 << 20  # a longer push travels in pieces
-PIECE_BYTES = 4 << 20
+PIECE_BYTES = 16 << 20  # large, since each costs a few round trips
 SERVICE = pb.DESCRIPTOR.services_by_name["ParameterServer"].full_name
 
 # The gRPC status of each error, the narrower kinds first.

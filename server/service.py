@@ -31,7 +31,7 @@ from eigenstream.proto.link import (
     STATUSES,
 )
 from eigenstream.proto.streams import MAX_SLOT_BYTES
-from eigenstream.server.calls import SILENCE_SECONDS, THREADS, Call, Calls
+from eigenstream.server.calls import SEATS, SILENCE_SECONDS, THREADS, Call, Calls
 from eigenstream.server.hub import Hub
 
 log = logging.getLogger("eigenstream.server")
@@ -42,8 +42,6 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 1024),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.server_handshake_timeout_ms", int(1000 * SILENCE_SECONDS)),
-    # Or gRPC would take in megabytes of each message before the server has asked for it.
-    ("grpc.http2.bdp_probe", 0),
 ]
 Handler = Callable[[Call], Message]
 
@@ -55,19 +53,28 @@ def listening(hub: Hub, address: str, access: Access, *, health: bool = False) -
     `health` adds gRPC's health service, which a fit's own server has no use for.
     """
     check_exposure(address, access)
-    service = _Service(hub, access.token)
+    service, options = _Service(hub, access.token), [*_OPTIONS, *_flow_control(hub.budget.ram)]
     with (
         service.calls.keeping_time(),
         ThreadPoolExecutor(THREADS, "eigenstream-call") as pool,
         ExitStack() as stack,
     ):
-        server = grpc.server(pool, handlers=[service.handlers()], options=_OPTIONS)
+        server = grpc.server(pool, handlers=[service.handlers()], options=options)
         port = _bind(server, address, access)
         stack.callback(lambda: server.stop(_DRAIN_SECONDS).wait())
         if health:
             stack.callback(service.add_health(server))
         server.start()
         yield f"{split_address(address)[0]}:{port}"
+
+
+def _flow_control(budget: int) -> list[tuple[str, int]]:
+    """A fixed window, in place of one that gRPC widens at will, for what it takes in unasked.
+
+    A wide one keeps a distant link full. All the pushes that wait may fill an eighth of the budget.
+    """
+    window = min(max(budget // 8 // SEATS["pushes"], 64 << 10), 16 << 20)
+    return [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window)]
 
 
 def check_exposure(address: str, access: Access) -> None:
