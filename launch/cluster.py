@@ -62,7 +62,8 @@ def run(plan: Plan, launch: Launch, access: Access, planned_from: int | None = N
                 far = ranks if ranks and not ranks.one_node else None
                 own, shared = fresh_access(tls=far is not None)
                 where = "[::]:0" if far else "127.0.0.1:0"
-                address = stack.enter_context(listening(hub, where, own))
+                # To drain at the end would be to wait for a stopped rank's connection.
+                address = stack.enter_context(listening(hub, where, own, drain=0))
                 address = f"{far.first_host}:{split_address(address)[1]}" if far else address
         config, data = resuming(link, config, former), plan.data
         total = plan.rows if config.sites == 1 else None

@@ -47,8 +47,10 @@ Handler = Callable[[Call], Message]
 
 
 @contextmanager
-def listening(hub: Hub, address: str, access: Access, *, health: bool = False) -> Iterator[str]:
-    """Serve the hub, and yield the address with its port. On exit, calls in flight finish.
+def listening(
+    hub: Hub, address: str, access: Access, *, health: bool = False, drain: float = _DRAIN_SECONDS
+) -> Iterator[str]:
+    """Serve the hub, and yield the address with its port. On exit, calls get `drain` seconds.
 
     `health` adds gRPC's health service, which a fit's own server has no use for.
     """
@@ -61,7 +63,7 @@ def listening(hub: Hub, address: str, access: Access, *, health: bool = False) -
     ):
         server = grpc.server(pool, handlers=[service.handlers()], options=options)
         port = _bind(server, address, access)
-        stack.callback(lambda: server.stop(_DRAIN_SECONDS).wait())
+        stack.callback(lambda: server.stop(drain).wait())
         if health:
             stack.callback(service.add_health(server))
         server.start()
