@@ -79,7 +79,7 @@ class Budget:
         who = f"job {job.name!r}" if job else "this message"
         if lack(staying) <= 0:
             raise BusyError(f"{who} must wait for the server's {self._memory}, until a fit ends")
-        alone = self.slack + _kept([job] if job in jobs else []) + growth + room
+        alone = self.slack + _kept(each for each in jobs if each is job) + growth + room
         if alone > self.limit:
             remedy = "use fewer workers or a smaller job, or a server with a larger --memory"
         else:

@@ -10,7 +10,7 @@ from functools import partial
 
 from eigenstream.core.errors import BusyError, EigenstreamError, NoRoomError, UnavailableError
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.worker.client.retry import retrying as retrying
+from eigenstream.worker.client.retry import retrying
 from eigenstream.worker.client.slot import Mark, SlotClient, Streams
 from eigenstream.worker.client.stream import WorkerStream
 
