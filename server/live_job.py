@@ -157,7 +157,7 @@ class LiveJob(Job):
         reply.twin = self._twins.of(request.slot)
 
     def record(self) -> pb.JobRecord:
-        marks = self.model.marks or [None]
+        marks = self.model.marks or [pb.ModelMark()]
         sites = (pb.OpenRequest(job=self.name, spread=self.spread, model=mark) for mark in marks)
         return pb.JobRecord(sites=sites)
 
