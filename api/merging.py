@@ -11,7 +11,7 @@ from eigenstream.core.errors import InputError
 from eigenstream.core.merging import Part, check_mergeable, unlike_names
 from eigenstream.core.subspace.methods import SummaryRule
 from eigenstream.core.subspace.settings import MAX_EXACT_WIDTH, MAX_RANK
-from eigenstream.core.subspace.weighted import Tally
+from eigenstream.core.subspace.weighted import Weighing
 from eigenstream.estimators.base import MemoryEstimator
 from eigenstream.pca import PCA
 from eigenstream.store.provenance import Ledger
@@ -89,7 +89,7 @@ def _difference(first: Any, other: Any, own: Part, theirs: Part) -> str:
 
 def _fitted(estimators: Sequence[PCA], parts: Sequence[Part]) -> Any:
     fits = [estimator._fitted for estimator in estimators]
-    tally = sum((fit.weighed for fit in fits), Tally())
+    tally = sum((fit.weighed for fit in fits), Weighing())
     request, width = fits[0].request, parts[0].settings.width
     if request.components in (None, "mle") or (request.share and request.uncapped(width)):
         # Each part's rank followed from its own rows. Only a sketch bounds that of the whole.

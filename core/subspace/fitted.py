@@ -32,7 +32,7 @@ from eigenstream.core.subspace.settings import (
 )
 from eigenstream.core.subspace.sparse import SparseRows, WideSettings
 from eigenstream.core.subspace.summary import Summary, energy
-from eigenstream.core.subspace.weighted import Tally
+from eigenstream.core.subspace.weighted import Weighing
 from eigenstream.core.weights import refuse_weightless
 
 Rows = Tensor | Pieces  # a tensor here has two axes
@@ -66,7 +66,7 @@ class Request:
     def fit(self, rows: Rows, weights: Tensor | None, kind: Tensor | None) -> Fitted:
         refuse_weightless(weights)
         count = len(rows) if weights is None else int(weights.count_nonzero())
-        tally = None if weights is None else Tally.of(count, weights)
+        tally = None if weights is None else Weighing.of(count, weights)
         everything = min(max(count, int(tally.total) if tally else 0), rows.shape[-1])
         if self.half_life is not None:
             return self.begin(rows, everything).extended(rows, weights, kind)
@@ -128,7 +128,7 @@ class Fitted:
     accumulator: Accumulator[Summary]
     measured: Subspace | None  # the subspace, if `fit` has made it
     kind: Tensor | None  # attributes are tensors on this one's device, or else arrays
-    tally: Tally | None  # of all the rows, if any had weights
+    tally: Weighing | None  # of all the rows, if any had weights
     request: Request
 
     def __getstate__(self) -> dict[str, Any]:
@@ -151,12 +151,12 @@ class Fitted:
         else:
             accumulator = rows.feed(self.method, accumulator, weights)
         if weights is not None or self.tally:
-            tally = Tally.of(len(rows), weights) + self.weighed
+            tally = Weighing.of(len(rows), weights) + self.weighed
         return replace(self, accumulator=accumulator, measured=None, kind=kind, tally=tally)
 
     @property
-    def weighed(self) -> Tally:
-        return self.tally or Tally.of(self.accumulator.count, None)
+    def weighed(self) -> Weighing:
+        return self.tally or Weighing.of(self.accumulator.count, None)
 
     @property
     def solved(self) -> Subspace:

@@ -23,7 +23,7 @@ from eigenstream.core.subspace.settings import (
 )
 from eigenstream.core.subspace.sketch import Sketch
 from eigenstream.core.subspace.summary import Summary, energy
-from eigenstream.core.subspace.weighted import Tally, refuse_marked, unusable
+from eigenstream.core.subspace.weighted import Weighing, refuse_marked, unusable
 from eigenstream.core.transfers import to_device
 
 _LEAST_SAMPLE = 1 << 16  # rows, which a GPU scans in the time that it takes to ask
@@ -62,7 +62,8 @@ def fit(
 ) -> tuple[SummaryRule, Accumulator[Summary], Subspace]:
     """The subspace of the rows, with the method and the accumulator that can go on from them."""
     short = (
-        not settings.exact and Tally.of(len(rows), weights).effective < ROWS_FOR_3K * settings.rank
+        not settings.exact
+        and Weighing.of(len(rows), weights).effective < ROWS_FOR_3K * settings.rank
     )
     if short:  # more passes cost less than a taller sketch
         settings = replace(settings, height=sketch_height(settings.width, settings.rank))

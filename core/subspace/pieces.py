@@ -20,7 +20,7 @@ from eigenstream.core.subspace.result import Subspace
 from eigenstream.core.subspace.settings import ROWS_FOR_3K, SubspaceSettings
 from eigenstream.core.subspace.sketch import Sketch
 from eigenstream.core.subspace.summary import Summary
-from eigenstream.core.subspace.weighted import Tally
+from eigenstream.core.subspace.weighted import Weighing
 
 PIECE_VALUES = 1 << 22
 _SAMPLED = 16
@@ -95,7 +95,7 @@ class Pieces(ABC):
     def _sketched(self, settings: SubspaceSettings, weights: Tensor | None, seed: int) -> Summary:
         sketch = cast(Sketch, SummaryRule(settings).accumulator(seed))
         self._read(sketch, weights)
-        short = Tally.of(len(self), weights).effective < ROWS_FOR_3K * settings.rank
+        short = Weighing.of(len(self), weights).effective < ROWS_FOR_3K * settings.rank
         if short and sketch.count >= 3 * settings.height:  # fewer are only held, and lose nothing
             for last in (False, True):
                 self._read(sketch := sketch.again(last=last), weights)

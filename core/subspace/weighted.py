@@ -58,23 +58,23 @@ def evened(summary: Summary, weights: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Tally:
+class Weighing:
     """How much some rows weigh, and how many rows that stands for."""
 
     total: float = 0.0
     typical: float = 1.0  # the weights' own weighted mean, Σw²/Σw
 
     @classmethod
-    def of(cls, count: int, weights: Tensor | None) -> Tally:
+    def of(cls, count: int, weights: Tensor | None) -> Weighing:
         if weights is None:
             return cls(float(count))
         total = weights.sum()
         return cls(float(total), float(weights @ (weights / total))) if total else cls()
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: Weighing) -> Weighing:
         if not (total := self.total + other.total):
             return self
-        return Tally(total, sum(part.total / total * part.typical for part in (self, other)))
+        return Weighing(total, sum(part.total / total * part.typical for part in (self, other)))
 
     @property
     def effective(self) -> float:
