@@ -182,7 +182,7 @@ class SummaryRule(SubspaceMethod):
     def _work_bytes(self, workers: int) -> int:
         settings = self.settings
         each = (settings.height or settings.width) * settings.width
-        stacked = each if settings.exact and not settings.height else tracking._STACKED
+        stacked = each if settings.exact and not settings.height else tracking.STACKED
         # A search outside the basis makes three float64 copies of a stack.
         step = 28 * min(workers * each, max(stacked, each))
         codes = 16 * workers * LOST_ROWS * settings.rank * (not settings.exact)

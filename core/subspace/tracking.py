@@ -21,7 +21,7 @@ from eigenstream.core.transfers import numbers
 # (share, matrix, dense). A sums share·matrix if dense, and else share·matrixᵀmatrix.
 Terms = Sequence[tuple[float, Tensor, bool]]
 # Values that are copied together, to be multiplied in one call. On a CPU they stay in its cache.
-_STACKED, _STACKED_ON_CPU = 1 << 24, 1 << 19
+STACKED, STACKED_ON_CPU = 1 << 24, 1 << 19
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _stacks(terms: Terms) -> Iterator[tuple[Tensor, Tensor, bool]]:
     for (dense, _), run in groupby(terms, lambda term: (term[2], term[1].dtype)):
         alike = [(share, matrix) for share, matrix, _ in run if len(matrix)]
         most = max((matrix.numel() for _, matrix in alike), default=1)
-        room = _STACKED_ON_CPU if terms[0][1].is_cpu else _STACKED
+        room = STACKED_ON_CPU if terms[0][1].is_cpu else STACKED
         size = 1 if dense else max(room // most, 1)
         for some in (alike[start : start + size] for start in range(0, len(alike), size)):
             shares, matrices = zip(*some, strict=True)
