@@ -25,6 +25,7 @@ class Footprint:
     model: int  # all that stays between steps, beyond the contributions
     answer: int  # the live model in a message or the answer in a result, whichever is larger
     work: int  # the peak of one step or one solve, beyond the contributions and the model
+    detail: int = 0  # what a worker may ask for beside the live model, of one stream at a time
 
     @classmethod
     def around(cls, contribution: int, wire: int) -> Footprint:

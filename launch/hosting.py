@@ -28,6 +28,7 @@ from eigenstream.worker.tasks.shards import device_for
 
 log = logging.getLogger("eigenstream.server")
 SLACK = 56_000_000  # bytes for libraries that load at first use, and for the gaps in the heap
+_LEAST_GIGABYTES = 0.1  # of a budget on the CPU, since the slack alone is over half of that
 _TRIM_SECONDS = 0.1  # also how soon a signal is seen that lands on another thread
 
 
@@ -59,6 +60,8 @@ def serve_until_stopped(
     from eigenstream.server.service import check_exposure, listening
 
     check_exposure(listen, access)
+    if device.type == "cpu" and gigabytes and not gigabytes >= _LEAST_GIGABYTES:
+        raise InputError(f"--memory is in GB, and a server needs at least {_LEAST_GIGABYTES:g}")
     share_blas_buffers()
     tune_malloc()
     stopped, idle = threading.Event(), resident_bytes()
@@ -96,7 +99,7 @@ def embedded_hub(out: Path, jobs: Collection[str]) -> Iterator[Hub]:
     resumed = any(folder.glob("job-*"))
     with closing(Checkpoints(folder, only=jobs)) as checkpoints:
         hub = Hub(checkpoints, device=device_for(0))
-        hub.budget.allow_overdraft()
+        hub.budget.own_server = True
         try:
             with running(hub):
                 yield hub

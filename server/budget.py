@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from eigenstream.core.errors import BusyError, NoRoomError
-from eigenstream.server.charge import COPIES
+from eigenstream.server.charge import COPIES, Charge
 from eigenstream.server.job import Job
 from eigenstream.server.working_space import TRIFLE, WorkingSpace
 
@@ -16,6 +16,7 @@ CGROUP_LIMITS = [
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
 ]
+_USUAL_SHARE = 1 / 3  # of a job's working space, which is a bound for the worst rows
 
 
 def usable_ram() -> int:
@@ -45,14 +46,9 @@ class Budget:
         self._memory, self._jobs, self._now = "memory" if on_cpu else "GPU memory", jobs, clock
         self.slack = 0  # bytes that the process takes for no job in particular
         self.space = WorkingSpace(lambda: min(self.limit - self.slack - _kept(jobs()), self.ram))
-        self._overdraft = 0
-
-    def allow_overdraft(self) -> None:
-        """For a fit's own server, which has the machine to itself once its workers are done.
-
-        Working space is a bound for the worst rows, and is several times what most need.
-        """
-        self._overdraft = 2 * self.limit
+        # A fit's own server has no other job to protect, and nobody can raise its limit. So it
+        # refuses only what is unlikely to fit in twice that limit, together with its workers.
+        self.own_server = False
 
     @property
     def used(self) -> int:
@@ -60,18 +56,20 @@ class Budget:
         jobs = self._jobs()
         return _kept(jobs) + max(self.space.used, _room(jobs))
 
-    def admit(self, job: Job | None, growth: int, room: int = 0) -> None:
-        """Let a job keep `growth` more bytes, and borrow `room` at a time. It needs the hub's lock.
+    def admit(self, job: Job, growth: int, charge: Charge) -> None:
+        """Let a job keep `growth` more bytes, under a new charge. It needs the hub's lock."""
+        if growth > 0 or charge.room > job.room:
+            self._admit(job, growth, charge.room, charge.reserved)
 
-        A shortage is passing if it would end with the other fits that are now running.
-        """
-        if growth <= 0 and room <= _room([job] if job else []):
-            return
+    def _admit(self, job: Job | None, growth: int, room: int, slots: int = 0) -> None:
+        """A shortage is passing if it would end with the other fits that are now running."""
         jobs = self._jobs()
 
-        def lack(among: Sequence[Job]) -> int:
-            working = max(max(room, _room(among)) - self._overdraft, 0)
-            return self.slack + _kept(among) + growth + working - self.limit
+        def lack(among: Sequence[Job]) -> float:
+            kept, working = _kept(among) + growth, max(room, _room(among))
+            if self.own_server:  # whose workers hold as much as its slots do
+                return kept + slots + _USUAL_SHARE * working - 2 * self.limit
+            return self.slack + kept + working - self.limit
 
         if lack(jobs) <= 0 or (growth <= 0 and room <= _room(jobs)):
             return
@@ -93,7 +91,7 @@ class Budget:
         """The room to receive and decode so many bytes in. It needs the hub's lock."""
         if (room := COPIES * length) <= TRIFLE:
             return room
-        self.admit(None, 0, room)
+        self._admit(None, 0, room)
         if room > max(self.ram, largest := _room(self._jobs())):
             raise NoRoomError(f"this message needs {_megabytes(room)}, over half of the RAM")
         return max(room, min(room + length, largest))  # a triangle decodes to twice its length

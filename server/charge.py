@@ -46,6 +46,7 @@ class Charge:
     reserved: int = 0  # for slots
     push: int = 0  # the length of a whole slot's message
     answers: int = 0
+    detail: int = 0  # the largest of any stream
     models: int = 0
     computing: int = 0  # one step or solve at a time, beside the answers so far
 
@@ -56,12 +57,14 @@ class Charge:
         slot = sum(contributions.values())
         push = sum(each.wire + _FRAMING + trail for each in every)
         answers = sum(each.answer + _FRAMING for each in every)
+        detail = max((each.detail for each in every), default=0)
         draft = plan.drafted * answers
         models = sum(each.model + _OBJECTS for each in every) + draft
         solving = max((each.work for each in every), default=0) + answers + draft
         sending = (COPIES + 1) * answers + plan.summarised * (COPIES + 1) * push
         computing = max(solving + plan.summarised * slot, sending)
-        return cls(contributions, slot, max(plan.slots, 1) * slot, push, answers, models, computing)
+        reserved = max(plan.slots, 1) * slot
+        return cls(contributions, slot, reserved, push, answers, detail, models, computing)
 
     def kept(self, slots: int) -> int:
         """Given the bytes in its slots."""
@@ -70,7 +73,8 @@ class Charge:
     @property
     def messages(self) -> int:
         """To decode a slot, or to send one or else the models and a draft."""
-        return max(2 * self.push + self.slot, COPIES * max(self.push, 2 * self.answers))
+        longest = max(self.push, 2 * self.answers + self.detail)
+        return max(2 * self.push + self.slot, COPIES * longest)
 
     @property
     def room(self) -> int:

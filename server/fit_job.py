@@ -25,6 +25,7 @@ from eigenstream.core.sharding import fades_apart, follows_gradients
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.encoding import write_fields
 from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name, shard_name
+from eigenstream.server.charge import Charge
 from eigenstream.server.job import Admit, Job
 from eigenstream.server.leases import Leases
 from eigenstream.server.sites import check_beside
@@ -241,8 +242,8 @@ class FitJob(Job):
         """A new site gets spare shards only if they leave ample room for other sites and jobs."""
         sites = self.expected_sites
 
-        def ample(growth: int, room: int) -> None:
-            admit(_AMPLE * sites * growth, room)
+        def ample(growth: int, charge: Charge) -> None:
+            admit(_AMPLE * sites * growth, charge)
 
         wanted = request.shards < request.most_shards <= MAX_SLOTS // (2 * sites)
         if wanted and request.shards and request.site not in self.sites:

@@ -23,8 +23,8 @@ from eigenstream.server.stream import Stream
 from eigenstream.server.working_space import WorkingSpace
 from eigenstream.store.results import Result
 
-# Given how many more bytes a job would keep, and the most it would borrow, it may refuse them.
-Admit = Callable[[int, int], None]
+# Given how many more bytes a job would keep, and what it would then be charged, it may refuse them.
+Admit = Callable[[int, Charge], None]
 
 
 class Job(ABC):
@@ -67,10 +67,11 @@ class Job(ABC):
 
     def room_to_reply(self, request: pb.PushRequest) -> int:
         """For the models that a push asks for and lacks, and for a draft."""
-        lives = ((self.stream(want.stream).live, want.version) for want in request.wants)
-        models = any(live is not None and live.version != version for live, version in lives)
+        lives = ((self.stream(want.stream).live, want) for want in request.wants)
+        due = [want for live, want in lives if live is not None and live.version != want.version]
+        details = sum(want.regression or want.HasField("built") for want in due)
         draft = self.phase == pb.PHASE_REFINE and request.draft_id != self.draft_id
-        return COPIES * (models + draft) * self.charge.answers
+        return COPIES * ((bool(due) + draft) * self.charge.answers + details * self.charge.detail)
 
     def computing(self) -> AbstractContextManager[None]:
         """Wait for room for a step or a solve. Enter it before any lock that those take."""
@@ -97,7 +98,7 @@ class Job(ABC):
         plan = self._plan.joined(request, shards)
         charge = self._charged(every, plan, self._feeders(), {})
         if not self.over:
-            admit(charge.kept(self.slot_bytes) - self.charge.kept(self.slot_bytes), charge.room)
+            admit(charge.kept(self.slot_bytes) - self.charge.kept(self.slot_bytes), charge)
         self.charge, self._plan = charge, plan
         # Rebound, so that other threads can read it without the lock.
         self.streams = {name: self.streams.get(name) or Stream(s) for name, s in every.items()}
@@ -233,7 +234,7 @@ class Job(ABC):
         nbytes = sum(max(bytes_in(part), charge.contributions[n]) for n, part in held.items())
         kept = charge.kept(self.slot_bytes + nbytes - slot.nbytes)
         try:
-            admit(kept - self.charge.kept(self.slot_bytes), charge.room)
+            admit(kept - self.charge.kept(self.slot_bytes), charge)
         except (BusyError, NoRoomError) as error:
             if slot.name in self.slots:
                 self.refused[slot.name] = str(error)

@@ -193,7 +193,7 @@ class _Service:
     def _pushed(self, call: Call, raw: list[Any]) -> pb.PushReply:
         """`raw` is emptied, so that each copy of the message goes as soon as the next is made."""
         size, request = len(raw[0]), pb.PushRequest.FromString(raw.pop())
-        if request.wait or request.durable or request.wants:
+        if request.wait or request.durable or request.wants or request.progress.collected:
             call.take_seat("pushes")
         answer = self._hub.receive(request, {}, size)
         del request

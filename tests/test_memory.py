@@ -128,6 +128,67 @@ def test_an_admitted_fit_finishes_however_many_others_arrive():
     np.testing.assert_allclose(found.explained_variance, truth.pca(ROWS, 4)[0], rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "fit rows.npy --rank 16 --method sketch",
+        "fit rows.npy --rank 16 --rule plain --step 0.1",
+        "fit rows.npy --rank 4 --method exact",
+        "fit few.npy --rank 4 --method exact",
+        "fit-head rows.npy --targets labels.npy --loss cross-entropy --passes 4",
+    ],
+)
+def test_a_fit_needs_no_more_than_it_was_admitted_with(tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    np.save("rows.npy", rows := truth.decaying_rows(1200, 256).numpy())
+    np.save("few.npy", rows[:250])
+    np.save("labels.npy", np.arange(len(rows)) % 3)
+    with hosted() as (hub, address):
+        receive, spare = hub.receive, []
+
+        def once_full(request, handed, size):
+            hub.budget.limit = 1
+            spare.append(hub.budget.longest_push - size)
+            return receive(request, handed, size)
+
+        hub.receive = once_full
+        call(*flags.split(), "--server", address, "--out", "out").succeeded()
+    assert spare[0] > 0
+    assert min(spare) >= 0
+
+
+@pytest.mark.parametrize(
+    ("method", "layers", "shards", "fields", "enough", "too_few"),
+    [
+        (subspace(8192, 8192, method="exact"), 1, 1, {}, 8, 4),
+        (subspace(4096, 64, method="exact"), 1, 64, {}, 20, 16),
+        (head(2048, private=False), 24, 1, {}, 12, 8),
+        (
+            head(2048, loss="cross-entropy"),
+            1,
+            1,
+            {"rows": 5000, "classes": pb.Labels(numbers=range(1000))},
+            8,
+            4,
+        ),
+    ],
+)
+def test_what_a_fits_own_server_admits_on_a_machine_of_so_many_gigabytes(
+    method, layers, shards, fields, enough, too_few
+):
+    names = list(map(str, range(layers)))
+    request = opening("job", method, names, sites=1, site="s", shards=shards, **fields)
+    hubs = [Hub(memory=gigabytes * 500 * MB) for gigabytes in (enough, too_few)]
+    for hub in hubs:
+        hub.budget.own_server = True
+    assert [admits(hub, request) for hub in hubs] == [True, False]
+
+
+def test_a_budget_too_small_to_keep_is_refused(tmp_path):
+    flags = "--state", tmp_path, "--listen", "127.0.0.1:0", "--device", "cpu"
+    call("serve", "--memory", 0.05, *flags).refused("in GB, and a server needs at least 0.1")
+
+
 def test_a_full_live_job_takes_its_workers_pushes_and_exports():
     with hosted(memory=60 * MB) as (hub, address), closing(Remote(address)) as link:
         workers = crowd(hub, "job")

@@ -45,6 +45,7 @@ def head_footprint(settings: HeadSettings, load: Load) -> Footprint:
         contribution=contribution,
         wire=contribution,  # just fewer rows than columns, which is more than a triangle
         model=solver + _ROUND_COPIES * trial,
-        answer=2 * square + 4 * head + trial + _LABEL * classes + fitted * 24 * sampled,
+        answer=4 * head + 8 * width + trial + _LABEL * classes + fitted * 24 * sampled,
         work=max(building, _NEWTON_COPIES * trial + load.workers * trial),
+        detail=2 * square + head,
     )

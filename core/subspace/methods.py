@@ -98,7 +98,11 @@ class SubspaceMethod(Method[SubspaceSettings, LiveBasis, Subspace]):
         # A polar step, or tidying an answer, makes several float64 bases. Means are pooled whole.
         usual = 8 * (10 * rank * width + 4 * rank**2 + 4 * load.workers * width)
         work = usual + self._work_bytes(load.workers)
-        return Footprint(self.nbytes, self.wire_bytes, model, basis + gram, work)
+        # A fit's second pass adds the covariance of its codes.
+        measured = load.rows is not None and (self.iterative or not self.settings.exact)
+        held = self.nbytes + measured * (gram + 8 * rank)
+        # A triangle is shorter, but just fewer rows than columns are not.
+        return Footprint(held, held, model, basis + gram, work + measured * 4 * gram)
 
     @abstractmethod
     def _work_bytes(self, workers: int) -> int:
