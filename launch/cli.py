@@ -178,7 +178,7 @@ def export(
     access: Access,
 ) -> None:
     """Save a job's result."""
-    from eigenstream.launch.jobs import export_job
+    from eigenstream.launch.exports import export_job
 
     export_job(server, access, job, out, partial, basis)
 

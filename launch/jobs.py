@@ -1,29 +1,14 @@
-"""The `export` and `delete` commands. They need no torch before the servers have been called."""
+"""The `delete` command."""
 
 from collections.abc import Mapping
 from contextlib import closing
-from pathlib import Path
 
 from eigenstream.core.errors import EigenstreamError, NotFoundError, UnavailableError
 from eigenstream.launch.console import say
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.access import Access
 from eigenstream.proto.link import PROTOCOL
-from eigenstream.worker.client.retry import retrying
 from eigenstream.worker.client.servers import Outcome, Servers, failures, replies_among, together
-
-
-def export_job(
-    addresses: str, access: Access, job: str, out: Path, partial: bool, basis: Path | None
-) -> None:
-    request = pb.ExportRequest(protocol=PROTOCOL, job=job, partial=partial, part=True)
-    with closing(Servers(addresses, access)) as servers:
-        wait = servers.begin(lambda link: retrying(lambda: link.export(request), 0))
-        from eigenstream.launch import exports  # torch loads while the servers solve
-
-        exports.check_place(out, basis)
-        exports.save(job, wait(), out, basis, partial=partial)
-    say(f"wrote {out}")
 
 
 def delete_job(addresses: str, access: Access, job: str) -> None:

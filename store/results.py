@@ -1,9 +1,7 @@
-"""Result files: safetensors, with a format version and a checksum. See docs/protocol.md."""
+"""A result: subspaces and heads by stream name, and the fields of each that its file keeps."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,20 +9,15 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from eigenstream.core.checks import listed
-from eigenstream.core.errors import DamagedError, IncompleteError, InputError
+from eigenstream.core.errors import IncompleteError, InputError
 from eigenstream.core.heads.result import Head
 from eigenstream.core.subspace.result import Subspace
-from eigenstream.store.arrays import safetensors_header
 from eigenstream.store.atomic import replacing
 from eigenstream.store.locations import locate, read_whole
+from eigenstream.store.result_files import LATER_HEAD_VALUES, ResultFile, is_thin, notice_of
 
-FORMAT = 4
-SUMMARY_KEY = "eigenstream-summary"  # in the metadata of a summary, which is no result
-_THIN = 2  # rows for each component, below which a subspace is little more than its rows
 ROWS_STREAM = "data"  # the name of the one stream in a fit over files
 
 
@@ -50,10 +43,7 @@ LAYOUTS = {
         ("weight", "bias", "mean"),
         ("labels", "count", "excited_rank", "smallest_singular_value", "ridge", "loss"),
         ("subspace",),
-        (
-            *("standardised", "multilabel", "validation_score", "majority_share"),
-            *("logit_scale", "shortfall"),
-        ),
+        LATER_HEAD_VALUES,
     ),
 }
 
@@ -116,15 +106,12 @@ class Result(Mapping[str, Subspace | Head]):
     def thin(self) -> tuple[str, ...]:
         """The layers with fewer than two rows for each component."""
         found = ((name, each) for name, each in self.items() if isinstance(each, Subspace))
-        return tuple(
-            n for n, s in found if n in self.layers and s.count < _THIN * len(s.components)
-        )
+        return tuple(n for n, s in found if n in self.layers and is_thin(s.count, s.components))
 
     @property
     def notice(self) -> str:
         """Words for the layers that have no rows or too few, if there are any."""
-        parts = ("no rows reached", self.idle), ("too few rows for the rank reached", self.thin)
-        return "; ".join(f"{words} {listed(names)}" for words, names in parts if names)
+        return notice_of(self.idle, self.thin)
 
     def __getitem__(self, name: str) -> Subspace | Head:
         return self._streams[name]
@@ -157,44 +144,20 @@ class Result(Mapping[str, Subspace | Head]):
     def to_bytes(self) -> bytes:
         tensors: dict[str, Tensor] = {}
         streams = {name: _describe(value, name, tensors) for name, value in self.items()}
-        fields = {"format": 1, "streams": streams, "layers": self.layers, "lacking": self.lacking}
-        # What format 1 can hold stays in it, so that older workers can read a server's results.
-        if self.columns or self.targets or self.vectors:
-            names = {"columns": self.columns, "targets": self.targets, "vectors": self.vectors}
-            fields |= {"format": FORMAT, "idle": self.idle, **names}
-        elif any(map(_needs_format_3, streams.values())):
-            fields |= {"format": 3, "idle": self.idle}
-        elif self.idle or any("rows" in layer for layer in self.layers.values()):
-            fields |= {"format": 2, "idle": self.idle}
-        contents = json.dumps(fields)
-        metadata = {"eigenstream": contents, "sha256": checksum(contents, tensors)}
-        return safetensors.torch.save(tensors, metadata)
+        names = self.columns, self.targets, self.vectors
+        file = ResultFile(streams, tensors, self.layers, self.lacking, self.idle, *names)
+        return file.to_bytes(safetensors.torch)
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "the result") -> Result:
-        summary = False
-        try:
-            tensors = safetensors.torch.load(data)
-            metadata = safetensors_header(data)["__metadata__"]
-            summary = SUMMARY_KEY in metadata
-            contents, expected = metadata["eigenstream"], metadata["sha256"]
-        except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
-            if summary:
-                remedy = "make one from it with eigenstream merge"
-                raise InputError(f"{name} is a summary, not a result; {remedy}") from None
-            raise DamagedError(f"{name} is damaged, or is not an eigenstream result") from error
-        if expected != checksum(contents, tensors):
-            raise DamagedError(f"{name} is damaged: its checksum does not match")
-        found = json.loads(contents)
-        if found["format"] > FORMAT:
-            raise InputError(
-                f"{name} has format {found['format']}, which needs a newer eigenstream"
-            )
-        streams = {key: _rebuild(entry, key, tensors) for key, entry in found["streams"].items()}
-        result = cls(streams, found["layers"], found["lacking"], found.get("idle", ()))
-        return result.named(
-            found.get("columns", ()), found.get("targets", ()), found.get("vectors", "")
-        )
+        return cls.unpacked(ResultFile.from_bytes(data, name, safetensors.torch))
+
+    @classmethod
+    def unpacked(cls, file: ResultFile) -> Result:
+        tensors = {key: torch.as_tensor(each, device="cpu") for key, each in file.tensors.items()}
+        streams = {key: _rebuild(entry, key, tensors) for key, entry in file.streams.items()}
+        result = cls(streams, file.layers, file.lacking, file.idle)
+        return result.named(file.columns, file.targets, file.vectors)
 
 
 def load(path: str | os.PathLike[str]) -> Result:
@@ -216,11 +179,6 @@ def _describe(value: Any, prefix: str, tensors: dict[str, Tensor]) -> dict[str, 
     return entry
 
 
-def _needs_format_3(entry: dict[str, Any]) -> bool:
-    later = not entry.keys().isdisjoint(LAYOUTS["head"].later)
-    return later or isinstance(entry.get("ridge"), tuple)
-
-
 def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> Any:
     if (layout := LAYOUTS.get(entry["kind"])) is None:
         raise InputError(f"{prefix!r} is a {entry['kind']!r}, which needs a newer eigenstream")
@@ -230,11 +188,3 @@ def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> 
     for name in layout.parts:
         values[name] = entry[name] and _rebuild(entry[name], f"{prefix}/{name}", tensors)
     return layout.answer(**values)
-
-
-def checksum(contents: str, tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256(contents.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -18,11 +18,11 @@ from eigenstream.core.heads.result import Head
 from eigenstream.core.heads.targets import Label
 from eigenstream.core.merging import Part, unlike_names
 from eigenstream.core.subspace.result import Subspace
-from eigenstream.store.arrays import safetensors_header
 from eigenstream.store.atomic import Revision, replacing
 from eigenstream.store.locations import read_whole, reading
 from eigenstream.store.provenance import Moments, Provenance
-from eigenstream.store.results import ROWS_STREAM, SUMMARY_KEY, Result, checksum
+from eigenstream.store.result_files import SUMMARY_KEY, checksum, safetensors_header
+from eigenstream.store.results import ROWS_STREAM, Result
 from eigenstream.store.states import read_state, write_state
 from eigenstream.store.vocabulary import Vocabulary, doubt_between, spelled_alike
 

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -349,6 +351,15 @@ def test_a_result_names_a_worker_that_left_while_the_server_was_down(tmp_path, c
     assert exporting.err.count(lacking) == 1
     assert es.load(out).lacking == lacking
     assert lacking in " ".join(call("show", out).succeeded().out.split())
+
+
+def test_export_needs_no_torch_even_to_replace_a_result(served, tmp_path):
+    run(None, ROWS[:100]).result().save(out := tmp_path / "out.safetensors")
+    run(served[1], ROWS)
+    script = "import sys; sys.modules['torch'] = None; import eigenstream.launch.cli as c; c.main()"
+    flags = "--server", served[1], "--job", "job", "--out", out
+    subprocess.run([sys.executable, "-c", script, "export", *flags], check=True)
+    assert_is_pca(es.load(out)["layer"], ROWS)
 
 
 def test_a_crash_before_any_checkpoint_does_not_hide_a_worker(tmp_path):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from eigenstream.core.errors import InputError
-from eigenstream.store.arrays import safetensors_header
 from eigenstream.store.formats.array import ArrayTable
 from eigenstream.store.formats.base import Source, decoding
 from eigenstream.store.formats.laid import of_tensor
 from eigenstream.store.locations import reading
+from eigenstream.store.result_files import safetensors_header
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _TYPES = {

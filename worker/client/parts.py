@@ -1,12 +1,13 @@
 """Joining the servers' parts of a job's result. What is only a part never passes for the whole."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from eigenstream.core.checks import listed
 from eigenstream.core.errors import ConflictError, IncompleteError, UnavailableError
 from eigenstream.proto import roster
 from eigenstream.proto import service_pb2 as pb
-from eigenstream.store.results import Result
+from eigenstream.store.result_files import ResultFile
 from eigenstream.worker.client.servers import Outcome, failures, replies_among
 
 
@@ -16,7 +17,7 @@ def joined(
     *,
     partial: bool = False,
     askers: Collection[str] = (),
-) -> Result:
+) -> ResultFile:
     """From each server's outcome, by address. If `partial`, `lacking` names what is missing."""
     replies, errors = replies_among(outcomes), failures(outcomes).values()
     _check_one_job(job, replies)
@@ -24,11 +25,12 @@ def joined(
     servers = spreads[0].servers
     if refusals := [e for e in errors if not (servers and isinstance(e, UnavailableError))]:
         raise refusals[0]
-    parts = [Result.from_bytes(reply.result) for reply in replies.values()]
+    parts = [ResultFile.from_bytes(reply.result) for reply in replies.values()]
     unfinished = roster.lacking([reply.roster for reply in replies.values()], askers)
-    for part, reply in zip(parts, replies.values(), strict=True):
-        if part and reply.HasField("roster"):
-            part.lacking = unfinished
+    parts = [
+        replace(part, lacking=unfinished) if part.streams and reply.HasField("roster") else part
+        for part, reply in zip(parts, replies.values(), strict=True)
+    ]
     if not servers:
         return parts[0]
     table = _table(job, spreads)
@@ -46,7 +48,7 @@ def joined(
             f"the result of job {job!r} would lack {' and '.join(gaps)}: "
             + ("; ".join(map(str, errors)) or why)
         )
-    if not any(parts):
+    if not any(part.streams for part in parts):
         reasons = [part.lacking for part in parts if part.lacking]
         raise IncompleteError([*reasons, f"job {job!r} has no rows yet"][0])
     present = {spread.place for spread in spreads}
@@ -80,9 +82,11 @@ def _gap(server: str, names: Sequence[str]) -> str:
     return f"the streams on {server} ({listed(names)})" if names else f"any streams on {server}"
 
 
-def _merged(names: Sequence[str], parts: Sequence[Result], gaps: Sequence[str]) -> Result:
-    holder = {name: part for part in parts for name in part}
-    answers = {name: holder[name][name] for name in names if name in holder}
-    layers = {n: holder[n].layers[n] for n in answers if n in holder[n].layers}
-    lacking = dict.fromkeys([*gaps, *(part.lacking for part in parts if part and part.lacking)])
-    return Result(answers, layers, "; ".join(lacking), [n for n in names if n not in holder])
+def _merged(names: Sequence[str], parts: Sequence[ResultFile], gaps: Sequence[str]) -> ResultFile:
+    holder = {name: part for part in parts for name in part.streams}
+    streams = {name: holder[name].streams[name] for name in names if name in holder}
+    tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
+    layers = {n: holder[n].layers[n] for n in streams if n in holder[n].layers}
+    lacking = dict.fromkeys([*gaps, *(p.lacking for p in parts if p.streams and p.lacking)])
+    idle = [name for name in names if name not in holder]
+    return ResultFile(streams, tensors, layers, "; ".join(lacking), idle)

@@ -92,7 +92,7 @@ class Placer:
                 self._servers.links[place].open(opening)
                 self._told[place] = len(opening.spread.placements)
 
-        told = side_by_side([partial(tell_one, place) for place in range(len(self._told))])()
+        told = side_by_side([partial(tell_one, place) for place in range(len(self._told))])
         errors = [each for each in told if isinstance(each, EigenstreamError)]
         if refusals := [each for each in errors if not isinstance(each, UnavailableError)]:
             raise refusals[0]

@@ -24,16 +24,12 @@ class Servers:
 
     def ask[T](self, call: Callable[[Remote], T]) -> dict[str, Outcome[T]]:
         """Each server's reply or error, by address."""
-        return self.begin(call)()
-
-    def begin[T](self, call: Callable[[Remote], T]) -> Callable[[], dict[str, Outcome[T]]]:
-        """`ask` in the background. Returns the call that waits for it."""
-        wait = side_by_side([partial(call, link) for link in self.links])
-        return lambda: dict(zip(self.addresses, wait(), strict=True))
+        outcomes = side_by_side([partial(call, link) for link in self.links])
+        return dict(zip(self.addresses, outcomes, strict=True))
 
 
-def side_by_side[T](calls: Sequence[Callable[[], T]]) -> Callable[[], list[Outcome[T]]]:
-    """Start the calls, and return the call that waits for all their outcomes.
+def side_by_side[T](calls: Sequence[Callable[[], T]]) -> list[Outcome[T]]:
+    """Make all the calls at once, and wait for their outcomes.
 
     An executor's threads would hold up Ctrl-C for as long as a dead server is being tried.
     """
@@ -48,18 +44,15 @@ def side_by_side[T](calls: Sequence[Callable[[], T]]) -> Callable[[], list[Outco
         except Exception as error:
             bugs.append(error)
 
-    def wait() -> list[Outcome[T]]:
-        for thread in threads:
-            thread.join()
-        if bugs:
-            raise bugs[0]
-        return [outcomes[place] for place in range(len(calls))]
-
     places, name = range(len(calls)), "eigenstream-request"
     threads = [threading.Thread(target=run, args=[i], name=name, daemon=True) for i in places]
     for thread in threads:
         thread.start()
-    return wait
+    for thread in threads:
+        thread.join()
+    if bugs:
+        raise bugs[0]
+    return [outcomes[place] for place in places]
 
 
 def replies_among[T](outcomes: Mapping[str, Outcome[T]]) -> dict[str, T]:

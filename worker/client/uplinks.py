@@ -72,7 +72,7 @@ class Uplinks:
         except EigenstreamError:
             for uplink in finished:
                 uplink.mark(pb.Progress())
-            side_by_side([partial(uplink.flush, 0) for uplink in finished])()
+            side_by_side([partial(uplink.flush, 0) for uplink in finished])
             raise
         if self._placer:
             self._placer.tell()
@@ -80,7 +80,7 @@ class Uplinks:
     def export(self, patience: float, askers: Collection[str]) -> Result:
         """The whole job's result, for workers that have just pushed all their rows."""
         outcomes = self._servers.ask(partial(self._part, patience=patience))
-        return joined(self._job, outcomes, askers=askers)
+        return Result.unpacked(joined(self._job, outcomes, askers=askers))
 
     def step(self, patience: float) -> None:
         """Have this worker's own servers step on all that they hold, or say why they cannot."""
@@ -126,7 +126,7 @@ class Uplinks:
             return
         retrying(self._placer.place, patience)
         busy = [uplink for uplink in self.all if uplink.streams]
-        outcomes = side_by_side([partial(checked, uplink) for uplink in busy])()
+        outcomes = side_by_side([partial(checked, uplink) for uplink in busy])
         for uplink, outcome in zip(busy, outcomes, strict=True):
             if isinstance(outcome, EigenstreamError):
                 raise type(outcome)(f"for {listed(list(uplink.streams), 3)}: {outcome}")
