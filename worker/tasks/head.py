@@ -31,6 +31,7 @@ from eigenstream.store.results import ROWS_STREAM
 from eigenstream.store.targets.spool import needing_room
 from eigenstream.store.targets.survey import RowTargets
 from eigenstream.worker.client.scoring import publish_scores
+from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.tasks.shards import Shard, Split
 from eigenstream.worker.tasks.splitting import can_keep, head_bytes, worth_pushing
 
@@ -97,10 +98,11 @@ class HeadTask:
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
         """Under cross-entropy, measure each trial that the server sets, until its verdict."""
         stream = shard.stream
-        memory = cast(HeadAccumulator, stream.accumulator)
-        if memory.resample(self._batches(self._paced(shard, "reread"), shard)):
-            stream.publish_parts(statistics=copy.copy(memory))
-        if self.settings.loss == "squared" or not memory.glance().weight:
+        with resampling(shard) as samplers:
+            for sampler in samplers.values():
+                for batch in self._batches(self._paced(shard, "reread"), shard):
+                    sampler.add(batch)
+        if self.settings.loss == "squared" or not stream.accumulator.glance().weight:
             score_heads(shard, draft_id)
             return
         publish_scores([stream], shard.exchange)
@@ -208,6 +210,27 @@ class _Copy:
 
     def close(self) -> None:
         self._file.close()
+
+
+@contextmanager
+def resampling(shard: Shard) -> Iterator[dict[str, WorkerStream]]:
+    """Streams to give the shard's rows again, or none if it has the rows that it sampled.
+
+    A shard that was resumed lacks them, since a named server is not sent any.
+    """
+    streams = shard.uplink.streams
+    memories = {name: cast(HeadAccumulator, each.accumulator) for name, each in streams.items()}
+    if not any(memory.lacks_sampled_rows for memory in memories.values()):
+        yield {}
+        return
+    samplers = {name: WorkerStream(each.spec) for name, each in streams.items()}
+    for name, sampler in samplers.items():
+        sampler.accumulator = memories[name].sampler()
+    yield samplers
+    for name, memory in memories.items():
+        if memory.count:
+            memory.regain_sample(cast(HeadAccumulator, samplers[name].accumulator))
+            streams[name].publish_parts(statistics=copy.copy(memory))
 
 
 def score_heads(shard: Shard, draft_id: str) -> None:

@@ -74,12 +74,14 @@ class CorpusTask:
             raise InputError(f"{self.paths[0]} holds no text{within}")
         return trial_run(model, self.layers, self._selection, first)
 
+    def _paced(self, shard: Shard, kind: str, position: int = 0) -> Iterator[list[Sample]]:
+        batches = islice(self._batches, shard.index + position * shard.count, None, shard.count)
+        return shard.paced(batches, kind, seekable=False)
+
     def _unread(self, shard: Shard) -> Iterator[list[Sample]]:
         """The shard's batches from its position on. Each counts as read when the next is taken."""
         done = shard.uplink.progress.position
-        batches = islice(self._batches, shard.index + done * shard.count, None, shard.count)
-        paced = shard.paced(batches, "collect", seekable=False)
-        for position, batch in enumerate(paced, done + 1):
+        for position, batch in enumerate(self._paced(shard, "collect", done), done + 1):
             yield batch
             shard.place(position)
         if shard.index == 0 and (blanks := self._batches.blanks).count:  # every shard reads all

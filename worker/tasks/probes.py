@@ -1,7 +1,7 @@
 """Fitting a head to each of a Hugging Face model's layers, over a labelled corpus."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,8 +21,9 @@ from eigenstream.store.corpus_labels import CorpusLabels
 from eigenstream.worker.capture.examples import ExampleWatcher
 from eigenstream.worker.capture.targets import ForwardTargets
 from eigenstream.worker.client.head_feeds import HeadFeeds
+from eigenstream.worker.client.slot import Streams
 from eigenstream.worker.tasks.batches import Sample
-from eigenstream.worker.tasks.head import score_heads
+from eigenstream.worker.tasks.head import resampling, score_heads
 from eigenstream.worker.tasks.model import CorpusTask
 from eigenstream.worker.tasks.shards import Shard, Split
 from eigenstream.worker.tasks.splitting import head_bytes
@@ -62,21 +63,27 @@ class ProbeTask(CorpusTask):
         return specs, self.settings.private
 
     def collect(self, shard: Shard) -> None:
-        feeds, model = HeadFeeds(lambda each: shard.uplink.streams[each.name]), self._pretrained
-        watcher = ExampleWatcher(
-            model.body, self.layers, feeds.feed, self._selection, self.pool, self.subspaces
-        )
-        with closing(watcher):
-            for batch in self._unread(shard):
-                with watcher.targets(self._targets(batch)):
-                    model.run(batch)
+        self._feed(shard.uplink.streams, self._unread(shard))
         if shard.index == 0:  # every shard has tokenised the whole corpus
             self._report_losses()
 
     def refine(self, shard: Shard, draft: bytes, draft_id: str) -> Iterator[None]:
-        """It needs no second forward."""
+        """Only a shard that was resumed needs a second forward."""
+        with resampling(shard) as samplers:
+            if samplers:
+                self._feed(samplers, self._paced(shard, "reread"))
         score_heads(shard, draft_id)
         return iter(())
+
+    def _feed(self, streams: Streams, batches: Iterable[Sequence[Sample]]) -> None:
+        feeds, model = HeadFeeds(lambda each: streams[each.name]), self._pretrained
+        watcher = ExampleWatcher(
+            model.body, self.layers, feeds.feed, self._selection, self.pool, self.subspaces
+        )
+        with closing(watcher):
+            for batch in batches:
+                with watcher.targets(self._targets(batch)):
+                    model.run(batch)
 
     def _settings_for(self, name: str, width: int) -> HeadSettings:
         if self.subspaces is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -74,17 +73,21 @@ class HeadAccumulator(Accumulator[Memory]):
         sample = statistics.validation.widened(self.settings.width + self.settings.outputs)
         self._memory, self.count = replace(statistics, validation=sample), statistics.count
 
+    @property
+    def lacks_sampled_rows(self) -> bool:
+        """Whether it was restored from a memory that had withheld them."""
+        return not self._memory.validation.rows[:, :1].isfinite().all()
+
+    def sampler(self) -> HeadAccumulator:
+        """An empty memory that would sample the same rows, at the least cost."""
+        return _Sampler(self.settings)
+
     @isolated()
-    def resample(self, batches: Iterable[Batch]) -> bool:
-        """Given all its rows again, regain any sampled ones that a restored memory had withheld."""
-        self.settle()
-        memory, sample = self._memory, Sample.empty()
-        if self.settings.memory == "selected" or memory.validation.rows[:, :1].isfinite().all():
-            return False
-        for batch in map(counted, batches):
-            sample = self._sampled(sample, batch) if len(batch.rows) else sample
-        self._memory = replace(memory, validation=moved(sample, memory.summary.mean.device))
-        return True
+    def regain_sample(self, sampler: HeadAccumulator) -> None:
+        """From a `sampler` that has been given all of this memory's rows again."""
+        memory, sample = self.glance(), sampler.glance().validation
+        sample = moved(sample.relabelled(sampler.labels, self.labels), memory.summary.mean.device)
+        self.restore(replace(memory, validation=sample))
 
     def _add(self, batch: Batch, live: LiveHead | None) -> None:
         check_batch(batch, self.settings)
@@ -129,3 +132,14 @@ class HeadAccumulator(Accumulator[Memory]):
         rows[:, width:] = 0
         places = to_device(width + targets.among(self.labels), rows.device)
         return rows.scatter_(1, places[:, None], 1)
+
+
+class _Sampler(HeadAccumulator):
+    """Remembers nothing but the sample."""
+
+    def fade(self, rows: int) -> None:
+        """A fit's head has no half-life."""
+
+    def _take(self, batch: Batch, live: LiveHead | None) -> None:
+        sample = self._sampled(self._memory.validation, batch)
+        self._memory = replace(self._memory, validation=sample)

@@ -36,6 +36,14 @@ class SelectedMemory(HeadAccumulator):
             rows = concatenated(self._unselected, self.labels, self.device)
             return replace(self._memory, validation=self._sampled(self._memory.validation, rows))
 
+    def restore(self, statistics: Memory) -> None:
+        super().restore(statistics)
+        self._unselected = []
+
+    def sampler(self) -> HeadAccumulator:
+        """Only by selecting again can it tell which rows were left."""
+        return SelectedMemory(self.settings)
+
     def fade(self, rows: int) -> None:
         """Samples are replaced, and not weighed."""
 
