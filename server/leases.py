@@ -20,6 +20,7 @@ _SLOW = 3
 _SUSTAINED = 1 / 4  # of its lease, for which a worker must be that slow
 _ONE_STEP = 4  # times the usual step, which a single one may take and be thought no slower
 _LONGEST_STEP = 10  # leases. Any worker is taken to be this fast, though it has yet to show it.
+_RETRIAL = 10  # leases, after which a slow worker that is idle gets another chance
 _GAIN = 1.2  # the factor by which a move must bring a shard's end forward
 _REVIEWS = 40  # in a lease, since each looks at every shard and worker
 _MOST_KINDS = 8  # of steps
@@ -32,6 +33,8 @@ class _Worker:
     held: list[int] = field(default_factory=list)  # in the order that it will read them
     slow_since: float = math.inf
     slowness: float = 1.0  # its time for a step over the fastest worker's, if it counts as slow
+    retrials: int = 0
+    forgiven: float = 0.0  # the pace that it had at the last of those, which no longer counts
 
 
 class Leases:
@@ -102,7 +105,7 @@ class Leases:
         for name, worker in list(self._workers.items()):
             if now - worker.seen_at > worker.request.seconds:
                 self._dismiss(name, finished)
-        self._judge_paces(now)
+        self._judge_paces(finished, now)
         due = (shard for shard, slot in enumerate(self._slots) if not finished(slot))
         self._free = [shard for shard in due if shard not in self._owners]
         if self._phase == pb.PHASE_REFINE or not self._free:
@@ -115,7 +118,7 @@ class Leases:
             del self._owners[shard]
         self._review_at = -math.inf
 
-    def _judge_paces(self, now: float) -> None:
+    def _judge_paces(self, finished: Callable[[Slot], bool], now: float) -> None:
         """Only steps of one kind compare. A verdict stands until there is a step to go by."""
         fastest: dict[str, float] = {}
         for worker in self._workers.values():
@@ -124,7 +127,12 @@ class Leases:
         for worker in self._workers.values():
             said = worker.request
             best = min(fastest.get(said.step, math.inf), _LONGEST_STEP * said.seconds)
-            ratio = max(said.paces.get(said.step, 0), said.running_seconds / _ONE_STEP) / best
+            pace = said.paces.get(said.step, 0)
+            wait = _RETRIAL * said.seconds * 4**worker.retrials  # as each may slow every round
+            if now - worker.slow_since >= wait and not self._due(worker, finished):
+                worker.retrials, worker.forgiven = worker.retrials + 1, pace
+                worker.slow_since, worker.slowness = math.inf, 1.0
+            ratio = max(pace * (pace != worker.forgiven), said.running_seconds / _ONE_STEP) / best
             if ratio >= _SLOW:
                 worker.slow_since = min(worker.slow_since, now)
                 if now - worker.slow_since >= _SUSTAINED * said.seconds:

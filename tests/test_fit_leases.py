@@ -226,6 +226,18 @@ def test_a_models_fit_outlives_a_stopped_worker(command):
     np.testing.assert_allclose(found.mean, usual.mean, atol=1e-6)
 
 
+@pytest.mark.parametrize("memory", ["condensed", "selected"])
+@pytest.mark.parametrize("source", ["rows.npy --targets labels.npy", MODEL], ids=["file", "model"])
+def test_a_shard_that_moved_is_scored_on_all_its_rows(source, memory):
+    """A named server has no sampled rows to hand on."""
+    if source == MODEL:
+        save_corpus()
+    flags = f"fit-head {source} --memory {memory} --shards 1 {NAMED}"
+    usual, found = (Crew(flags, 2).run(*fault) for fault in [(), ("place", 6, stop)])
+    assert found.ridge == pytest.approx(usual.ridge)
+    assert found.validation_score == pytest.approx(usual.validation_score, abs=1e-9)
+
+
 def test_shards_that_were_freed_are_read_again_for_a_server_that_lost_its_disk():
     crew = Crew(f"{EXACT} --shards 6 {NAMED}", 1)
     assert_exact(crew.run("place", 14, lambda _: crew.lose_the_disk()))
@@ -291,6 +303,20 @@ def test_the_way_to_a_shards_start_in_a_stream_is_no_sign_of_slowness(seekable, 
             clock.return_value += 1
         lease.pace.write(said)
     assert dict(said.paces) == {"collect": pace}
+
+
+def test_a_pace_is_forgotten_after_a_long_rest():
+    pace, said = Pace(span=1), pb.LeaseRequest()
+    with mock.patch("eigenstream.worker.tasks.leases.time") as module:
+        (clock := module.monotonic).return_value = 0
+        for seconds, rest in ((10, 0), (10, 100), (1, 0)):
+            pace.begin("round")
+            clock.return_value += seconds
+            pace.step()
+            pace.rest()
+            clock.return_value += rest
+    pace.write(said)
+    assert dict(said.paces) == {"round": 1}
 
 
 def rare_class():

@@ -154,6 +154,15 @@ def test_rounds_are_shared_out_evenly_among_the_workers_that_keep_up():
     assert sorted(shard for share in shares for shard in share) == list(range(12))
 
 
+@pytest.mark.parametrize(("pace", "shares"), [(1, [3, 3]), (11, [6, 0])])
+def test_a_worker_that_was_slow_in_rounds_is_tried_again_ever_more_rarely(pace, shares):
+    site = Site(6, second_pass=True).in_second_pass(*"ab")
+    assert [*map(len, site.passing(9 * LEASE, a=1, b=10))] == [6, 0]
+    assert [*map(len, site.passing(2 * LEASE, a=1, b=10))] == [3, 3]  # on no new step
+    assert [*map(len, site.passing(2 * LEASE, a=1, b=pace))] == shares
+    assert [*map(len, site.passing(30 * LEASE, a=1, b=pace))] == shares
+
+
 def test_scoring_stays_with_the_worker_that_has_the_sampled_rows():
     site = Site(3, second_pass=True).in_second_pass("a")
     for _ in range(20):

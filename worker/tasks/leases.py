@@ -21,6 +21,7 @@ from eigenstream.worker.client.uplink import HEARTBEAT
 
 _RENEWALS = 10  # in a lease, at least
 _RECENT_STEPS = 8  # that a pace is the mean of, or as many as fill a fifth of the lease
+_LONG_REST = 25  # of those fifths, after which the earlier steps say nothing
 
 
 class Pace:
@@ -29,6 +30,7 @@ class Pace:
     def __init__(self, span: float) -> None:
         self._span, self._kind, self._since = span, "", math.inf
         self._sums: dict[str, tuple[float, float]] = {}  # seconds and steps, as they have faded
+        self._ended_at = math.inf  # the last step
 
     def begin(self, kind: str) -> None:
         self._kind, self._since = kind, time.monotonic()
@@ -37,8 +39,10 @@ class Pace:
         """One has ended, and the next begins."""
         took, (seconds, steps) = self._running(), self._sums.get(self._kind, (0, 0))
         kept = max(1 - 1 / _RECENT_STEPS, math.exp(-took / self._span))
+        kept *= self._since - self._ended_at < _LONG_REST * self._span
         self._sums = self._sums | {self._kind: (kept * seconds + took, kept * steps + 1)}
         self.begin(self._kind)
+        self._ended_at = self._since
 
     def rest(self) -> None:
         self._since = math.inf
