@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from eigenstream.core.heads.settings import HeadSettings
 from eigenstream.core.heads.softmax.gradient import CURVATURE, LOGIT_SCALE
 from eigenstream.core.heads.spectrum import Spectra, Spectrum
 from eigenstream.core.heads.targets import Label
+from eigenstream.core.heads.validation.coverage import Centre, workers_tally
 from eigenstream.core.heads.validation.repeats import Repeats, crowded, find_repeats, spiky_columns
 from eigenstream.core.heads.validation.sample import merged
 from eigenstream.core.heads.validation.score import Tally, validate
@@ -74,6 +75,7 @@ class Pooled:
         factors = self._factors.tolist()
         parts = {name: m.joined(factors).faded(age) for name, (m, age) in memories.items()}
         self.parts = parts if settings.loss == "cross-entropy" else {}  # for their gradients
+        self._centres = {name: Centre(p.count, p.weight, p.mean) for name, p in parts.items()}
         self.summary = summary = pool(list(parts.values()))
         if summary.height >= settings.width:
             self.summary = replace(summary, matrix=summary.covariance(), dense=True)
@@ -131,15 +133,14 @@ class Pooled:
     def validatable(self) -> Regression:
         return replace(self.regression, independent=self.repeats.independent)
 
-    def tally(self, workers: Sequence[Tally]) -> Tally | None:
+    def tally(self, workers: Mapping[str, Tally]) -> Tally | None:
         """From the sampled rows or, if any are withheld, from what those workers found."""
-        return (
-            self._own_tally
-            if self.repeats.sample.has_rows
-            else Tally.total(workers, self.summary.count)
-        )
+        return self._own_tally if self.repeats.sample.has_rows else self.workers_tally(workers)
 
-    def guess(self, workers: Sequence[Tally], *, scored: bool) -> Guess:
+    def workers_tally(self, workers: Mapping[str, Tally]) -> Tally | None:
+        return workers_tally(workers, self._centres, self.summary, self._settings.width)
+
+    def guess(self, workers: Mapping[str, Tally], *, scored: bool) -> Guess:
         """With a given ridge, it is validated only if it must be `scored`."""
         regression, given = self.regression, self._settings.ridge
         wanted = scored or (given is None and not self.borrowed)

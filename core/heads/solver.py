@@ -163,7 +163,7 @@ class ExactSolver(Solver):
 
     def _tally(self, contributions: Contributions, live: LiveHead) -> Tally | None:
         own = validate_exact(live.head, self.pooled.repeats, self.settings)
-        return own or Tally.total(tallies(contributions), live.head.count)
+        return own or self.pooled.workers_tally(tallies(contributions))
 
 
 def _marks(memory: Memory) -> tuple[object, ...]:
@@ -179,9 +179,9 @@ def _identities(contributions: Contributions) -> dict[str, tuple[object, ...]]:
     }
 
 
-def tallies(contributions: Contributions) -> list[Tally]:
-    found = (part.measurement for part in contributions.values() if part.weight)
-    return [each.tally for each in found if each and each.tally]
+def tallies(contributions: Contributions) -> dict[str, Tally]:
+    found = ((name, part.measurement) for name, part in contributions.items() if part.weight)
+    return {name: each.tally for name, each in found if each and each.tally}
 
 
 def one_or_all(ridges: Sequence[float]) -> float | tuple[float, ...]:

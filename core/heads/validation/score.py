@@ -17,7 +17,6 @@ from eigenstream.core.heads.validation.repeats import Repeats
 from eigenstream.core.transfers import to_device
 
 LOGIT_SCALES = tuple(2 ** (step / 2) for step in range(-2, 26))  # those that are tried
-_RECENT = 0.8
 _NO_RIDGE = 1e-5  # of the least variance; held-out predictions need some ridge to be defined
 
 
@@ -35,12 +34,7 @@ class Tally:
     count: int = 0  # of the rows in the head that a worker scored
 
     @classmethod
-    def total(cls, tallies: Sequence[Tally], count: int) -> Tally | None:
-        """For a head of `count` rows. What was found of one with far fewer says nothing of it."""
-        if not (
-            parts := [each for each in tallies if each.weight and each.count >= _RECENT * count]
-        ):
-            return None
+    def total(cls, parts: Sequence[Tally], count: int) -> Tally:
         sums: Any = (sum(values) for values in zip(*(vars(x).values() for x in parts), strict=True))
         total = cls(*sums)
         means = torch.stack([each.means * (each.weight / total.weight) for each in parts]).sum(0)
