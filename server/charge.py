@@ -32,9 +32,9 @@ class Plan:
         drafted = self.drafted or request.second_pass
         return Plan(slots, classes, rows, drafted, self.summarised or request.summary)
 
-    def load(self, feeders: int, shared: object) -> Load:
+    def load(self, workers: int, shared: object) -> Load:
         rows = sum(self.rows.values()) if self.rows else None
-        return Load(max(feeders, self.slots, 1), shared, rows, len(self.classes))
+        return Load(workers, shared, rows, len(self.classes))
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ class Charge:
     detail: int = 0  # the largest of any stream
     models: int = 0
     computing: int = 0  # one step or solve at a time, beside the answers so far
+    workers: int = 0  # that all these allow for
 
     @classmethod
-    def of(cls, streams: Mapping[str, Footprint], plan: Plan) -> Charge:
+    def of(cls, streams: Mapping[str, Footprint], plan: Plan, workers: int) -> Charge:
         every, trail = streams.values(), 0 if plan.rows else _TRAIL
         contributions = {name: e.contribution + _OBJECTS + trail for name, e in streams.items()}
         slot = sum(contributions.values())
@@ -64,7 +65,7 @@ class Charge:
         sending = (COPIES + 1) * answers + plan.summarised * (COPIES + 1) * push
         computing = max(solving + plan.summarised * slot, sending)
         reserved = max(plan.slots, 1) * slot
-        return cls(contributions, slot, reserved, push, answers, detail, models, computing)
+        return cls(contributions, slot, reserved, push, answers, detail, models, computing, workers)
 
     def kept(self, slots: int) -> int:
         """Given the bytes in its slots."""

@@ -5,11 +5,10 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any
 
 from eigenstream.core.checks import at_most
-from eigenstream.core.devices import bytes_in
 from eigenstream.core.errors import (
     BusyError,
     ConflictError,
@@ -19,7 +18,7 @@ from eigenstream.core.errors import (
     NotFoundError,
     SupersededError,
 )
-from eigenstream.core.merging import Part, check_mergeable
+from eigenstream.core.merging import check_mergeable
 from eigenstream.core.method import Contribution, StreamState
 from eigenstream.core.sharding import fades_apart, follows_gradients
 from eigenstream.proto import service_pb2 as pb
@@ -28,14 +27,13 @@ from eigenstream.proto.streams import MAX_SLOTS, StreamSpec, check_name, shard_n
 from eigenstream.server.charge import Charge
 from eigenstream.server.job import Admit, Job
 from eigenstream.server.leases import Leases
-from eigenstream.server.sites import check_beside
+from eigenstream.server.shards import as_one, keeping_statistics, rewind
+from eigenstream.server.sites import Sites
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.server.stream import Stream
 from eigenstream.store.results import Result
 from eigenstream.store.summaries import of_fit
 
-# What a checkpoint keeps of a site, with its marks and names.
-_SITE = ("job", "sites", "site", "shards", "data", "second_pass", "in_order", "rows")
 _AMPLE = 8  # times what every site would need with its spare shards, which must be free for them
 
 
@@ -49,10 +47,10 @@ class FitJob(Job):
         super().__init__(request.job)
         self.phase = pb.PHASE_COLLECT
         self.expected_sites, self.second_pass = request.sites, request.second_pass
-        self.sites: dict[str, pb.OpenRequest] = {}
+        self.sites = Sites()
         self.draft = self.result = self.summary = b""
         self.draft_id = self.failure = ""
-        self._absent, self._site_bytes = (-1.0, ""), 0
+        self._absent = -1.0, ""
         self.drops = 0  # of sites, each of which voids a solve that is under way
         self._leases: dict[str, Leases] = {}
         self._moved_before = 0  # under leases that have ended
@@ -62,7 +60,7 @@ class FitJob(Job):
         return self._moved_before + sum(leases.moved for leases in self._leases.values())
 
     def nbytes(self, slot_growth: int = 0) -> int:
-        return self._site_bytes + (
+        return self.sites.nbytes + (
             len(self.result) + len(self.summary) or super().nbytes(slot_growth)
         )
 
@@ -73,22 +71,10 @@ class FitJob(Job):
         if self.phase == pb.PHASE_FAILED:  # running the command again tries the failed step again
             self.phase, self.failure = pb.PHASE_REFINE if self.draft else pb.PHASE_COLLECT, ""
         if request.site not in self.sites:
-            site = self.sites[request.site] = pb.OpenRequest()
-            write_fields(site, request, _SITE)
             self._absent = -1.0, ""
-            for name in (shard_name(site.site, shard) for shard in range(site.shards)):
+            for name in (shard_name(request.site, shard) for shard in range(request.shards)):
                 self.slots[name] = Slot(name, seen_at=now)
-        site = self.sites[request.site]
-        site.summary |= request.summary
-        # A site's first request may have had no use for these, or come from an older release.
-        for key in ("marks", "columns", "targets"):
-            if not getattr(site, key):
-                getattr(site, key).extend(getattr(request, key))
-        for key in ("names", "classes"):
-            if not getattr(site, key).ByteSize():
-                getattr(site, key).CopyFrom(getattr(request, key))
-        self._site_bytes = sum(each.ByteSize() for each in self.sites.values())
-        write_fields(reply, site, ("shards", "summary", "in_order"))
+        write_fields(reply, self.sites.add(request), ("shards", "summary", "in_order"))
         reply.second_pass, reply.leases = self.second_pass, True
         return reply
 
@@ -109,7 +95,7 @@ class FitJob(Job):
         if request.shards not in (0, self.sites[slot.name.rpartition("/")[0]].shards):
             raise SupersededError(f"job {self.name!r} has been begun again, with other shards")
         held = slot.contributions if slot.progress.collected else {}
-        pushed = {name: _keeping(held.get(name), new) for name, new in pushed.items()}
+        pushed = {name: keeping_statistics(held.get(name), new) for name, new in pushed.items()}
         super().accept(request, pushed, now, admit)
 
     def state(self, stream: Stream) -> StreamState:
@@ -124,16 +110,16 @@ class FitJob(Job):
         for slot in self._slots_of(site):
             del self.slots[slot.name]
             self.refused.pop(slot.name, None)
-        del self.sites[site]
+        self.sites.remove(site)
         self._end_leases(site)
         # Under the plain rule every gradient was taken at a basis that the site had moved.
         plain = any(follows_gradients(s.spec.method.settings) for s in self.streams.values())
         for slot in self.slots.values() if self.draft or plain else ():
-            _rewind(slot, to_start=plain)
+            rewind(slot, to_start=plain)
         self.drops += 1
         self.phase, self.draft, self.draft_id, self.failure = pb.PHASE_COLLECT, b"", "", ""
         self.slot_bytes = sum(slot.nbytes for slot in self.slots.values())
-        self._absent, self._site_bytes = (-1.0, ""), sum(s.ByteSize() for s in self.sites.values())
+        self._absent = -1.0, ""
         # New ones, so that a step that is under way leaves no model behind.
         self.streams = {name: Stream(stream.spec) for name, stream in self.streams.items()}
         for stream in self.streams.values():
@@ -179,10 +165,7 @@ class FitJob(Job):
         if request.summary and not self.summary:
             raise NotFoundError(f"job {self.name!r} has no summary")
         reply.summary = self.summary if request.summary else b""
-        sites = self.sites.values()
-        reply.names.CopyFrom(max((site.names for site in sites), key=pb.Labels.ByteSize))
-        reply.columns.extend(max((site.columns for site in sites), key=len))
-        reply.targets.extend(max((site.targets for site in sites), key=len))
+        self.sites.write_names(reply)
         for name, stream in self.streams.items():
             if source := getattr(stream.spec.method.settings, "source", ""):
                 reply.bases[name] = source
@@ -197,8 +180,8 @@ class FitJob(Job):
             return bytes
         states = [self.state(stream) for stream in self.streams.values()]
         layers = {name: s.spec.layer for name, s in self.streams.items() if s.spec.layer}
-        marks = [mark for site in self.sites.values() for mark in site.marks]
-        return lambda: of_fit({s.name: _whole(s) for s in states}, layers, marks).to_bytes()
+        marks = self.sites.marks
+        return lambda: of_fit({s.name: as_one(s) for s in states}, layers, marks).to_bytes()
 
     def solver(self, lacking: str) -> Callable[[], bytes]:
         """In a phase that is ready, the call gives what `advance` takes."""
@@ -296,10 +279,10 @@ class FitJob(Job):
             raise self._conflict("a result, but no summary")
         for spec in specs if request.summary else ():
             check_mergeable(spec.method.settings)
-        shards = sum(site.shards for site in self.sites.values())
+        shards = self.sites.shards
         if (site := self.sites.get(request.site)) and site.data != request.data:
             raise self._conflict(f"other data at site {request.site!r}")
-        check_beside(request, self.sites.values())
+        self.sites.check(request)
         absent = self.expected_sites - len(self.sites)  # each of which keeps room for one shard
         if site:
             return shards + absent
@@ -310,33 +293,3 @@ class FitJob(Job):
             raise self._conflict(f"its {self.expected_sites} sites, without {request.site!r}")
         at_most("the number of shards", max(shards + request.shards, request.sites), MAX_SLOTS)
         return shards + request.shards + absent - 1
-
-
-def _keeping(held: Contribution | None, new: Contribution) -> Contribution:
-    """A shard that moves in its second pass is pushed whole again, with the same rows.
-
-    Its statistics must stay the very same object, or a solver would begin its rounds again.
-    """
-    if held and held.measurement and new.statistics and new.count == held.count:
-        return replace(new, statistics=held.statistics, clock=held.clock)
-    return new
-
-
-def _rewind(slot: Slot, *, to_start: bool) -> None:
-    """To the end of its first pass, or to its start. A new epoch has its worker claim it again."""
-    parts = {} if to_start else slot.contributions
-    slot.contributions = {name: replace(part, measurement=None) for name, part in parts.items()}
-    slot.nbytes = sum(map(bytes_in, slot.contributions.values()))
-    place = pb.Progress(position=slot.progress.position, collected=slot.progress.collected)
-    slot.progress, slot.epoch, slot.sequence = (
-        pb.Progress() if to_start else place,
-        slot.epoch + 1,
-        0,
-    )
-
-
-def _whole(state: StreamState) -> Part:
-    """All the shards' statistics as one. A layer that no row reached has empty ones."""
-    held = [part.statistics for part in state.contributions.values() if part.statistics]
-    parts = held or [state.method.accumulator().snapshot()]
-    return reduce(Part.joined, (Part(state.method.settings, each) for each in parts))

@@ -219,18 +219,22 @@ class Job(ABC):
         self, specs: Mapping[str, StreamSpec], plan: Plan, feeders: int, shared: Mapping[str, Any]
     ) -> Charge:
         shared = {name: stream.shared for name, stream in self.streams.items()} | dict(shared)
+        workers = max(feeders, plan.slots, 1)
         footprints = {
-            name: spec.method.footprint(plan.load(feeders, shared.get(name)))
+            name: spec.method.footprint(plan.load(workers, shared.get(name)))
             for name, spec in specs.items()
         }
-        return Charge.of(footprints, plan)
+        return Charge.of(footprints, plan, workers)
 
     def _admit_push(
         self, slot: Slot, held: Mapping[str, Contribution], shared: Mapping[str, Any], admit: Admit
     ) -> tuple[Charge, int]:
         """The job's charge and the slot's, with all that its worker may yet add to these."""
-        specs = {name: stream.spec for name, stream in self.streams.items()}
-        charge = self._charged(specs, self._plan, self._feeders() + (not slot.nbytes), shared)
+        charge, feeders = self.charge, self._feeders() + (not slot.nbytes)
+        agreed = all(value is self.streams[name].shared for name, value in shared.items())
+        if not agreed or max(feeders, self._plan.slots) != charge.workers:
+            specs = {name: stream.spec for name, stream in self.streams.items()}
+            charge = self._charged(specs, self._plan, feeders, shared)
         nbytes = sum(max(bytes_in(part), charge.contributions[n]) for n, part in held.items())
         kept = charge.kept(self.slot_bytes + nbytes - slot.nbytes)
         try:
@@ -252,10 +256,8 @@ class Job(ABC):
         # A fit's workers adopt what the first launch resolved. Live ones are already running.
         keys = [field.name for field in fields(ours) if field.compare or not self.expected_sites]
         pairs = [(key, getattr(ours, key), getattr(theirs, key)) for key in keys]
-        for key, value, other in [
-            *pairs,
-            ("layer", held.layer_beside(given), given.layer_beside(held)),
-        ]:
+        layers = _differing("layer", held.layer_beside(given), given.layer_beside(held))
+        for key, value, other in [*pairs, layers]:
             if key == "float64" and value != other:
                 raise ConflictError(
                     f"job {self.name!r} has rows {'in' if value else 'narrower than'} float64, and "
@@ -266,3 +268,12 @@ class Job(ABC):
 
     def _conflict(self, what: str) -> ConflictError:
         return ConflictError(f"job {self.name!r} already has {what}; use another job name")
+
+
+def _differing(key: str, ours: Any, theirs: Any) -> tuple[str, Any, Any]:
+    """The innermost key at which two descriptions differ, with its two values."""
+    if all(isinstance(each, dict) for each in (ours, theirs)):
+        for inner in ours | theirs:
+            if (value := ours.get(inner)) != (other := theirs.get(inner)):
+                return _differing(f"a layer with {inner}", value, other)
+    return key, ours, theirs
