@@ -8,6 +8,7 @@ from pathlib import Path
 from eigenstream.core.errors import InputError
 from eigenstream.core.heads.class_weights import balanced
 from eigenstream.core.heads.settings import HeadSettings
+from eigenstream.core.heads.softmax.fit import PASSES_TO_VALIDATE
 from eigenstream.core.heads.targets import Label, refuse_one_class
 from eigenstream.launch import fitting, job_names
 from eigenstream.launch.class_weights import check_at_site, class_weight_from
@@ -62,6 +63,9 @@ def plan_head(
     plan = fitting.plan_over_rows(fit, name, data, out)
     if basis is not None:
         plan = replace(plan, columns=plan.columns or basis.columns)
+    if settings.loss == "cross-entropy" and passes and passes < PASSES_TO_VALIDATE:
+        whose = f"under {PASSES_TO_VALIDATE} passes, the accuracy is the squared-loss head's"
+        note = "; ".join(filter(None, (note, whose)))
     bases = {ROWS_STREAM: subspace} if subspace else {}
     names, named = (targets.names, ()) if settings.multilabel else ((), targets.names)
     finish = partial(completed, bases=bases, names=names)

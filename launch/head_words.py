@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from eigenstream.core.heads.result import Head
 
 UNKNOWN = "–"
+_ROUGHLY = "or far more after few passes"  # L-BFGS has then seen little of the curvature
 _OUTPUTS = {
     "classify": ("class", "classes"),
     "multi-label": ("label", "labels"),
@@ -67,4 +68,5 @@ def shortfall(heads: Mapping[str, Head]) -> str:
     name = max(gaps, key=gaps.__getitem__)
     which = f"the fit of {name!r}" if len(heads) > 1 else "the fit"
     above = f"its penalised loss is about {float(f'{100 * gaps[name]:.2g}'):g}% above the least"
-    return f"{which} did not converge: {above}; more passes or a larger ridge would help"
+    remedy = "more passes or a larger ridge would help"
+    return f"{which} did not converge: {above}, {_ROUGHLY}; {remedy}"

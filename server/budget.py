@@ -79,7 +79,7 @@ class Budget:
             raise BusyError(f"{who} must wait for the server's {self._memory}, until a fit ends")
         alone = self.slack + _kept(each for each in jobs if each is job) + growth + room
         if alone > self.limit:
-            remedy = "use fewer workers or a smaller job, or a server with a larger --memory"
+            remedy = "use fewer workers or --shards, a smaller job, or a server with more --memory"
         else:
             remedy = "other jobs hold too much of it, so delete one or raise the server's --memory"
         raise NoRoomError(

@@ -25,6 +25,12 @@ from eigenstream.store.results import Result
 
 # Given how many more bytes a job would keep, and what it would then be charged, it may refuse them.
 Admit = Callable[[int, Charge], None]
+# Settings whose stored values would mean nothing to a user.
+_IN_WORDS = {
+    "outputs": "another task or number of targets",
+    "multilabel": "another task",
+    "class_weight": "other class weights",
+}
 
 
 class Job(ABC):
@@ -258,13 +264,17 @@ class Job(ABC):
         pairs = [(key, getattr(ours, key), getattr(theirs, key)) for key in keys]
         layers = _differing("layer", held.layer_beside(given), given.layer_beside(held))
         for key, value, other in [*pairs, layers]:
-            if key == "float64" and value != other:
+            if value == other:
+                continue
+            if key == "float64":
                 raise ConflictError(
                     f"job {self.name!r} has rows {'in' if value else 'narrower than'} float64, and "
                     "these are not; convert them, or use another job name"
                 )
-            if value != other:
-                raise self._conflict(f"{key} {value!r} for {held.name!r}, not {other!r}")
+            if key in _IN_WORDS:
+                raise self._conflict(f"{_IN_WORDS[key]} for {held.name!r}")
+            value, other = ("unset" if each is None else repr(each) for each in (value, other))
+            raise self._conflict(f"{key} {value} for {held.name!r}, not {other}")
 
     def _conflict(self, what: str) -> ConflictError:
         return ConflictError(f"job {self.name!r} already has {what}; use another job name")

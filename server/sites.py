@@ -70,7 +70,13 @@ class Sites(dict[str, pb.OpenRequest]):
                     f"only one of sites {site.site!r} and {request.site!r} names its targets, and "
                     "a number may be such a name or a code; save both as a ClassLabel, or neither"
                 )
-            if how := twins(_labels(site.classes), _labels(request.classes)):
+            both = site.classes, request.classes
+            if any(each.texts for each in both) and any(each.numbers for each in both):
+                raise ConflictError(
+                    f"one of sites {site.site!r} and {request.site!r} has numbers for classes, "
+                    "and the other has text; save them alike"
+                )
+            if how := twins(*map(_labels, both)):
                 raise ConflictError(
                     f"sites {site.site!r} and {request.site!r} may spell one class two ways: "
                     f"{how}; spell them alike"

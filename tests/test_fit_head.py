@@ -71,6 +71,7 @@ def test_a_fit_says_its_score_and_whether_it_converged():
     said, head = fit("values.npy").succeeded().err, es.load("head")["data"]
     assert f"regress, 3 targets: held-out R² {head.validation_score:.4f};" in said
     said = fit("labels.npy", "--loss", "cross-entropy", "--passes", 2).succeeded().err
+    assert "under 200 passes, the accuracy is the squared-loss head's" in said
     gap = re.match("warning: the fit did not converge: its penalised loss is about (.*)%", said)
     assert float(gap[1]) == pytest.approx(100 * es.load("head")["data"].shortfall, rel=0.05)
 

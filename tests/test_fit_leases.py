@@ -22,7 +22,7 @@ import torch
 
 import eigenstream as es
 from eigenstream.core.devices import CPU
-from eigenstream.core.errors import InputError
+from eigenstream.core.errors import ConflictError, InputError
 from eigenstream.core.heads.softmax.trials import Examiner
 from eigenstream.launch import cluster
 from eigenstream.launch.plans import job_config
@@ -369,9 +369,9 @@ def begin(tmp_path, monkeypatch):
     monkeypatch.setenv("STEP_SECONDS", "0.1")
     started = []
 
-    def starting(flags, *launcher, out="out"):
+    def starting(flags, *launcher):
         command = [*TORCHRUN, *map(str, launcher), "-m", "tests.paced"] if launcher else PACED
-        started.append(start(*flags.split(), "--out", out, command=command))
+        started.append(start(*flags.split(), "--out", "out", command=command))
         return started[-1]
 
     yield starting
@@ -412,15 +412,34 @@ def test_a_shard_that_kills_every_worker_ends_the_command(begin):
 
 def test_a_command_joins_a_running_fit_and_both_end_well(begin, served):
     flags = f"{EXACT} --server {served[1]} --lease 1000"
-    first = begin(flags, out="first")
+    first = begin(flags)
     os.kill(until(readers)[0], signal.SIGSTOP)  # or it might end before the second has started
-    second = begin(flags, out="second")
+    second = begin(flags)
     until(lambda: readers()[1:])
     first.send_signal(signal.SIGCONT)
-    for process, out in ((first, "first"), (second, "second")):
+    for process in (first, second):
         finish(process).succeeded()
-        assert_exact(es.load(out)["data"])
+        assert_exact(es.load("out")["data"])
     assert len(paced.steps(Path("steps"))) == len(ROWS) // paced.PIECE
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (HEAD.replace("labels.npy", "others.npy"), "other data"),
+        (f"{HEAD} --passes 5 --loss cross-entropy", "other data"),
+        (f"{HEAD} --loss cross-entropy", "loss 'squared' for 'data', not 'cross-entropy'"),
+        (f"{HEAD} --task regress", "another task"),
+        (f"{HEAD} --class-weight 1=2", "other class weights"),
+        (HEAD.removesuffix(" --ridge 1"), "ridge 1.0 for 'data', not unset"),
+    ],
+)
+def test_a_command_with_other_data_or_flags_cannot_join(flags, words):
+    np.save("others.npy", LABELS[::-1])
+    first, second = (propose(*planned(f"{f} {NAMED} --job j"), 1, CPU)[0] for f in (HEAD, flags))
+    (hub := Hub()).open(first)
+    with pytest.raises(ConflictError, match=f"already has {words}"):
+        hub.open(second)
 
 
 def test_under_torchrun_rank_0_does_not_wait_for_a_stopped_rank(begin):

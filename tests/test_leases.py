@@ -248,6 +248,17 @@ def test_sites_that_spell_a_class_two_ways_are_refused():
     hub.open(opening(sites=3, site="b", shards=1, classes=pb.Labels(texts=["cat", "eel"])))
     with pytest.raises(ConflictError, match="'cat' and 'Cat'"):
         hub.open(opening(sites=3, site="c", shards=1, classes=pb.Labels(texts=["Cat", "dog"])))
+    with pytest.raises(ConflictError, match="has numbers for classes, and the other has text"):
+        hub.open(opening(sites=3, site="c", shards=1, classes=pb.Labels(numbers=[0, 1])))
+
+
+def test_a_refusal_names_just_what_differs_in_a_layer():
+    hub, first, second = Hub(), opening(), opening()
+    for request, rows in ((first, "{}"), (second, '{"skip_first": 2}')):
+        request.streams[0].layer = f'{{"module": "h.0", "rows": {rows}}}'
+    hub.open(first)
+    with pytest.raises(ConflictError, match=r"a layer with skip_first unset for 'data', not 2;"):
+        hub.open(second)
 
 
 @pytest.mark.parametrize(

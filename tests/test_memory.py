@@ -306,6 +306,27 @@ def test_a_push_waits_for_working_space_and_is_told_to_retry_in_the_end(monkeypa
         until(lambda: not hub.budget.space.used)
 
 
+def test_leases_pass_a_full_server_and_calls_that_are_cancelled_or_fail_repay_it():
+    with (
+        hosted(memory=60 * MB) as (hub, address),
+        closing(Remote(address)) as link,
+        grpc.insecure_channel(address) as channel,
+    ):
+        link.open(fit_of(1))
+        space, export = hub.budget.space, channel.unary_unary(f"/{SERVICE}/Export")
+        (solve := Loan(space)).take(60 * MB)
+        raw = pb.ExportRequest(protocol=PROTOCOL, job="job", partial=True).SerializeToString()
+        cancelled, failing = export.future(raw), export.future(raw)
+        until(lambda: len(space._line) == 2)
+        asked = pb.LeaseRequest(protocol=PROTOCOL, job="job", site="s", worker="w", seconds=1)
+        assert link.lease(asked).due == [0]
+        cancelled.cancel()
+        until(lambda: len(space._line) == 1)
+        solve.repay()
+        assert "no rows yet" in failing.exception().details()
+        until(lambda: not space.used)
+
+
 def test_what_a_solve_keeps_alive_counts_until_it_is_freed():
     space, replaced, turns = WorkingSpace(lambda: 10 * MB), Contribution(), []
 
