@@ -18,7 +18,7 @@ from eigenstream.proto.link import PROTOCOL
 from eigenstream.server import records
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
-from eigenstream.store import results
+from eigenstream.store import result_files
 from eigenstream.worker.client.remote import Remote
 from tests import truth
 from tests.messages import claiming, exported, opening, pushing
@@ -148,7 +148,7 @@ def test_damaged_fixtures_are_named(tmp_path, spoil):
 
 def test_a_newer_format_asks_for_a_newer_release(tmp_path):
     result = es.MemoryRegressor().fit(ROWS, ROWS[:, 0]).result().named((), ["y"])
-    with mock.patch.object(results, "FORMAT", 9), mock.patch.object(records, "FORMAT", 9):
+    with mock.patch.object(result_files, "FORMAT", 9), mock.patch.object(records, "FORMAT", 9):
         result.save(tmp_path / "result")
         records.write(tmp_path / "record", pb.JobRecord())
     for read, name in ((es.load, "result"), (records.read, "record")):
