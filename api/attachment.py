@@ -13,13 +13,21 @@ from eigenstream.core.devices import CPU, moved
 from eigenstream.core.errors import InputError
 from eigenstream.core.method import Contribution, Method
 from eigenstream.core.trail import Trail
+from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.model_marks import first_difference
 from eigenstream.proto.streams import StreamSpec
 from eigenstream.runtime.coordinator import Coordinator
 from eigenstream.runtime.local import GroupCoordinator
 from eigenstream.runtime.ranks import RankGroup
 from eigenstream.runtime.server import ServerCoordinator
 from eigenstream.store.results import Result
-from eigenstream.store.states import read_lineage, read_state, with_lineage, write_state
+from eigenstream.store.states import (
+    read_lineage,
+    read_model_mark,
+    read_state,
+    with_lineage,
+    write_state,
+)
 from eigenstream.worker.capture.layers import ActivationSite, Layer
 from eigenstream.worker.capture.watcher import BaseWatcher
 from eigenstream.worker.capture.weights import WatchedWeights
@@ -50,7 +58,8 @@ class Attachment(ABC):
         forgets: bool,
     ) -> None:
         """A job whose streams forget is there to follow a model that changes."""
-        self._notice, self._fixed_model = "", bool(server) and not forgets
+        self._notice, self._forgets = "", forgets
+        self._loaded_model: pb.ModelMark | None = None  # a state's, until the model has run
         self._begin(
             ServerCoordinator(ranks, server, job, WATCHFUL, worker)
             if server
@@ -110,6 +119,7 @@ class Attachment(ABC):
         if isinstance(self._coordinator, ServerCoordinator):
             raise InputError("a server keeps a job's rows; attach with a new job= instead")
         self._begin(GroupCoordinator(self._coordinator.ranks, synced=False))
+        self._loaded_model = None
         self._watcher.reopen()
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,8 +129,9 @@ class Attachment(ABC):
             if whole := (pending := stream.pending).since({}):
                 streams[name] = stream.spec.method.settings, stream.spec.layer, whole.statistics
                 digests[name] = pending.digest
+        self._check_weights()
         state = write_state(self._own_rank(), identity.name, streams)
-        return with_lineage(state, identity.run, digests)
+        return with_lineage(state, identity.run, digests, self._model_mark().SerializeToString())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Call it before the model runs."""
@@ -137,7 +148,9 @@ class Attachment(ABC):
             # With no server, nothing is added to a trail, and so none is kept.
             trail = Trail.resumed(digests[name]) if identity.name and name in digests else None
             streams[-1].restore(Contribution(moved(statistics, CPU)), trail)
-        if run or identity.name:  # an older state's worker has only its name
+        self._loaded_model = pb.ModelMark.FromString(read_model_mark(state)) if streams else None
+        # An older state's worker has only its name. An empty state has no run to go on with.
+        if streams and (run or identity.name):
             identity.name, identity.run = identity.name and (worker or identity.name), run
         for stream in streams:
             self._coordinator.add(stream)
@@ -148,9 +161,29 @@ class Attachment(ABC):
 
     def _open_stream(self, spec: StreamSpec) -> WorkerStream:
         """From a hook. The first one takes the model's mark, as its weights are in place by now."""
-        if self._fixed_model and not (identity := self._coordinator.identity).weights:
-            identity.weights = WatchedWeights(self._watcher.modules, self._watcher.places)
+        identity, loaded = self._coordinator.identity, self._loaded_model
+        if not (self._forgets or identity.weights) and (identity.name or loaded):
+            weights = self._weights()
+            if loaded and not loaded.training and (place := first_difference(loaded, weights.mark)):
+                self._refuse_state(place)
+            identity.weights, self._loaded_model = weights, None
         return self._coordinator.open(spec)
+
+    def _refuse_state(self, place: str) -> None:
+        """With no server, a model that changes is the user's own affair."""
+        cause = f"the loaded state has rows from a model with other weights, at or before {place!r}"
+        if self._coordinator.identity.name:
+            raise InputError(f"{cause}; start with no state, or follow training with half_life=")
+        log.warning("%s; they are pooled with this one's", cause)
+
+    def _weights(self) -> WatchedWeights:
+        return WatchedWeights(self._watcher.modules, self._watcher.places)
+
+    def _model_mark(self) -> pb.ModelMark:
+        """Of the model that the rows so far came from."""
+        if self._forgets or not self._streams:
+            return pb.ModelMark()
+        return self._loaded_model or (self._coordinator.identity.weights or self._weights()).mark
 
     def _check_weights(self) -> None:
         if weights := self._coordinator.identity.weights:

@@ -49,7 +49,6 @@ class MemoryCorrection:
         backbone: The module that makes the features. Its weights identify them.
         refresh: With the selected memory, pass its samples through `backbone` every so many steps.
         server, job, stream: Pool with other workers, through a server.
-        reveal_rare_rows: As for `probe`.
         pool_ranks: Ranks share their head, which needs a server. False gives each its own.
     """
 
@@ -70,7 +69,6 @@ class MemoryCorrection:
         server: str | None = None,
         job: str | None = None,
         stream: str = "data",
-        reveal_rare_rows: bool = False,
         pool_ranks: bool = True,
     ) -> None:
         if refresh is not None and (memory != "selected" or backbone is None or refresh < 1):
@@ -99,7 +97,6 @@ class MemoryCorrection:
         self._coordinator = (
             ServerCoordinator(ALONE, server, job, BRISK) if server else LocalCoordinator()
         )
-        self._coordinator.identity.guarded = not reveal_rare_rows
         self._worker: HeadWorker | None = None
         self._features: Tensor | None = None
         self._inputs: Tensor | None = None  # of the selected samples

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -37,6 +38,9 @@ _MOST_MARKED = 1024  # rows at the start of a span, so that few forwards of a lo
 # Two samples from one source differ by 1.4 standard errors, and bfloat16 moves a row by under 0.05.
 _CLOSE = 0.1
 _ROUNDING, _TARGET_ROUNDING = 2e-7, 1e-3
+# Rows of low rank come that close by chance in one span of ten, so fewer than these must be closer.
+_TELLING, _VERY_CLOSE = 8 * _LEAST_SPAN, 1e-3
+_EXPOSED = 2  # rows, of which a span's mean and spread would show too much
 
 
 def _span_starts() -> NDArray[np.int64]:
@@ -80,6 +84,16 @@ class Digest:
     def _first_margin(self) -> float:
         return _CLOSE * float(self.table[0, -1]) + _ROUNDING
 
+    @property
+    def concealed(self) -> Digest:
+        """For a server: with zeros for a last span that has only a row or two."""
+        size = 4 * _COLUMNS
+        return Digest(self.rows, self.spans[:-size] + bytes(size)) if self._exposing else self
+
+    @property
+    def _exposing(self) -> bool:
+        return bool(_sizes(self.rows)[-1] <= _EXPOSED)
+
     def repeats(self, other: Digest, *, targets: bool = True) -> bool | None:
         """Whether the shorter one's rows are the first of the other's. None if it is too short.
 
@@ -88,15 +102,32 @@ class Digest:
         rows, even = min(self.rows, other.rows), self.rows == other.rows
         if rows >= _LEAST_SPAN and math.dist(self._first, other._first) > self._first_margin:
             return False  # as nearly all pairs do, and a job may have millions
-        spans = len(self.table) if even else np.searchsorted(_STOPS, rows, "right")
+        spans = len(self.table) if even else bisect_right(_STOPS, rows)
+        if rows >= _TELLING and self.spans.startswith(other.spans[: 4 * _COLUMNS * spans]):
+            return True  # as all pairs do, if every rank was given the same rows
         own, theirs = self.table[:spans], other.table[:spans]
-        gaps, error = np.abs(own - theirs), np.minimum(own[:, -1], theirs[:, -1])
-        allowed = _CLOSE * error / np.sqrt(_sizes(rows)[:spans]) + _ROUNDING
-        if not (np.linalg.norm(gaps[:, :_TARGET], axis=1) <= allowed).all():
+        gaps = np.linalg.norm(own[:, :_TARGET] - theirs[:, :_TARGET], axis=1)
+        errors = np.minimum(own[:, -1], theirs[:, -1]) / np.sqrt(_sizes(rows)[:spans])
+        if not (gaps <= _CLOSE * errors + _ROUNDING).all():
             return False
-        if targets and not (gaps[:, _TARGET] <= _TARGET_ROUNDING).all():
+        if targets and not _same_targets(own[:, _TARGET], theirs[:, _TARGET]):
             return False
-        return rows >= _LEAST_SPAN * (1 if even else 8) or None
+        if rows >= _TELLING:
+            return True
+        whole = even and rows >= _LEAST_SPAN and not self._exposing
+        return (whole and bool((gaps <= _VERY_CLOSE * errors + _ROUNDING).all())) or None
+
+    def may_reorder(self, other: Digest) -> bool:
+        """Whether the other's rows may be these in another order.
+
+        Only a digest in which every row is marked can tell more than their number.
+        """
+        if self.rows != other.rows or (sizes := _sizes(self.rows)).sum() < self.rows:
+            return self.rows == other.rows
+        gap = np.linalg.norm(sizes @ (self.table[:, :_TARGET] - other.table[:, :_TARGET]))
+        spread = math.sqrt(sizes @ np.square(self.table[:, -1]))
+        hidden = sizes[-1] * self._exposing * 4 * spread / math.sqrt(self.rows)
+        return bool(gap <= _CLOSE * spread + _ROUNDING * self.rows + hidden)
 
 
 @dataclass(frozen=True)
@@ -131,7 +162,8 @@ class Trail:
         elif batch.targets is not None:
             values = _projected(to_device(batch.targets, batch.rows.device))[:, 0]
         if batch.weights is not None:
-            labels = np.where(batch.weights.numpy() > 0, 0 if labels is None else labels, np.nan)
+            # A row of no weight is not counted, and so gets no finite mark.
+            labels = batch.weights.log().numpy() + (0 if labels is None else labels)
         reading = Reading((_projected(batch.rows), mask, values))
         return replace(self._read, unread=(place, reading, labels))
 
@@ -194,6 +226,14 @@ def _summed(sums: Floats, rows: Floats, targets: Floats, place: int) -> Floats:
         marks = np.hstack([own / length, np.log(length)])
         sums[span] += [*marks.sum(0), targets[part].sum(), np.square(marks).sum()]
     return sums
+
+
+def _same_targets(own: Floats, theirs: Floats) -> bool:
+    """Of spans' means, whose own spread gives the scale, however small the targets are."""
+    if not len(own):
+        return True
+    allowed = _CLOSE * own.std() + 8 * _ROUNDING * np.abs(own).max()
+    return bool((np.abs(own - theirs) <= min(allowed, _TARGET_ROUNDING)).all())
 
 
 def _close(rows: Floats, others: Floats) -> NDArray[np.bool_]:

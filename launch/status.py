@@ -75,7 +75,7 @@ def _server(status: pb.StatusReply, name: str) -> Iterator[RenderableType]:
 
 def _job(seen: SeenJob, now: float) -> Iterator[RenderableType]:
     job = seen.status
-    live = sum(worker.live for worker in job.workers)
+    live = sum(worker.live and not worker.finished for worker in job.workers)
     yield line("")
     facts = f"{_phase(job.phase)}, {live} live, {size(job.pushed_bytes)} received"
     yield line(f"{job.name}: {facts}", "bold")

@@ -1,6 +1,6 @@
 """Words for the rows that a live job's result may lack."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from eigenstream.core.checks import listed
 from eigenstream.proto import service_pb2 as pb
@@ -17,6 +17,16 @@ def lacking(rosters: Sequence[pb.Roster], askers: Collection[str] = ()) -> str:
         ("rows that {} had pushed before going back to an older state", rewound),
     )
     return ", and ".join(words.format(_workers(names)) for words, names in parts if names)
+
+
+def lost(rosters: Mapping[int, pb.Roster], servers: Sequence[str]) -> list[str]:
+    """Words for the finished workers that some server no longer knows, from each one's roster."""
+    members, found = [each for roster in rosters.values() for each in roster.members], []
+    for place, roster in sorted(rosters.items()):
+        known = {member.run for member in roster.members}
+        if names := {m.name for m in members if place in m.servers and m.run not in known}:
+            found.append(f"the rows of {_workers(names)} that {servers[place]} has lost")
+    return found
 
 
 def _workers(names: Collection[str]) -> str:

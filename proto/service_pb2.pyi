@@ -472,7 +472,14 @@ class Want(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., built: _Optional[int] = ..., regression: bool = ...) -> None: ...
 
 class PushRequest(_message.Message):
-    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report", "wait", "shards", "run", "most_rows")
+    __slots__ = ("protocol", "job", "slot", "epoch", "sequence", "base", "progress", "caches", "durable", "wants", "draft_id", "report", "wait", "shards", "run", "most_rows", "elsewhere", "pinned")
+    class ElsewhereEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Trail
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Trail, _Mapping]] = ...) -> None: ...
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -489,6 +496,8 @@ class PushRequest(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     MOST_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     slot: str
@@ -505,7 +514,9 @@ class PushRequest(_message.Message):
     shards: int
     run: str
     most_rows: int
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., wait: bool = ..., shards: _Optional[int] = ..., run: _Optional[str] = ..., most_rows: _Optional[int] = ...) -> None: ...
+    elsewhere: _containers.MessageMap[str, Trail]
+    pinned: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., slot: _Optional[str] = ..., epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[Cache, _Mapping]]] = ..., durable: bool = ..., wants: _Optional[_Iterable[_Union[Want, _Mapping]]] = ..., draft_id: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., wait: bool = ..., shards: _Optional[int] = ..., run: _Optional[str] = ..., most_rows: _Optional[int] = ..., elsewhere: _Optional[_Mapping[str, Trail]] = ..., pinned: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("total", "data")
@@ -580,7 +591,7 @@ class Model(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., basis: _Optional[_Union[LiveBasis, _Mapping]] = ..., head: _Optional[_Union[LiveHead, _Mapping]] = ..., custom: _Optional[bytes] = ...) -> None: ...
 
 class PushReply(_message.Message):
-    __slots__ = ("outcome", "phase", "clocks", "models", "draft_id", "draft", "trouble", "twin")
+    __slots__ = ("outcome", "phase", "clocks", "models", "draft_id", "draft", "trouble", "twin", "abandoned")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OUTCOME_UNSPECIFIED: _ClassVar[PushReply.Outcome]
@@ -606,6 +617,7 @@ class PushReply(_message.Message):
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
     TWIN_FIELD_NUMBER: _ClassVar[int]
+    ABANDONED_FIELD_NUMBER: _ClassVar[int]
     outcome: PushReply.Outcome
     phase: Phase
     clocks: _containers.ScalarMap[str, int]
@@ -614,7 +626,8 @@ class PushReply(_message.Message):
     draft: bytes
     trouble: str
     twin: str
-    def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ..., twin: _Optional[str] = ...) -> None: ...
+    abandoned: str
+    def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ..., twin: _Optional[str] = ..., abandoned: _Optional[str] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
     __slots__ = ("protocol", "job", "site", "worker", "seconds", "held", "workers", "next", "step", "paces", "running_seconds", "sticky")
@@ -719,12 +732,24 @@ class ExportRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., partial: bool = ..., summary: bool = ..., part: bool = ...) -> None: ...
 
 class Roster(_message.Message):
-    __slots__ = ("unfinished", "rewound")
+    __slots__ = ("unfinished", "rewound", "members")
     UNFINISHED_FIELD_NUMBER: _ClassVar[int]
     REWOUND_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
     unfinished: _containers.RepeatedScalarFieldContainer[str]
     rewound: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, unfinished: _Optional[_Iterable[str]] = ..., rewound: _Optional[_Iterable[str]] = ...) -> None: ...
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    def __init__(self, unfinished: _Optional[_Iterable[str]] = ..., rewound: _Optional[_Iterable[str]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("name", "run", "servers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SERVERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    run: str
+    servers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., servers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ExportReply(_message.Message):
     __slots__ = ("result", "summary", "bases", "names", "columns", "targets", "spread", "roster")

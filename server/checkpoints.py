@@ -31,7 +31,6 @@ from eigenstream.server.fit_job import FitJob
 from eigenstream.server.job import Job
 from eigenstream.server.live_job import LiveJob
 from eigenstream.server.pacing import DiskRests, FairLock
-from eigenstream.server.slot import Slot
 from eigenstream.store.atomic import sync_folder
 
 log = logging.getLogger("eigenstream.server")
@@ -220,16 +219,8 @@ class Checkpoints:
             saved.slots.pop(name, None)
         elif (slot.epoch, slot.sequence) != saved.slots.get(name, (0, 0)):
             with job.writing():
-                self._write(path, _rebuilding(slot, job))
+                self._write(path, slot.rebuilding(job.streams))
             saved.slots[name] = slot.epoch, slot.sequence
-
-
-def _rebuilding(slot: Slot, job: Job) -> pb.PushRequest:
-    """The one push that would rebuild a slot."""
-    push = pb.PushRequest(slot=slot.name, epoch=slot.epoch, sequence=slot.sequence)
-    push.run, push.most_rows = slot.run, slot.most_rows
-    slot.write(push, job.streams)
-    return push
 
 
 def _file_name(name: str) -> str:

@@ -1,22 +1,21 @@
 """A job with no end, which workers join and leave as they please."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from eigenstream.core.checks import at_most
 from eigenstream.core.errors import ConflictError, NotFoundError, SupersededError
 from eigenstream.core.method import Contribution, StreamState
-from eigenstream.core.subspace.summary import Summary
-from eigenstream.core.subspace.swamping import far_larger, has_huge_row, mean_square
-from eigenstream.core.trail import Digest
+from eigenstream.core.subspace.swamping import far_larger
 from eigenstream.proto import roster
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import MAX_NAME, MAX_SLOTS, StreamSpec, check_name
 from eigenstream.server.job import Admit, Job
+from eigenstream.server.measuring import measure, trails_after
 from eigenstream.server.models import KnownModel
-from eigenstream.server.slot import Slot
+from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.server.spread import settled
 from eigenstream.server.stream import Stream
 from eigenstream.server.twins import Twins, forgetful
@@ -24,7 +23,6 @@ from eigenstream.server.twins import Twins, forgetful
 _FADED = 2.0**-30  # an age weight of a billionth, which no float32 answer would notice
 _MISSED_SECONDS = 900.0  # a faded slot stays this long, so that its worker's silence is noticed
 _CROWD = 256  # but with more slots than this, it goes at once
-_JUMP = 100  # the growth of a mean square in one push, from which a huge row is looked for
 
 
 class LiveJob(Job):
@@ -42,7 +40,7 @@ class LiveJob(Job):
     def join(
         self, request: pb.OpenRequest, specs: Sequence[StreamSpec], now: float, admit: Admit
     ) -> pb.OpenReply:
-        self.model.check(request.model)
+        self.model.check(request.model, settled=any(map(_has_ended, self.slots.values())))
         spread = settled(self, request)
         reply = super().join(request, specs, now, admit)
         self.spread = spread
@@ -65,6 +63,7 @@ class LiveJob(Job):
         if before.epoch:
             slot.epoch, slot.sequence = before.epoch, before.sequence
         reply.epoch, reply.slot, reply.rows = slot.granted, slot.name, slot.rows
+        reply.progress.collected = bool(request.run) and self.finished(slot)
         return copy.copy(slot), reply
 
     def slot(self, name: str) -> Slot:
@@ -81,14 +80,15 @@ class LiveJob(Job):
         before = copy.copy(self.slot(request.slot))
         if before.epoch and before.run != request.run:  # the server has lost the slot meanwhile
             raise SupersededError(f"another process has taken over {before.name!r}")
-        trails = _trails_after(before, request, pushed)
+        trails = trails_after(before, request, pushed)
         super().accept(request, pushed, now, admit)
         slot = self.slots[request.slot]
         slot.run, slot.trails = request.run, trails
+        slot.elsewhere = frozenset(request.elsewhere or (before.elsewhere if request.base else ()))
         slot.nbytes += (nbytes := sum(len(digest.spans) for digest in set(trails.values())))
         self.slot_bytes += nbytes
         slot.most_rows = max(slot.most_rows, slot.rows, request.most_rows)
-        _measure(slot, pushed, whole=not request.base)
+        measure(slot, before, request, pushed)
         if not request.base:
             self._twins.forget(slot.name)
         twin = self._twins.of(slot.name)
@@ -147,6 +147,7 @@ class LiveJob(Job):
         return pb.Roster(
             unfinished=[slot.name for slot in slots if not self.finished(slot)],
             rewound=[slot.name for slot in slots if slot.rows < slot.most_rows],
+            members=self._members(slots),
         )
 
     def lacking(self) -> str:
@@ -155,6 +156,8 @@ class LiveJob(Job):
     def inform(self, reply: pb.PushReply, request: pb.PushRequest, now: float) -> None:
         super().inform(reply, request, now)
         reply.twin = self._twins.of(request.slot)
+        if request.durable:
+            reply.abandoned = min(self._abandoned(request.epoch / 1e6, now), default="")
 
     def record(self) -> pb.JobRecord:
         marks = self.model.marks or [pb.ModelMark()]
@@ -175,6 +178,29 @@ class LiveJob(Job):
             "use another worker= or job="
         )
 
+    def _members(self, counted: Sequence[Slot]) -> list[pb.Member]:
+        """Every run, so that a server that has lost one's rows is found out by the others."""
+        if not self.spread:
+            return []
+        places = {each.stream: each.server for each in self.spread.placements}
+        owed = {slot.name for slot in counted if self.finished(slot) and not self._forgets}
+        members = [pb.Member(name=slot.name, run=slot.run) for slot in self.slots.values()]
+        for member in (each for each in members if each.name in owed):
+            streams = self.slots[member.name].elsewhere
+            member.servers.extend({places[name] for name in streams if name in places})
+        return members
+
+    def _abandoned(self, before: float, now: float) -> Iterator[str]:
+        """The workers whose rows count, though they fell silent before that time unfinished."""
+        for slot in () if self._forgets else self.unfinished():
+            silent = slot.seen_at < min(before, now - LIVE_SECONDS)
+            if silent and slot.rows and not self._is_covered(slot):
+                yield slot.name
+
+    @property
+    def _forgets(self) -> bool:
+        return all(map(forgetful, self.streams.values()))
+
     def _repeated(self, stream: Stream) -> set[str]:
         return {name for name in self._twins if self.twin(self.slots[name], stream)}
 
@@ -190,7 +216,7 @@ class LiveJob(Job):
 
     def _has_faded(self, slot: Slot) -> bool:
         if not slot.contributions:  # results must go on naming a worker that left all its rows out
-            return self.finished(slot) or all(map(forgetful, self.streams.values()))
+            return self.finished(slot) or self._forgets
         return all(_is_faded(part, self.streams[name]) for name, part in slot.contributions.items())
 
     def _check_joining(self, request: pb.OpenRequest, specs: Sequence[StreamSpec]) -> int:
@@ -199,34 +225,12 @@ class LiveJob(Job):
         return 0
 
 
+def _has_ended(slot: Slot) -> bool:
+    return slot.progress.collected and bool(slot.contributions)
+
+
 def _is_faded(contribution: Contribution, stream: Stream) -> bool:
     settings = stream.spec.method.settings
     return (
         bool(settings.half_life) and contribution.aged(stream.clock, settings).age_weight < _FADED
     )
-
-
-def _trails_after(
-    slot: Slot, request: pb.PushRequest, pushed: Mapping[str, Contribution]
-) -> dict[str, Digest]:
-    """A trail goes with its statistics. A layer's heads share one."""
-    trails, made = dict(slot.trails) if request.base else {}, dict[Digest, Digest]()
-    for cache in request.caches:
-        if pushed[cache.stream].statistics:
-            trails.pop(cache.stream, None)
-            if cache.trail.rows == pushed[cache.stream].count > 0:
-                digest = Digest(cache.trail.rows, cache.trail.spans)
-                trails[cache.stream] = made.setdefault(digest, digest)
-    return trails
-
-
-def _measure(slot: Slot, pushed: Mapping[str, Contribution], *, whole: bool) -> None:
-    """Note the size of the rows that a push has brought, and whether any one is huge."""
-    sizes, swamped = ({}, set()) if whole else (dict(slot.mean_squares), set(slot.swamped))
-    for name, part in pushed.items():
-        summary = getattr(part.statistics, "summary", part.statistics)
-        if isinstance(summary, Summary) and summary.count:
-            before, sizes[name] = sizes.get(name, 0.0), mean_square(summary)
-            if name in swamped or sizes[name] > _JUMP * before or summary.count < _JUMP:
-                swamped = swamped | {name} if has_huge_row(summary) else swamped - {name}
-    slot.mean_squares, slot.swamped = sizes, frozenset(swamped)

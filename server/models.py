@@ -1,14 +1,13 @@
 """The model that a live job's rows come from."""
 
-import torch
-from torch import Tensor
-
 from eigenstream.core.checks import at_most
 from eigenstream.core.errors import ConflictError, InputError
-from eigenstream.core.model_mark import SAMPLES, same_weights
+from eigenstream.core.model_mark import SAMPLES
 from eigenstream.proto import service_pb2 as pb
+from eigenstream.proto.model_marks import first_difference
 
 _MOST_MARKS = 256
+_REMEDY = "use another job name or, to follow training, give a new job a half_life="
 
 
 class KnownModel:
@@ -19,19 +18,24 @@ class KnownModel:
         self.marks: list[pb.ModelMark] = []
         self.training = False
 
-    def check(self, mark: pb.ModelMark) -> None:
+    def check(self, mark: pb.ModelMark, *, settled: bool = False) -> None:
+        """`settled` is for a job in which a worker has finished. It cannot begin to train."""
         deepest = max(mark.depths.values(), default=0)
         if len(mark.samples) != SAMPLES * len(mark.sizes) or deepest > len(mark.sizes):
             raise InputError("a model's mark has too few weights or samples")
         if self.training:
             return
+        if mark.training and settled and self.marks:
+            raise ConflictError(
+                f"job {self._job!r} has finished workers of a fixed model, and this one's weights "
+                f"have changed; {_REMEDY}"
+            )
         at_most("the number of sets of layers", len(self.marks) + self._is_new(mark), _MOST_MARKS)
         for known in self.marks:
-            if place := _first_difference(known, mark):
+            if place := first_difference(known, mark):
                 raise ConflictError(
                     f"job {self._job!r} has rows from a model with other weights, at or before "
-                    f"{place.rpartition(':')[0]!r}; use another job name or, to follow training, "
-                    "give a new job a half_life="
+                    f"{place!r}; {_REMEDY}"
                 )
 
     def add(self, mark: pb.ModelMark) -> None:
@@ -44,24 +48,3 @@ class KnownModel:
 
     def _is_new(self, mark: pb.ModelMark) -> bool:
         return bool(set(mark.depths).difference(*(known.depths for known in self.marks)))
-
-
-def _first_difference(known: pb.ModelMark, given: pb.ModelMark) -> str:
-    """The deepest place that both watch, if their weights differ up to there."""
-    if not (places := set(known.depths) & set(given.depths)):
-        return ""
-    place = max(sorted(places), key=given.depths.__getitem__)
-    depth = min(known.depths[place], given.depths[place])
-    own, theirs = (torch.tensor(mark.sizes[:depth], device="cpu") for mark in (known, given))
-    read = (own > 0) & (theirs > 0)
-    if known.depths[place] != given.depths[place]:  # a sharded model may list other weights
-        return place if read.all() else ""
-    same = torch.equal(own[read], theirs[read])
-    return (
-        "" if same and same_weights(*(_samples(m, depth)[read] for m in (known, given))) else place
-    )
-
-
-def _samples(mark: pb.ModelMark, depth: int) -> Tensor:
-    values = mark.samples[: depth * SAMPLES]
-    return torch.tensor(values, dtype=torch.float32, device="cpu").view(depth, SAMPLES)

@@ -32,9 +32,11 @@ class Slot:
     run: str = ""
     granted: int = 0  # the last epoch that a claim was given
     most_rows: int = 0  # that it has ever held
-    trails: Mapping[str, Digest] = field(default_factory=dict)
+    trails: Mapping[str, Digest] = field(default_factory=dict)  # also of its streams `elsewhere`
+    elsewhere: frozenset[str] = frozenset()  # its streams on the job's other servers
     mean_squares: Mapping[str, float] = field(default_factory=dict)  # of each stream's rows
     swamped: frozenset[str] = frozenset()  # the streams in which it has a huge row
+    pinned: frozenset[str] = frozenset()  # those whose mean is the same for any rows
 
     @property
     def rows(self) -> int:
@@ -66,3 +68,15 @@ class Slot:
             streams[name].spec.write_contribution(cache := message.caches.add(), contribution)
             if digest := self.trails.get(name):
                 cache.trail.rows, cache.trail.spans = digest.rows, digest.spans
+
+    def rebuilding(self, streams: Mapping[str, Stream]) -> pb.PushRequest:
+        """The one push that would rebuild it."""
+        push = pb.PushRequest(slot=self.name, epoch=self.epoch, sequence=self.sequence)
+        push.run, push.most_rows = self.run, self.most_rows
+        push.pinned.extend(sorted(self.pinned))
+        for name in self.elsewhere:
+            trail = push.elsewhere[name]
+            if digest := self.trails.get(name):
+                trail.rows, trail.spans = digest.rows, digest.spans
+        self.write(push, streams)
+        return push

@@ -6,7 +6,6 @@ While two agree, the one with fewer rows is left out of the stream.
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 
 from eigenstream.core.merging import Part
 from eigenstream.server.slot import Slot
@@ -64,10 +63,17 @@ class Twins:
         def standing(each: Slot) -> tuple[int, bool, int, str]:
             return each.count(name), each.progress.collected and not forgets, each.epoch, each.name
 
-        for twin in (slots[other] for other in sorted(self._twins.get(slot.name, ()))):
-            if standing(twin) > standing(slot) and not (forgets and twin.epoch < slot.epoch):
+        own = standing(slot)
+        for twin in map(slots.__getitem__, self._kin(slot.name)):
+            if standing(twin) > own and not (forgets and twin.epoch < slot.epoch):
                 return twin.name
         return ""
+
+    def _kin(self, name: str) -> Iterator[str]:
+        """A worker's twins, and those of any that has all its rows in another order."""
+        yield from (twins := self._twins.get(name, set()))
+        for reordered in twins - self._alike.get(name, set()):
+            yield from self._twins[reordered]
 
     def _pair(self, name: str, twins: set[str]) -> None:
         changed = twins ^ self._twins.get(name, set())
@@ -82,12 +88,12 @@ def forgetful(stream: Stream) -> bool:
     return settings.half_life is not None or settings.max_age is not None
 
 
-def _repeats(own: Slot, other: Slot, *, targets: bool = True) -> bool | None:
+def _repeats(own: Slot, other: Slot) -> bool | None:
     """One stream that differs tells two workers apart. None if no stream can tell yet."""
     verdict = None
     for name, digest in own.trails.items():
         if name in other.trails:
-            if (found := digest.repeats(other.trails[name], targets=targets)) is False:
+            if (found := digest.repeats(other.trails[name])) is False:
                 return False
             verdict = verdict or found
     return verdict
@@ -97,7 +103,7 @@ def _with_equal_totals(
     slot: Slot, others: Iterable[Slot], streams: Mapping[str, Stream]
 ) -> Iterator[str]:
     """The workers with the same rows in another order."""
-    if not (first := next(iter(slot.trails or slot.mean_squares), "")):
+    if not (first := max(slot.mean_squares, key=slot.trails.__contains__, default="")):
         return
     share, size = _CLOSE / math.sqrt(slot.count(first)), slot.mean_squares.get(first, 0.0)
     for other in others:
@@ -110,12 +116,15 @@ def _same_totals(own: Slot, other: Slot, streams: Mapping[str, Stream]) -> bool:
     shared = [name for name in own.mean_squares if name in other.mean_squares]
     if any(own.count(name) != other.count(name) for name in shared):
         return False
-    if _repeats(own, other, targets=False):  # in one order, so their trails have the last word
-        return False
-    pairs = (
-        [_moments(slot, streams[name]) for slot in (own, other)]
-        for name in islice((n for n in shared if n in own.trails or n in other.trails), _WITNESSES)
-    )
+    for name in own.trails.keys() & other.trails.keys():
+        first, second = own.trails[name], other.trails[name]
+        # If a stream's rows are in one order, the trails have the last word.
+        if first.repeats(second, targets=False) or not first.may_reorder(second):
+            return False
+    trailed = [name for name in shared if name in own.trails or name in other.trails]
+    # Behind a batch norm, every honest worker has the same means and variances.
+    witnesses = [name for name in trailed if name not in own.pinned | other.pinned][:_WITNESSES]
+    pairs = ([_moments(slot, streams[name]) for slot in (own, other)] for name in witnesses)
     verdicts = [ours.matches(theirs) for ours, theirs in pairs if ours and theirs]
     return bool(verdicts) and all(verdicts)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from eigenstream.core.errors import InputError
@@ -42,11 +43,16 @@ def write_state(rank: int, worker: str | None, streams: Streams) -> dict[str, An
 
 
 def with_lineage(
-    state: dict[str, Any], run: str, digests: Mapping[str, Digest | None]
+    state: dict[str, Any], run: str, digests: Mapping[str, Digest | None], model: bytes
 ) -> dict[str, Any]:
-    """With what a server knows the worker by: its run's id, and its streams' digests."""
+    """With what a server knows the worker by: its run's id, digests and model's mark."""
     trails = {name: torch.from_numpy(each.table.copy()) for name, each in digests.items() if each}
-    return state | {"format": FORMAT, "run": run, "trails": trails}
+    mark = torch.from_numpy(np.frombuffer(model, np.uint8).copy())
+    return state | {"format": FORMAT, "run": run, "trails": trails, "model": mark}
+
+
+def read_model_mark(state: Mapping[str, Any]) -> bytes:
+    return bytes(state["model"].numpy(force=True)) if "model" in state else b""
 
 
 def read_lineage(state: Mapping[str, Any]) -> tuple[str, dict[str, Digest]]:

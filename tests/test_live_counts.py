@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import eigenstream as es
-from eigenstream.core.errors import ConflictError, InputError, SupersededError
+from eigenstream.core.errors import ConflictError, InputError, SupersededError, UnavailableError
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.server.checkpoints import Checkpoints
@@ -104,6 +104,21 @@ def test_a_rerun_after_a_crash_and_a_restart_makes_the_job_whole(tmp_path):
         assert_holds(hub, ROWS)
 
 
+def test_a_shuffled_rerun_stays_out_when_a_longer_one_follows(served):
+    for rows in ROWS[:1000], ROWS[:1000].flip(0), ROWS[:2000]:
+        run(served[1], rows)
+    assert_holds(served[0], ROWS[:2000])
+
+
+def test_a_rerun_that_cannot_be_recognised_is_told_of_the_run_that_crashed(caplog):
+    now = [1e9]
+    with hosted(clock=lambda: now[0]) as (_, address):
+        run(address, ROWS[:1000], crash=True, worker="crashed")
+        now[0] += 60
+        run(address, ROWS[:2000].flip(0))
+    assert "the earlier worker 'crashed' still count" in caplog.text
+
+
 def test_two_copies_at_once_count_once_whichever_leads(served):
     models = Masked(), Masked()
     taps = [es.attach(model, "layer", 2, server=served[1], job="job") for model in models]
@@ -144,6 +159,19 @@ def test_probes_count_a_rerun_once_but_not_other_labels_of_the_same_rows(served)
     assert probed(served[1], ROWS, LABELS.flip(0), ridge=1.0).result()["layer"].count == 16000
 
 
+def test_small_targets_and_weights_tell_workers_apart(served):
+    values, weights = 1e-6 * ROWS[:1000, :2], torch.rand(1000) + 0.5
+    runs = [(values[:, 0], None), (values[:, 1], None), *[(values[:, 1], weights)] * 2]
+    for targets, own in runs:
+        options = {"task": "regress", "server": served[1], "job": "job"}
+        with (
+            es.probe(model := Masked(), "layer", **options) as probes,
+            probes.targets(targets, own),
+        ):
+            model(ROWS[:1000])
+    assert probes.result()["layer"].count == 3000
+
+
 def test_a_live_projection_and_a_correction_count_a_rerun_once(served):
     hub, address = served
     for _ in range(2):
@@ -177,6 +205,7 @@ HONEST = {
     "another scale": [ROWS, 2 * ROWS],
     "a large mean": list((ROWS + 1000).split(4000)),
     "standardised shards": [(own - own.mean(0)) / own.std(0) for own in ROWS.split(4000)],
+    "a batch norm": [(own - own.mean(0)) / own.std(0) + 1 for own in ROWS.split(4000)],
 }
 
 
@@ -191,6 +220,20 @@ def test_honest_workers_all_count(served, caplog, shared):
     assert not any(worker.outlier for worker in workers_of(served[0]).values())
 
 
+def test_long_runs_behind_a_batch_norm_all_count_even_after_a_restart(tmp_path):
+    model = nn.Sequential(nn.BatchNorm1d(24))
+    nn.init.ones_(model[0].bias)
+    with stored_server(tmp_path) as (hub, address):
+        for _ in range(2):
+            with es.attach(model, "0", 2, server=address, job="job") as tap:
+                for _ in range(2):
+                    model(torch.randn(15_000, 24))
+                    tap.result()
+        assert exported(hub)["0"].count == 60_000
+    with stored_server(tmp_path) as (hub, _):
+        assert exported(hub)["0"].count == 60_000
+
+
 def test_a_worker_that_began_like_another_counts_whole_once_it_differs(served):
     run(served[1], ROWS[:4000])
     with es.attach(model := Masked(), "layer", 2, server=served[1], job="job") as tap:
@@ -200,15 +243,56 @@ def test_a_worker_that_began_like_another_counts_whole_once_it_differs(served):
     assert_holds(served[0], torch.cat([ROWS, ROWS[:500]]))
 
 
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Identity(), nn.Identity()
+
+    def forward(self, rows):
+        return self.left(rows[:, :24]), self.right(rows[:, 24:])
+
+
+def run_towers(address, left, right, **options):
+    rows = torch.cat([left, right], 1)
+    return run(address, rows, model=Towers(), layers=["left", "right"], **options).result()
+
+
+def test_two_servers_judge_a_rerun_alike(tmp_path):
+    (a, b, c, *_), positions = ROWS.split(1000), ROWS[-100:].repeat(10, 1)
+    with stored_server(tmp_path / "1") as (_, one), stored_server(tmp_path / "2") as (_, two):
+        for right in b, c:
+            run_towers(f"{one},{two}", a, right, job="one tower is shared")
+        for left in a, b, a:
+            run_towers(f"{one},{two}", left, positions, job="positions")
+    with stored_server(tmp_path / "1") as (_, one), stored_server(tmp_path / "2") as (_, two):
+        for job in "one tower is shared", "positions":
+            out = tmp_path / "out"
+            call("export", "--server", f"{one},{two}", "--job", job, "--out", out).succeeded()
+            assert [each.count for each in es.load(out).values()] == [2000, 2000]
+
+
+def test_a_result_names_the_workers_that_one_of_its_servers_has_lost():
+    a, b, c, d, *_ = ROWS.split(1000)
+    with hosted() as (_, one):
+        with hosted() as (_, two):
+            assert not run_towers(f"{one},{two}", a, b, worker="early").lacking
+        with hosted(address=two):
+            lacking = run_towers(f"{one},{two}", c, d).lacking
+            assert lacking == f"the rows of worker 'early' that {two} has lost"
+            result = run_towers(f"{one},{two}", a, b)
+    assert (result.lacking, [each.count for each in result.values()]) == ("", [2000, 2000])
+
+
 # Names and states
 
 
-def test_a_name_that_is_used_again_keeps_its_earlier_rows(served):
+def test_a_name_that_is_used_again_keeps_its_earlier_rows(served, caplog):
     hub, address = served
     run(address, ROWS[:5000], worker="w")
     second = run(address, ROWS[5000:6000], worker="w")
     run(address, ROWS[6000:], state=saved(second))
     assert_holds(hub, ROWS)
+    assert "the earlier worker 'w' still count" in caplog.text
     assert [(name[:2], w.rows) for name, w in workers_of(hub).items()] == [
         ("w", 5000),
         ("w~", 3000),
@@ -241,6 +325,18 @@ def test_an_older_state_takes_no_rows_away_in_silence(tmp_path, caplog):
         run(address, ROWS[2000:], state=older)
         run(address, ROWS[:7000])  # the state has carried its trail on
         assert_holds(hub, ROWS)
+
+
+def test_a_state_does_not_start_a_second_worker_over_the_first(served):
+    hub, address = served
+    state = saved(run(address, ROWS[:1000], worker="first"))
+    run(address, ROWS[1000:2000], state=state, worker="first")
+    with pytest.raises(ConflictError, match=r"1,000 more rows.*pass worker='first'"):
+        run(address, ROWS[2000:3000], state=state, worker="second").result()
+    empty = saved(es.attach(Masked(), "layer", 2, server=address, job="job"))
+    for rows in ROWS[2000:4000].split(1000):
+        run(address, rows, state=empty)
+    assert_holds(hub, ROWS[:4000])
 
 
 def test_of_two_that_resume_one_state_at_once_the_first_is_told(served):
@@ -309,6 +405,28 @@ def test_probes_of_another_model_are_refused(served):
         probe(tuned(0))
 
 
+def test_a_state_knows_its_model(served, caplog):
+    state = saved(run_network(None, network(), 0))
+    with pytest.raises(InputError, match="state has rows from a model with other weights"):
+        run_network(served[1], tuned(0), 1, state=state)
+    assert run_network(served[1], network(), 1, state=state).result()["2"].count == 2000
+    assert "other weights" not in caplog.text
+    run_network(None, tuned(0), 1, state=state)
+    assert "other weights" in caplog.text
+
+
+def test_a_fixed_models_finished_job_does_not_begin_to_train(served):
+    run_network(served[1], model := network(), 0)
+    with es.attach(model, "2", 2, server=served[1], job="job") as tap:
+        model(ROWS[1000:2000]).square().mean().backward()
+        tap.result()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        model(ROWS[2000:3000])
+    with pytest.raises(ConflictError, match="finished workers of a fixed model"):
+        tap.result()
+    assert_is_pca(exported(served[0])["2"], network()[:3](ROWS[:2000]).detach())
+
+
 def test_a_job_with_a_half_life_takes_any_model(served):
     for part, model in enumerate([network(), tuned(0, by=1)]):
         result = run_network(served[1], model, part, half_life=1e4).result()
@@ -351,6 +469,17 @@ def test_a_result_names_a_worker_that_left_while_the_server_was_down(tmp_path, c
     assert exporting.err.count(lacking) == 1
     assert es.load(out).lacking == lacking
     assert lacking in " ".join(call("show", out).succeeded().out.split())
+
+
+def test_closing_finds_a_server_that_has_just_come_back():
+    address = f"127.0.0.1:{free_port()}"
+    tap = es.attach(model := Masked(), "layer", 2, server=address, job="job", timeout=0.5)
+    model(ROWS)
+    with pytest.raises(UnavailableError):
+        tap.result()
+    with hosted(address=address) as (hub, _):
+        tap.close()
+        assert_holds(hub, ROWS)
 
 
 def test_export_needs_no_torch_even_to_replace_a_result(served, tmp_path):
@@ -400,6 +529,12 @@ def test_a_worker_with_a_huge_row_is_named_and_can_be_deleted(served, method, al
         run(address, ROWS[:4000], worker="good", method=method)
     hub.delete_site(pb.DeleteRequest(protocol=PROTOCOL, job="job", site="bad"))
     assert_holds(hub, ROWS[:4000])
+
+
+def test_a_correction_learns_from_a_long_tail_of_classes(served):
+    with es.MemoryCorrection(head := nn.Linear(24, 50), server=served[1], job="job") as fix:
+        head(ROWS[:1000]), fix.step(torch.cat([LABELS[:960], torch.arange(10, 50)]))
+        assert fix.result()["data"].count == 1000
 
 
 def test_a_class_of_one_row_is_held_back(served):

@@ -1,7 +1,13 @@
 """The digests that show a rerun, and the marks that tell models apart."""
 
+import copy
+from itertools import combinations
+
+import peft
+import peft.helpers
 import pytest
 import torch
+from torch import nn
 
 from eigenstream.core.accumulator import Batch
 from eigenstream.core.errors import ConflictError, InputError
@@ -46,6 +52,19 @@ def test_a_twentieth_of_own_rows_tells_two_workers_apart(shared):
     assert digest(ROWS).repeats(digest(other)) is False
 
 
+def test_short_runs_of_one_column_are_not_taken_for_each_other():
+    digests = [digest(rows) for rows in (ROWS[:1600, :1] + 100).split(8)]
+    assert sum(bool(own.repeats(other)) for own, other in combinations(digests, 2)) < 40
+    assert digests[0].repeats(digest(ROWS[:8, :1] + 100, 3))
+
+
+def test_a_server_is_not_sent_a_span_of_one_row():
+    own, other = (digest(torch.cat([ROWS[:64], row])) for row in ROWS[-2:].split(1))
+    assert own != other
+    assert own.concealed == other.concealed
+    assert own.concealed.repeats(digest(ROWS[:999]))
+
+
 def test_a_digest_stays_small_and_most_late_batches_cost_nothing():
     trail, batch = Trail(), Batch(ROWS[:8192])
     idle = [trail.after(batch, 10**8 + 8192 * step) is trail for step in range(2000)]
@@ -79,3 +98,56 @@ def test_a_transformer_is_told_from_its_fine_tune_only_where_they_differ():
     known.check(mark_of(tuned, first))
     with pytest.raises(ConflictError, match=f"at or before '{second}'"):
         known.check(mark_of(tuned, first, second))
+
+
+def is_refused(first, second):
+    (known := KnownModel("job")).add(first)
+    try:
+        known.check(second)
+    except ConflictError:
+        return True
+    return False
+
+
+def test_only_the_adapter_in_use_counts():
+    def lora(**options):
+        return peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, **options)
+
+    model = peft.get_peft_model(gpt2(), lora(init_lora_weights=False))
+    first = mark_of(model, layer := "base_model.model.transformer.h.0")
+    model.add_adapter("other", lora(init_lora_weights=False))
+    assert not is_refused(first, mark_of(model, layer))
+    with model.disable_adapter():
+        assert is_refused(first, mark_of(model, layer))
+    with peft.helpers.rescale_adapter_scale(model, 0.5):
+        assert is_refused(first, mark_of(model, layer))
+    model.set_adapter("other")
+    assert is_refused(first, mark_of(model, layer))
+
+
+def test_a_part_of_the_block_that_is_listed_later_counts():
+    model = nn.ModuleList([nn.ModuleDict({"mlp": nn.Linear(4, 4), "norm": nn.LayerNorm(4)})])
+    first = mark_of(model, "0.mlp")
+    nn.init.normal_(model[0].norm.weight)
+    assert is_refused(first, mark_of(model, "0.mlp"))
+
+
+def test_a_batch_norms_statistics_count_where_they_are_used_but_are_not_training():
+    model = nn.Sequential(nn.BatchNorm1d(8)).eval()
+    first = WatchedWeights(named_modules(model), [("0", "output")])
+    model.train()(ROWS + 3)
+    first.look_again()
+    assert not first.mark.training
+    assert not is_refused(first.mark, mark_of(model, "0"))
+    assert is_refused(first.mark, mark_of(model.eval(), "0"))
+
+
+def test_weights_that_cannot_be_read_do_not_hide_the_others():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[0].weight = nn.Parameter(torch.ones(4, 4, dtype=torch.int8), requires_grad=False)
+    (longer := copy.deepcopy(model))[1].extra = nn.Parameter(torch.ones(4))
+    first = WatchedWeights(named_modules(model), [("1", "output")])
+    assert is_refused(first.mark, mark_of(longer, "1"))
+    model[1].weight.untyped_storage().resize_(0)  # as FSDP does after a forward
+    first.look_again()
+    assert not first.mark.training

@@ -36,6 +36,7 @@ class ServerCoordinator(Coordinator):
         if job is None:  # a default name would pool this run with every earlier one
             raise InputError("server= needs job=, a name that this run's workers share")
         self.identity.name = worker or f"{socket.gethostname()[:60]}-{secrets.token_hex(4)}"
+        self.identity.chosen, self.identity.streams = worker, self.streams
         check_name("job", job)
         check_name("worker", self.identity.name)
         opening = pb.OpenRequest(protocol=PROTOCOL, job=job)

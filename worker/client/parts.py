@@ -52,6 +52,7 @@ def joined(
         reasons = [part.lacking for part in parts if part.lacking]
         raise IncompleteError([*reasons, f"job {job!r} has no rows yet"][0])
     present = {spread.place for spread in spreads}
+    gaps += roster.lost({reply.spread.place: reply.roster for reply in replies.values()}, servers)
     return _merged([name for name in table if table[name] in present], parts, gaps)
 
 

@@ -49,16 +49,25 @@ class Remote:
         self._metadata = (("authorization", f"Bearer {access.token}"),) if access.token else ()
         self._secure = not is_loopback(address) or bool(access.ca or access.cert)
         self._secure &= not access.plaintext
-        target, name = f"dns:///{address}", access.server_name
-        if self._secure:
-            credentials = grpc.ssl_channel_credentials(access.ca, access.key, access.cert)
-            override = [("grpc.ssl_target_name_override", name)] if name else []
-            self._channel = grpc.secure_channel(target, credentials, [*_OPTIONS, *override])
-        else:
-            self._channel = grpc.insecure_channel(target, _OPTIONS)
+        self._access = access
+        self._channels = [self._dial()]
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
+
+    def redial(self) -> None:
+        """Have the next call try to connect, which gRPC does not while it rests after a failure."""
+        self._channels.append(self._dial())
+
+    def _dial(self) -> grpc.Channel:
+        access, target = self._access, f"dns:///{self.address}"
+        if not self._secure:
+            return grpc.insecure_channel(target, _OPTIONS)
+        credentials = grpc.ssl_channel_credentials(access.ca, access.key, access.cert)
+        name = access.server_name
+        override = [("grpc.ssl_target_name_override", name)] if name else []
+        return grpc.secure_channel(target, credentials, [*_OPTIONS, *override])
 
     def open(self, request: pb.OpenRequest) -> pb.OpenReply:
         return self._call("Open", request.SerializeToString(), pb.OpenReply)
@@ -95,7 +104,7 @@ class Remote:
     def _call[Reply: Message](
         self, method: str, request: bytes, reply: type[Reply], seconds: float = _CALL_SECONDS
     ) -> Reply:
-        channel: Any = self._channel
+        channel: Any = self._channels[-1]
         path, metadata = f"/{SERVICE}/{method}", (*self._metadata, (LENGTH, str(len(request))))
         pieces = _pieces(request) if method == "PushInPieces" else None
         send = channel.stream_unary(path) if pieces else channel.unary_unary(path)

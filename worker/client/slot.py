@@ -130,7 +130,7 @@ class SlotClient:
             draft_id=self.draft[0],
         )
         handed = self._add_caches(request, streams, news)
-        _add_trails(request, mark, news)
+        self._add_trails(request, mark, news)
         if changed := bool(request.caches) or mark.progress != held.progress:
             self._check_input(step=wait and not durable)
         self._sequence += changed
@@ -182,6 +182,11 @@ class SlotClient:
                 streams[name].spec.write_contribution(request.caches.add(), sent)
         return handed
 
+    def _add_trails(
+        self, request: pb.PushRequest, mark: Mark, news: Mapping[str, Contribution]
+    ) -> None:
+        """Only a live worker has any."""
+
     def _check_input(self, *, step: bool) -> None:
         """Steps and rounds come too often to look at thousands of files for each."""
         if not step or time.monotonic() >= self._vouch_at:
@@ -208,9 +213,3 @@ class SlotClient:
         if reply.draft:  # it is sent once
             self.draft = reply.draft_id, reply.draft
         self.news = reply
-
-
-def _add_trails(request: pb.PushRequest, mark: Mark, news: Mapping[str, Contribution]) -> None:
-    for cache in request.caches:
-        if news[cache.stream].statistics and (digest := mark.pending[cache.stream].digest):
-            cache.trail.rows, cache.trail.spans = digest.rows, digest.spans

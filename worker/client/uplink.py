@@ -45,7 +45,8 @@ class Uplink:
         self.error: Exception | None = None  # what ended the background thread
         self._pace, self._patience = pace, patience
         self._mark: Mark | None = None
-        self._lost, self._warned = False, set[type]()
+        self.lost = False  # whether its last call found no server
+        self._warned = set[type]()
         self._turn, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="eigenstream-uplink", daemon=True)
 
@@ -129,10 +130,10 @@ class Uplink:
                 raise
             except UnavailableError as error:
                 self._warn(error)
-                self._lost = True
+                self.lost = True
                 raise
-            self.client.report.reconnects += self._lost
-            self._lost = False
+            self.client.report.reconnects += self.lost
+            self.lost = False
             return time.perf_counter() - began if pushed else 0.0
 
     def _warn(self, error: EigenstreamError) -> None:

@@ -62,6 +62,9 @@ class Uplinks:
         A server that never heard from this worker could not say that its rows are missing.
         """
         self._left, finished = True, list[Uplink]()
+        for uplink, link in zip(self.all, self._servers.links, strict=True):
+            if uplink.lost:
+                link.redial()
 
         def finish(uplink: Uplink) -> None:
             _score(uplink, patience, pb.Progress(collected=True))
