@@ -232,7 +232,7 @@ def _same_targets(own: Floats, theirs: Floats) -> bool:
     """Of spans' means, whose own spread gives the scale, however small the targets are."""
     if not len(own):
         return True
-    allowed = _CLOSE * own.std() + 8 * _ROUNDING * np.abs(own).max()
+    allowed = float(_CLOSE * own.std() + 8 * _ROUNDING * np.abs(own).max())
     return bool((np.abs(own - theirs) <= min(allowed, _TARGET_ROUNDING)).all())
 
 

@@ -591,7 +591,7 @@ class Model(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., version: _Optional[int] = ..., basis: _Optional[_Union[LiveBasis, _Mapping]] = ..., head: _Optional[_Union[LiveHead, _Mapping]] = ..., custom: _Optional[bytes] = ...) -> None: ...
 
 class PushReply(_message.Message):
-    __slots__ = ("outcome", "phase", "clocks", "models", "draft_id", "draft", "trouble", "twin", "abandoned")
+    __slots__ = ("outcome", "phase", "clocks", "models", "draft_id", "draft", "trouble", "twin", "abandoned", "redealt")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OUTCOME_UNSPECIFIED: _ClassVar[PushReply.Outcome]
@@ -618,6 +618,7 @@ class PushReply(_message.Message):
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
     TWIN_FIELD_NUMBER: _ClassVar[int]
     ABANDONED_FIELD_NUMBER: _ClassVar[int]
+    REDEALT_FIELD_NUMBER: _ClassVar[int]
     outcome: PushReply.Outcome
     phase: Phase
     clocks: _containers.ScalarMap[str, int]
@@ -627,7 +628,8 @@ class PushReply(_message.Message):
     trouble: str
     twin: str
     abandoned: str
-    def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ..., twin: _Optional[str] = ..., abandoned: _Optional[str] = ...) -> None: ...
+    redealt: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, outcome: _Optional[_Union[PushReply.Outcome, str]] = ..., phase: _Optional[_Union[Phase, str]] = ..., clocks: _Optional[_Mapping[str, int]] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., draft_id: _Optional[str] = ..., draft: _Optional[bytes] = ..., trouble: _Optional[str] = ..., twin: _Optional[str] = ..., abandoned: _Optional[str] = ..., redealt: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
     __slots__ = ("protocol", "job", "site", "worker", "seconds", "held", "workers", "next", "step", "paces", "running_seconds", "sticky")

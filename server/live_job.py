@@ -1,6 +1,7 @@
 """A job with no end, which workers join and leave as they please."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -13,7 +14,7 @@ from eigenstream.proto import roster
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.streams import MAX_NAME, MAX_SLOTS, StreamSpec, check_name
 from eigenstream.server.job import Admit, Job
-from eigenstream.server.measuring import measure, trails_after
+from eigenstream.server.measuring import measure, redealt_among, trails_after
 from eigenstream.server.models import KnownModel
 from eigenstream.server.slot import LIVE_SECONDS, Slot
 from eigenstream.server.spread import settled
@@ -156,8 +157,9 @@ class LiveJob(Job):
     def inform(self, reply: pb.PushReply, request: pb.PushRequest, now: float) -> None:
         super().inform(reply, request, now)
         reply.twin = self._twins.of(request.slot)
-        if request.durable:
+        if request.durable and not self._forgets and (slot := self.slots.get(request.slot)):
             reply.abandoned = min(self._abandoned(request.epoch / 1e6, now), default="")
+            reply.redealt.extend(self._redealt(slot.witness))
 
     def record(self) -> pb.JobRecord:
         marks = self.model.marks or [pb.ModelMark()]
@@ -190,9 +192,16 @@ class LiveJob(Job):
             member.servers.extend({places[name] for name in streams if name in places})
         return members
 
+    def _redealt(self, stream: str) -> list[str]:
+        """Unless each worker of both runs has a twin, so that their rows count once."""
+        earlier = redealt_among(self.slots.values(), stream)
+        since = self.slots[earlier[0]].epoch if earlier else math.inf
+        single = (s for s in self.slots.values() if s.epoch >= since and not self._twins.of(s.name))
+        return earlier if any(single) else []
+
     def _abandoned(self, before: float, now: float) -> Iterator[str]:
         """The workers whose rows count, though they fell silent before that time unfinished."""
-        for slot in () if self._forgets else self.unfinished():
+        for slot in self.unfinished():
             silent = slot.seen_at < min(before, now - LIVE_SECONDS)
             if silent and slot.rows and not self._is_covered(slot):
                 yield slot.name

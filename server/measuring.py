@@ -1,9 +1,12 @@
 """What a live job notes of each push, to tell reruns and huge values by."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+import torch
 
 from eigenstream.core.checks import at_most
 from eigenstream.core.method import Contribution
+from eigenstream.core.redealing import redealt
 from eigenstream.core.subspace.summary import Summary
 from eigenstream.core.subspace.swamping import has_huge_row, mean_square
 from eigenstream.core.trail import Digest
@@ -12,6 +15,7 @@ from eigenstream.proto.streams import MAX_STREAMS, check_name
 from eigenstream.server.slot import Slot
 
 _JUMP = 100  # the growth of a mean square in one push, from which a huge row is looked for
+_COMPARED = 32  # columns of the workers' means
 _STILL = 1e-4  # of the squared distance by which new rows from one source would move a mean
 
 
@@ -48,6 +52,20 @@ def measure(
         if (old := _summary(before.contributions.get(name))) and old.count < summary.count:
             (pinned.add if _kept_mean(old, summary) else pinned.discard)(name)
     slot.mean_squares, slot.swamped, slot.pinned = sizes, frozenset(swamped), frozenset(pinned)
+
+
+def redealt_among(slots: Iterable[Slot], stream: str) -> list[str]:
+    """The earlier workers whose rows of a stream have all been read again by the later ones."""
+    ordered = sorted(slots, key=lambda slot: slot.epoch)
+    found = {
+        slot.name: own for slot in ordered if (own := _summary(slot.contributions.get(stream)))
+    }
+    if not found:
+        return []
+    width = min(_COMPARED, *(own.width for own in found.values()))
+    means = torch.stack([own.mean[:width] for own in found.values()]).tolist()
+    names = [*found]
+    return [names[place] for place in redealt([own.count for own in found.values()], means)]
 
 
 def _summary(part: Contribution | None) -> Summary | None:

@@ -43,6 +43,11 @@ class Slot:
         """Of the stream that has the most."""
         return max((part.count for part in self.contributions.values()), default=0)
 
+    @property
+    def witness(self) -> str:
+        """A stream by whose totals to know its rows: one with a trail, if any has."""
+        return max(self.mean_squares, key=self.trails.__contains__, default="")
+
     def count(self, stream: str) -> int:
         return self.contributions[stream].count if stream in self.contributions else 0
 

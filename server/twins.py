@@ -103,7 +103,7 @@ def _with_equal_totals(
     slot: Slot, others: Iterable[Slot], streams: Mapping[str, Stream]
 ) -> Iterator[str]:
     """The workers with the same rows in another order."""
-    if not (first := max(slot.mean_squares, key=slot.trails.__contains__, default="")):
+    if not (first := slot.witness):
         return
     share, size = _CLOSE / math.sqrt(slot.count(first)), slot.mean_squares.get(first, 0.0)
     for other in others:

@@ -37,13 +37,13 @@ def matrices(message):
 @pytest.fixture
 def pushed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    found, push = [], Hub.push
+    found, receive = [], Hub.receive
 
     def spy(hub, request, *more):
         found.extend(x[:, :WIDTH] for x in matrices(request) if x.shape[1] >= WIDTH)
-        return push(hub, request, *more)
+        return receive(hub, request, *more)
 
-    with mock.patch.object(Hub, "push", spy):
+    with mock.patch.object(Hub, "receive", spy):
         yield found
 
 

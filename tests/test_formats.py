@@ -239,6 +239,8 @@ def test_a_checkpoint_and_a_state_of_format_6(tmp_path):
         with pytest.raises(ConflictError, match="was deleted"):
             hub.open(opening("gone", joined=1))
         saved = torch.load(FIXTURES / "format-8" / "tap.pt", weights_only=True)
+        with pytest.raises(ValueError, match="state has rows from a model with other weights"):
+            result_of(nn.Sequential(nn.Linear(160, 8, bias=False)), NOISY, saved)
         result = result_of(narrowing(), NOISY[1000:], saved)
     assert_is_pca(result["0"], narrowing()(NOISY).detach(), 1e-3)
     assert result.lacking == ""

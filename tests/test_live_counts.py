@@ -119,6 +119,23 @@ def test_a_rerun_that_cannot_be_recognised_is_told_of_the_run_that_crashed(caplo
     assert "the earlier worker 'crashed' still count" in caplog.text
 
 
+@pytest.mark.parametrize("workers", [1, 2, 4])
+def test_a_rerun_that_deals_the_rows_out_anew_is_told(served, caplog, workers):
+    for name, rows in zip("abcd", ROWS[:4000].split(1000), strict=True):
+        run(served[1], rows, worker=name)
+    assert not caplog.records
+    for rows in ROWS[2000:4000][torch.randperm(2000)].chunk(workers):
+        run(served[1], rows)
+    assert "has the rows of 'c', 'd' again from later workers" in caplog.text
+
+
+def test_a_rerun_of_several_workers_counts_once(served, caplog):
+    for rows in 2 * ROWS[:2000].split(1000):
+        run(served[1], rows)
+    assert_holds(served[0], ROWS[:2000])
+    assert "twice" not in caplog.text
+
+
 def test_two_copies_at_once_count_once_whichever_leads(served):
     models = Masked(), Masked()
     taps = [es.attach(model, "layer", 2, server=served[1], job="job") for model in models]

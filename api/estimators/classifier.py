@@ -79,6 +79,7 @@ class MemoryClassifier(ClassifierMixin, MemoryEstimator):  # type: ignore[misc]
         self._take(X, y, None, sample_weight, afresh=True)
         if self.loss == "cross-entropy" and not (head := self.head_).converged:
             above = f"its loss is about {head.shortfall:.2g} of itself above the least"
+            above += ", or far more after few passes"
             warnings.warn(f"The fit has not converged: {above}.", ConvergenceWarning, stacklevel=2)
         return self
 

@@ -161,7 +161,8 @@ class SlotClient:
                 if mark.progress.collected:
                     raise InputError(
                         f"shard {self.name!r} has {words}, which the server could read from its "
-                        "statistics; use fewer workers, or pass --reveal-rare-rows to allow that"
+                        "statistics; use fewer workers or --shards if other shards have more, or "
+                        "pass --reveal-rare-rows to allow that"
                     )
                 return Mark({}, self._held.progress), {}
         return mark, news
