@@ -87,7 +87,7 @@ class Pooled:
             return self.borrowed
         ridges, spectrum = self.regression.ridges, self.regression.spectrum
         spiky = self._spiky if spectrum.standardised else None
-        scale = self.guess((), scored=False).logit_scale if self._settings.loss != "squared" else 1
+        scale = self.guess({}, scored=False).logit_scale if self._settings.loss != "squared" else 1
         return Choice(self.summary.count, ridges, spectrum.standardised, spiky, scale)
 
     @property

@@ -1,7 +1,7 @@
 """When the scores that some workers found on their own rows can stand for all the rows."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ _RECENT = 0.8  # of its rows, which a head must have had when it was scored
 _GAP, _CHANCE = 0.01, 4
 
 
-class Centre(NamedTuple):
+@dataclass(frozen=True)
+class Centre:
     """Of one worker's [features | targets]."""
 
     count: int
