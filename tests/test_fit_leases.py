@@ -191,11 +191,12 @@ def test_the_plain_rule_outlives_a_stopped_worker():
     assert_measured(found, excess=0.05)
 
 
-def test_parts_fade_side_by_side_though_one_is_read_last():
+def test_parts_fade_side_by_side_though_one_is_read_last(caplog):
     usual, found = (Crew(f"{EXACT} --half-life 2000").run(*f) for f in [(), ("place", 5, stop)])
     weights = np.tile(0.5 ** (3 * np.arange(len(ROWS) // 3)[::-1] / 2000), 3)
     assert found.count == len(ROWS)
     np.testing.assert_allclose(found.mean, usual.mean, atol=1e-6)
+    assert "in 3 parts, which fade side by side" in caplog.text
     # Rows fade a short span at a time.
     np.testing.assert_allclose(found.mean, np.average(ROWS, 0, weights), atol=3e-4)
 

@@ -5,6 +5,7 @@ every shard pushed or read again.
 """
 
 import copy
+import logging
 import math
 import secrets
 import time
@@ -27,6 +28,8 @@ from eigenstream.worker.tasks.opening import propose, settle
 from eigenstream.worker.tasks.shards import JobConfig, Shard, Task
 
 _LONGEST_PAUSE = 0.25  # seconds between an idle worker's calls
+_IN_PARTS = "the job reads the rows in %d parts, which fade side by side, and not one after another"
+log = logging.getLogger("eigenstream")
 
 
 def new_name() -> str:
@@ -48,6 +51,8 @@ def work(
     name, done = name or new_name(), False
     while not done:
         specs, leased = settle(link, opening, specs, config)
+        if not rank and opening.shards > 1 and specs[0].method.settings.half_life:
+            log.warning(_IN_PARTS, opening.shards)
         kind = Lease if leased else FixedShare
         lease = kind(link, opening, name, config.lease, config.patience)
         lease.next, lease.sticky = rank * opening.shards // world, task.sticky
