@@ -29,5 +29,12 @@ def lost(rosters: Mapping[int, pb.Roster], servers: Sequence[str]) -> list[str]:
     return found
 
 
+def doubled(job: str, earlier: Sequence[str]) -> str:
+    return (
+        f"job {job!r} has the rows of {listed(earlier)} again from later workers, so some or all "
+        "count twice; use a new job name, or `eigenstream delete --site` each of the former"
+    )
+
+
 def _workers(names: Collection[str]) -> str:
     return f"worker{'s' * (len(names) > 1)} {listed(sorted(names), _MOST_NAMED)}"

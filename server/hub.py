@@ -183,7 +183,7 @@ class Hub:
             if isinstance(job := self._job(request.protocol, request.job), FitJob):
                 job.begin_export(request, reply)
             elif isinstance(job, LiveJob):
-                reply.roster.CopyFrom(job.roster())
+                job.begin_export(reply)
         export_part(job, request, reply, self._updates.solve)
         return reply
 

@@ -142,6 +142,13 @@ class LiveJob(Job):
             found = dict.fromkeys(far_larger(sizes), stream) | found
         return found
 
+    def begin_export(self, reply: pb.ExportReply) -> None:
+        """Refuse a result that is known to count rows twice, or else say what it may lack."""
+        last = max(self.slots.values(), key=lambda slot: slot.epoch, default=None)
+        if last and not self._forgets and (earlier := self._redealt(last.witness)):
+            raise ConflictError(roster.doubled(self.name, earlier))
+        reply.roster.CopyFrom(self.roster())
+
     def roster(self) -> pb.Roster:
         """A worker whose rows a twin stands for lacks none."""
         slots = [slot for slot in self.slots.values() if not self._is_covered(slot)]

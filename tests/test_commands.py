@@ -44,7 +44,7 @@ def assert_good(subspace, rank=8):
 def test_fit_on_worker_processes(tmp_path):
     subspace, said = fit("--rank", 8, "--method", "sketch", "--workers", 3, runner=run)
     assert_good(subspace)
-    assert said.startswith("12,004 rows in ")
+    assert said.splitlines()[-1].startswith("12,004 rows in ")  # a slow run logs its progress first
     assert "kB sent; rank 8 keeps" in said
     assert not list(tmp_path.glob(".*"))
 

@@ -30,9 +30,11 @@ from eigenstream.proto import service_pb2 as pb
 from eigenstream.server.hub import Hub
 from eigenstream.server.loops import running
 from eigenstream.store.dataset import Dataset
+from eigenstream.worker.tasks import model as model_task
 from eigenstream.worker.tasks.fit_worker import work
 from eigenstream.worker.tasks.leases import Pace
 from eigenstream.worker.tasks.opening import propose
+from eigenstream.worker.tasks.pretrained import Pretrained
 from eigenstream.worker.tasks.shards import Shard
 from tests import paced, truth
 from tests.messages import exported
@@ -126,6 +128,10 @@ class Crew:
             shard.uplink.flush()
             step("place")
 
+        def loading(*args):
+            with lock:  # Transformers patches torch while it loads, so two threads would break it
+                return Pretrained(*args)
+
         def worker(rank):
             self._own.cable = self.cables[rank]
             work(self.cables[rank], *self.plans[rank], rank, len(self.cables), CPU)
@@ -135,6 +141,7 @@ class Crew:
             self.stack.enter_context(mock.patch.object(Dataset, "pieces", small))
             self.stack.enter_context(mock.patch.object(Examiner, "report", reporting))
             self.stack.enter_context(mock.patch.object(Shard, "place", placing))
+            self.stack.enter_context(mock.patch.object(model_task, "Pretrained", loading))
             workers = [pool.submit(worker, rank) for rank in range(len(self.cables))]
             try:
                 until(lambda: any(each.done() for each in workers))

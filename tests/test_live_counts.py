@@ -120,13 +120,19 @@ def test_a_rerun_that_cannot_be_recognised_is_told_of_the_run_that_crashed(caplo
 
 
 @pytest.mark.parametrize("workers", [1, 2, 4])
-def test_a_rerun_that_deals_the_rows_out_anew_is_told(served, caplog, workers):
+def test_a_rerun_that_deals_the_rows_out_anew_is_refused(served, caplog, workers):
     for name, rows in zip("abcd", ROWS[:4000].split(1000), strict=True):
         run(served[1], rows, worker=name)
     assert not caplog.records
     for rows in ROWS[2000:4000][torch.randperm(2000)].chunk(workers):
-        run(served[1], rows)
-    assert "has the rows of 'c', 'd' again from later workers" in caplog.text
+        tap = run(served[1], rows)
+    words = "has the rows of 'c', 'd' again from later workers"
+    assert words in caplog.text
+    with pytest.raises(ConflictError, match=words):
+        tap.result()
+    for name in "cd":
+        served[0].delete_site(pb.DeleteRequest(protocol=PROTOCOL, job="job", site=name))
+    assert_holds(served[0], ROWS[:4000])
 
 
 def test_a_rerun_of_several_workers_counts_once(served, caplog):

@@ -7,10 +7,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from eigenstream.core.checks import listed
 from eigenstream.core.concealing import exposure
 from eigenstream.core.errors import ConflictError, EigenstreamError, InputError
 from eigenstream.core.method import Contribution
+from eigenstream.proto import roster
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import Link
 from eigenstream.worker.capture.weights import WatchedWeights
@@ -18,7 +18,6 @@ from eigenstream.worker.client.slot import Mark, SlotClient, Streams
 from eigenstream.worker.client.stream import PendingContribution
 
 log = logging.getLogger("eigenstream")
-_BY_DELETE = "with `eigenstream delete --site`"
 _HELD_SECONDS = 10.0  # most classes have a second row by then
 
 
@@ -56,10 +55,7 @@ class LiveClient(SlotClient):
         if words := self._exposure():
             raise InputError(words)
         if names := self.news.redealt:
-            self._say(
-                f"job {self.job!r} has the rows of {listed(names)} again from later workers, "
-                f"so some or all count twice; use a new job name, or remove the former {_BY_DELETE}"
-            )
+            self._say(roster.doubled(self.job, names))
         elif twin := self.news.twin:
             self._say(
                 f"workers {self.name!r} and {twin!r} have given job {self.job!r} the same rows, "
@@ -68,7 +64,8 @@ class LiveClient(SlotClient):
         elif earlier := self.news.abandoned or self._namesake:
             self._say(
                 f"the rows of the earlier worker {earlier!r} still count in job {self.job!r}; "
-                f"if this run has read them again in another order, remove it {_BY_DELETE}",
+                "if this run has read them again in another order, remove it with "
+                "`eigenstream delete --site`",
                 once="earlier",
             )
 
