@@ -29,7 +29,7 @@ from eigenstream.core.method import Contribution, Method
 from eigenstream.core.subspace.gradient import Gradient
 from eigenstream.core.subspace.methods import subspace_method
 from eigenstream.core.subspace.settings import SubspaceOptions
-from eigenstream.launch.hosting import SLACK
+from eigenstream.launch.hosting import slack
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL
 from eigenstream.proto.streams import StreamSpec
@@ -180,10 +180,11 @@ def main():
             Metered(Path(folder, "state"), budget) as server,
             closing(Remote(server.address)) as link,
         ):
-            for kind, load in workloads(budget - SLACK).items():
+            for kind, load in workloads(budget - slack(budget)).items():
                 if re.search(given.only, kind):
                     workers, counted = exercise(link, kind, load)
-                    shares = f"{(counted + SLACK) / budget:.2f} | {server.peak() / budget:.2f}"
+                    counted += slack(budget)
+                    shares = f"{counted / budget:.2f} | {server.peak() / budget:.2f}"
                     print(f"| {budget / 1e6:,.0f} MB | {kind} | {workers} | {shares} |", flush=True)
 
 

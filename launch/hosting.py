@@ -27,7 +27,6 @@ from eigenstream.store.malloc import resident_bytes, share_blas_buffers, trim_ab
 from eigenstream.worker.tasks.shards import device_for
 
 log = logging.getLogger("eigenstream.server")
-SLACK = 56_000_000  # bytes for libraries that load at first use, and for the gaps in the heap
 _LEAST_GIGABYTES = 0.1  # of a budget on the CPU, since the slack alone is over half of that
 _TRIM_SECONDS = 0.1  # also how soon a signal is seen that lands on another thread
 
@@ -45,6 +44,11 @@ def named_device(name: str | None) -> torch.device:
         found = ", ".join(["cpu", *(f"cuda:{number}" for number in range(count))])
         raise InputError(f"there is no device {name} here; torch finds only {found}")
     return torch.device("cuda", index)
+
+
+def slack(budget: int) -> int:
+    """Bytes for libraries that load at first use, and for the gaps in the heap."""
+    return 46_000_000 + budget // 10
 
 
 def serve_until_stopped(
@@ -69,7 +73,7 @@ def serve_until_stopped(
         signal.signal(number, lambda *_: stopped.set())
     with closing(Checkpoints(state)) as checkpoints:
         hub = Hub(checkpoints, int(gigabytes * 1e9) if gigabytes else None, device)
-        hub.budget.slack = SLACK if device.type == "cpu" else 0
+        hub.budget.slack = slack(hub.budget.limit) if device.type == "cpu" else 0
         tune_malloc(hub.budget.ram)
         with running(hub, seconds), ExitStack() as stack:
             address = stack.enter_context(listening(hub, listen, access, health=True))

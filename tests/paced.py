@@ -18,7 +18,8 @@ _pieces, _report = Dataset.pieces, Examiner.report
 
 def steps(log):
     """The kind and the process of each step so far."""
-    return [(kind, int(pid)) for kind, pid in map(str.split, log.read_text().splitlines())]
+    whole = log.read_text().split("\n")[:-1]  # another process may be writing the last
+    return [(kind, int(pid)) for kind, pid in map(str.split, whole)]
 
 
 def slow_down(log, pid):

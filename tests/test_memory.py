@@ -16,7 +16,7 @@ import eigenstream as es
 from benchmarks.budget import Metered, Workload, exercise, head, subspace, whole_slot
 from eigenstream.core.errors import BusyError, NoRoomError
 from eigenstream.core.method import Contribution
-from eigenstream.launch.hosting import SLACK
+from eigenstream.launch.hosting import slack
 from eigenstream.proto import service_pb2 as pb
 from eigenstream.proto.link import PROTOCOL, SERVICE
 from eigenstream.server import budget, calls
@@ -87,7 +87,7 @@ def test_a_full_server_stays_within_its_budget_and_uses_most_of_it(metered, load
     server.peak()
     workers, counted = exercise(link, load.method.kind, load)
     assert workers > 1
-    assert 200 * MB < counted <= 300 * MB - SLACK
+    assert 200 * MB < counted <= 300 * MB - slack(300 * MB)
     assert 150 * MB < server.peak() < 1.2 * 300 * MB
 
 
