@@ -1,11 +1,13 @@
 import gc
 import os
+import weakref
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, with many processes
 
 import pytest
 import torch
 
+from eigenstream.worker.client.uplink import Uplink
 from tests.processes import ServerProcess, hosted
 
 
@@ -17,6 +19,16 @@ def pytest_collection_finish():
 def _no_ambient_access(monkeypatch):
     for name in [name for name in os.environ if name.startswith("EIGENSTREAM_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _no_uplink_outlives_its_test(monkeypatch):
+    """Or it would log the loss of its server in the middle of a later test."""
+    started, start = weakref.WeakSet(), Uplink.start
+    monkeypatch.setattr(Uplink, "start", lambda uplink: (started.add(uplink), start(uplink))[1])
+    yield
+    for uplink in list(started):
+        uplink.close()
 
 
 @pytest.fixture

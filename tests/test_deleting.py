@@ -16,10 +16,10 @@ from eigenstream.proto.link import PROTOCOL
 from eigenstream.server import deletions
 from eigenstream.server.checkpoints import Checkpoints
 from eigenstream.server.hub import Hub
+from tests.live_jobs import ROWS, assert_holds, run, stored_server
 from tests.messages import claiming, exported, opening, pushing
 from tests.models import Masked, assert_is_pca
 from tests.processes import call, finish, free_port, start, status_of, until
-from tests.test_live_counts import ROWS, assert_holds, run, stored_server
 
 FEW = ROWS[:12, :12].double()
 FINAL = {"progress": pb.Progress(collected=True), "durable": True}

@@ -87,7 +87,7 @@ def test_a_full_server_stays_within_its_budget_and_uses_most_of_it(metered, load
     server.peak()
     workers, counted = exercise(link, load.method.kind, load)
     assert workers > 1
-    assert 200 * MB < counted <= 300 * MB - slack(300 * MB)
+    assert 0.82 < counted / (300 * MB - slack(300 * MB)) <= 1
     assert 150 * MB < server.peak() < 1.2 * 300 * MB
 
 
