@@ -443,3 +443,28 @@ def test_a_class_of_one_row_is_held_back(served):
     assert exported(hub).lacking == "any further rows of the unfinished worker 'rare'"
     allowed = probed(address, ROWS[2000:2500], labels[:500], reveal_rare_rows=True)
     assert allowed.result()["layer"].count == 1500
+
+
+def test_a_correction_hears_from_a_server_that_came_back_empty():
+    """The new server's first models have the same versions as the old one's had."""
+    address, head, targets = f"127.0.0.1:{free_port()}", nn.Linear(24, 3), ROWS[:, :3].sin()
+    with es.MemoryCorrection(head, ridge=1.0, server=address, job="job") as correction:
+        for part in slice(0, 256), slice(256, 512):
+            head(ROWS[part])
+            correction.step(targets[part])
+            with hosted(address=address):
+                correction.flush()
+            weight, _ = truth.ridge(ROWS[: part.stop], targets[: part.stop], 1.0)
+            np.testing.assert_allclose(head.weight.detach(), weight, atol=1e-5)
+
+
+def test_two_layers_of_one_process_in_one_stream_are_told(served, caplog):
+    def live(**options):
+        layer = es.Projection.live(24, 2, server=served[1], job="job", **options)
+        layer(ROWS)
+        return layer
+
+    layers = [live(), live(stream="second")]
+    assert "pooled" not in caplog.text
+    layers.append(live())
+    assert "feed stream 'data' of job 'job', so their rows are pooled" in caplog.text

@@ -22,6 +22,9 @@ from eigenstream.worker.client.stream import WorkerStream
 from eigenstream.worker.client.uplink import Pace
 
 log = logging.getLogger("eigenstream")
+# This process's open workers, by servers, job and a stream that no layer's name sets apart.
+_feeders: "weakref.WeakValueDictionary[tuple[str, ...], ServerCoordinator]"
+_feeders = weakref.WeakValueDictionary()
 
 
 class ServerCoordinator(Coordinator):
@@ -39,7 +42,7 @@ class ServerCoordinator(Coordinator):
         self.identity.chosen, self.identity.streams = worker, self.streams
         check_name("job", job)
         check_name("worker", self.identity.name)
-        opening = pb.OpenRequest(protocol=PROTOCOL, job=job)
+        self._place, opening = (server, job), pb.OpenRequest(protocol=PROTOCOL, job=job)
         self._uplinks, self._given = Uplinks(server, opening, self.identity, pace), dict[str, Any]()
         weakref.finalize(self, _hang_up, self._uplinks.hang_up, os.getpid())
 
@@ -48,6 +51,7 @@ class ServerCoordinator(Coordinator):
 
     def add(self, stream: WorkerStream) -> None:
         check_name("stream", stream.spec.name)
+        self._check_alone(stream)
         super().add(stream)
         if not stream.restored:
             stream.trail = Trail()
@@ -88,11 +92,23 @@ class ServerCoordinator(Coordinator):
 
     def close(self, *, flush: bool = True) -> None:
         self._uplinks.stop()
+        for key in [key for key, feeder in _feeders.items() if feeder is self]:
+            del _feeders[key]
         try:
             if flush:
                 self._uplinks.leave(patience=0)
         except EigenstreamError as error:
             log.warning("the last rows did not reach the server: %s", error)
+
+    def _check_alone(self, stream: WorkerStream) -> None:
+        """Two layers of one model would be pooled, unless their user has named them apart."""
+        name = stream.spec.name
+        if not stream.spec.layer and _feeders.setdefault((*self._place, name), self) is not self:
+            log.warning(
+                "two layers of this process feed stream %r of job %r, so their rows are pooled; "
+                "unless they are replicas, give each a stream= of its own",
+                *(name, self._place[1]),
+            )
 
 
 def _hang_up(hang_up: Callable[[], None], pid: int) -> None:

@@ -32,6 +32,8 @@ class _Acknowledged:
     progress: pb.Progress = field(default_factory=pb.Progress)
     stamps: dict[str, Stamps] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
+    # The streams whose models it sent. After a restart, their versions may stand for other ones.
+    pulled: set[str] = field(default_factory=set)
 
 
 class SlotClient:
@@ -94,6 +96,9 @@ class SlotClient:
                     return bool(request.caches)
             except NotFoundError:
                 self._opened = set()
+            except UnavailableError:
+                self._held.pulled.clear()
+                raise
             self._held, heartbeat = _Acknowledged(), False
         raise UnavailableError(f"the server keeps losing job {self.job!r}")
 
@@ -198,9 +203,10 @@ class SlotClient:
     def _ask_and_report(self, request: pb.PushRequest, streams: Streams) -> None:
         for name, stream in streams.items():
             if stream.pulls:
-                want = request.wants.add(stream=name, version=getattr(stream.live, "version", 0))
+                live = stream.live if name in self._held.pulled else None
+                want = request.wants.add(stream=name, version=getattr(live, "version", 0))
                 if stream.pulls_detail:
-                    stream.spec.encoding.want_detail(want, stream.pulls_detail, stream.live)
+                    stream.spec.encoding.want_detail(want, stream.pulls_detail, live)
         self.report.dropped_rows = sum(stream.dropped for stream in streams.values())
         self.report.compute_seconds = sum(stream.seconds for stream in streams.values())
         request.report.CopyFrom(self.report)
@@ -211,6 +217,7 @@ class SlotClient:
         for model in reply.models:
             stream = streams[model.stream]
             stream.live = stream.spec.read_model(model, stream.live)
+            self._held.pulled.add(model.stream)
         if reply.draft:  # it is sent once
             self.draft = reply.draft_id, reply.draft
         self.news = reply
