@@ -375,6 +375,7 @@ def begin(tmp_path, monkeypatch):
     (tmp_path / "steps").touch()
     monkeypatch.setenv("STEPS", str(tmp_path / "steps"))
     monkeypatch.setenv("STEP_SECONDS", "0.1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
     started = []
 
     def starting(flags, *launcher):

@@ -106,8 +106,8 @@ def test_workers_with_unlike_targets_score_a_servers_head_as_one_process_would(s
             model(torch.from_numpy(features[own]))
         workers.append(probes)
         scores.append(probes.result()["0"].validation_score)
-    whole, second = es.MemoryRegressor(ridge=1.0).fit(features, targets), slice(3000, None)
-    assert scores[1] == pytest.approx(whole.score(features[second], targets[second]), abs=0.02)
+    whole = es.MemoryRegressor(ridge=1.0).fit(features, targets)
+    assert scores[1] is None  # the second one's rows are unlike the whole job's
     assert workers[0].result()["0"].validation_score == pytest.approx(
         whole.validation_score_, abs=0.02
     )

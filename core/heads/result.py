@@ -18,7 +18,7 @@ from eigenstream.core.linalg.precision import isolated, working_type
 from eigenstream.core.subspace.result import Subspace
 
 CONVERGED = 1e-6  # the shortfall below which probabilities are within about 0.01 of their limit
-NO_SCALE = "this head has no record of its scores' scale, which only validating it can find"
+NO_SCALE = "this head has no record of its scores' scale, which a merge of summaries cannot find"
 
 
 @dataclass(frozen=True, eq=False)
